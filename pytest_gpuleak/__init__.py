@@ -1,0 +1,21 @@
+"""Fail the tests that leak host or GPU memory. PYTEST_DONT_REWRITE"""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from pytest_gpuleak.api import assert_no_leak, check
+    from pytest_gpuleak.meters.custom import Meter
+
+__all__ = ["Meter", "assert_no_leak", "check"]
+
+_HOMES = {"Meter": "meters.custom", "assert_no_leak": "api", "check": "api"}
+
+
+def __getattr__(name: str) -> Any:
+    # Every pytest run imports this package, so nothing loads until it is asked for.
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,0 +1,1 @@
+"""Repeats, samples and judges. It knows nothing of pytest."""

@@ -1,0 +1,362 @@
+"""One check: repeat, sample, and decide when to stop."""
+
+from __future__ import annotations
+
+import gc
+from contextlib import suppress
+from dataclasses import replace
+from time import perf_counter
+
+from pytest_gpuleak import explain
+from pytest_gpuleak.engine import garbage, layers, peaks, trend, verdict
+from pytest_gpuleak.engine.children import Children
+from pytest_gpuleak.engine.headroom import Danger, Headroom
+from pytest_gpuleak.engine.keepers import Survey
+from pytest_gpuleak.engine.sampler import Column, Sampler
+from pytest_gpuleak.engine.subject import RepeatError, Subject
+from pytest_gpuleak.engine.verdict import Judgement, Stop
+from pytest_gpuleak.meters.base import Channel, Layer
+from pytest_gpuleak.meters.panel import Panel
+from pytest_gpuleak.model import Finding, Result
+from pytest_gpuleak.settings import Settings
+from pytest_gpuleak.units import MIB, format_amount, format_size
+
+_PATIENCE, _PATIENCE_IF_SLOW, _SLOW_SECONDS = 6, 3, 0.25  # flat runs asked for after growth
+_RUNS_WITHOUT_EXACT_HEAP = 6  # a leak first fills the holes in memory that is already resident
+_MOST_RUNS_TRACED = 8  # in one round, for a leak on every few calls
+_NO_METER = "no meter can read this process"
+_SURVEY_AT_RUN, _SURVEY_AT_GROWTH = 8, 256 * MIB
+
+
+class Check:
+    """Create it just before the subject's first run, then call `finish`, then `close`.
+
+    With `lockstep`, other processes repeat along with this one, so no run is added or left out.
+    """
+
+    def __init__(
+        self,
+        panel: Panel,
+        settings: Settings,
+        subject: Subject,
+        fast: bool = False,
+        lockstep: bool = False,
+    ) -> None:
+        self._panel, self._settings, self._subject = panel, settings, subject
+        self._fast = fast and settings.runs is None and settings.warmup > 0
+        self._lockstep = lockstep
+        self._limit = settings.runs or settings.max_runs
+        self._sampler = Sampler(panel, self._limit + settings.warmup + 2)
+        self._headroom = Headroom(panel, settings.max_growth)
+        self._children = Children()
+        self._survey: tuple[Survey, int] | None = None
+        self._danger: Danger | None = None
+        self._failure: str | None = None
+        self._highs: dict[Channel, int] = {}
+        self._thorough = self._frozen = False
+        self._patience = _PATIENCE
+        self._runs = 1
+        self._first = max(settings.warmup - 1, 0)  # the sample that the fit starts from
+        panel.begin()
+        self._before = panel.read(s for s in panel.awake() if s.kind != "host" or s.resolution > 1)
+        if self._fast or not settings.warmup:
+            self._start_meters()
+            self._sampler.take(garbage.collect_young)
+            self._first += self._fast
+        self._began = perf_counter()
+
+    def close(self) -> None:
+        self._panel.each(lambda source: source.stop(), self._panel.awake())
+        if self._frozen:
+            gc.unfreeze()
+
+    def _start_meters(self) -> None:
+        self._panel.each(lambda source: source.start(), self._panel.awake())
+
+    def _freeze(self) -> int:
+        """Hide all that exists from later collections, which makes them cheap.
+
+        Freezing again at each sample would make a cycle that each run replaces look like a leak.
+        """
+        if not self._thorough:
+            self._frozen = True
+            gc.freeze()
+        return garbage.collect()
+
+    @property
+    def _measured(self) -> int:
+        return self._sampler.count - 1 - self._first
+
+    def _samples(self) -> layers.Samples:
+        return self._sampler.samples(self._first if self._measured > 0 else 0)
+
+    def finish(self) -> Result:
+        seconds = perf_counter() - self._began
+        self._thorough = garbage.full_is_cheap_beside(seconds)
+        if seconds > _SLOW_SECONDS:
+            self._patience = _PATIENCE_IF_SLOW
+        started_children = self._children.were_started()
+        self._start_meters()
+        self._sampler.take(
+            lambda: (0 if self._thorough else garbage.collect_young()) + self._freeze()
+        )
+        latest = {channel: samples[-1] for channel, samples in self._sampler.samples().items()}
+        self._headroom.note_first_run(self._before, latest)
+
+        may_wake = any(source.module for source in self._panel.awake())  # a pool found in a repeat
+        if not (self._measures_anything() or may_wake or self._lockstep):
+            judgement = Judgement("unmeasured", _NO_METER)
+        elif self._fast and self._first_run_kept_nothing():
+            judgement = verdict.judge(self._first_run_samples(), self._settings, Stop.FLAT, 1)
+        else:
+            judgement = self._confirm()
+        result = self._result(judgement)
+        if started_children:
+            result.notes.append("The test started a child process, whose memory is not watched")
+        if judgement.leaks and not self._lockstep:
+            self._explain(judgement, result)
+        return result
+
+    def _measures_anything(self) -> bool:
+        return any(channel.layer is not Layer.SHARED for channel in self._sampler.columns)
+
+    def _first_run_samples(self) -> layers.Samples:
+        samples = {
+            c: list(s)
+            for c, s in self._sampler.samples().items()
+            if c.layer is not Layer.SYSTEM or c.api != layers.HEAP
+        }
+        for channel in samples:
+            if channel.api == layers.HEAP and channel.layer is Layer.LIVE:
+                samples[channel][-1] -= self._subject.overhead()
+                break
+        return samples
+
+    def _first_run_kept_nothing(self) -> bool:
+        columns = self._sampler.columns
+        if not layers.has_exact_heap(columns) or any(
+            column.figures[Column.TIMES_FREED] for column in columns.values()
+        ):
+            return False
+        samples = self._first_run_samples()
+        resident = next((s for c, s in self._sampler.samples().items() if c not in samples), (0, 0))
+        # Memory that the run gave back could hide what it kept, so a fall counts too.
+        return resident[1] - resident[0] < MIB and all(
+            abs(line.own[1] - line.own[0]) <= self._settings.threshold(line.channel.kind)
+            for line in layers.compose(samples, self._settings, 1)
+            if line.role is not layers.Role.SHOWN
+        )
+
+    def _confirm(self) -> Judgement:
+        while True:
+            stop = self._repeat_until_decided()
+            self._note_peaks()
+            if self._failure:
+                return replace(self._judge(stop), verdict="inconclusive", reason=self._failure)
+            judgement = self._judge(stop)
+            if not judgement.leaks or self._thorough or self._survives_full_collection(judgement):
+                return self._cross_examine(judgement, stop)
+            # Garbage that was frozen passed for growth: measure again with nothing frozen.
+            self._thorough, self._danger = True, None
+            if self._settings.runs:
+                judgement.withdraw("most of the growth was garbage that a full collection freed")
+                return judgement
+            self._first = self._sampler.count - 1
+
+    def _repeat(self) -> None:
+        self._runs += 1
+        try:
+            if self._runs == 2:
+                with self._panel.observing():
+                    self._subject.repeat()
+            else:
+                self._subject.repeat()
+        except RepeatError as error:
+            self._failure = self._failure or f"run {self._runs} {error}"
+
+    def _repeat_until_decided(self) -> Stop:
+        settings = self._settings
+        fewest = settings.min_runs
+        if self._fast:
+            fewest = 1
+        elif not layers.has_exact_heap(self._sampler.columns) and self._patience == _PATIENCE:
+            fewest = max(fewest, min(_RUNS_WITHOUT_EXACT_HEAP, self._limit))
+        began, next_look = perf_counter(), 1
+        confirming_since = None
+        while True:
+            measured = self._measured
+            if measured >= self._limit:
+                return Stop.FIXED if settings.runs else Stop.RUNS
+            if not self._lockstep:
+                if self._failure:
+                    return Stop.RUNS
+                if measured >= next_look:
+                    next_look = measured + 1 + measured // 16  # a look costs more as runs add up
+                    if not verdict.is_settled(self._samples(), settings, self._patience):
+                        self._survey_if_due(perf_counter() - began)
+                    elif measured >= fewest and not settings.runs:
+                        return Stop.FLAT
+                    elif measured < fewest:
+                        next_look = min(next_look, fewest)
+                self._danger = self._headroom.danger(self._sampler.samples())
+                if self._danger:
+                    return Stop.SAFETY
+                if measured >= fewest and not settings.runs:
+                    confirming_since = confirming_since or perf_counter()
+                    if perf_counter() - confirming_since > settings.max_time:
+                        return Stop.TIME
+            self._subject.progress(self._runs, perf_counter() - began)
+            self._repeat()
+            if not self._failure or self._lockstep:
+                collect = garbage.collect_all if self._thorough else garbage.collect
+                self._sampler.take(collect, after_repeat=True)
+
+    def _survey_if_due(self, seconds: float) -> None:
+        """Look once at all objects: for bounded caches, missed pools and frozen garbage."""
+        grown = max(samples[-1] - samples[0] for samples in self._samples().values())
+        if self._survey is None and (
+            self._measured >= min(_SURVEY_AT_RUN, self._limit // 2)
+            or seconds > self._settings.max_time / 4
+            or grown > min(_SURVEY_AT_GROWTH, (self._settings.max_growth or 1 << 62) // 8)
+        ):
+            garbage.collect_all()
+            objects = gc.get_objects()
+            self._panel.each(lambda source: source.rescan(objects), self._panel.awake())
+            self._survey = Survey(objects, self._subject.keepers()), self._sampler.count
+            del objects
+            self._sampler.retake(self._freeze, hide_change=True)
+
+    def _judge(self, stop: Stop) -> Judgement:
+        if not self._measures_anything():
+            return Judgement("unmeasured", _NO_METER)
+        danger = self._danger
+        if self._sampler.count < 2:
+            judgement = Judgement("inconclusive")
+        else:
+            alarming = danger.grown if danger and danger.repeated else 0
+            judgement = verdict.judge(
+                self._samples(), self._settings, stop, self._patience, alarming
+            )
+        if self._failure:
+            judgement.withdraw(self._failure)
+        elif danger and not judgement.leaks and not danger.repeated:
+            judgement.withdraw(
+                f"another run might not fit in the {format_size(danger.free)} that is free"
+            )
+        return judgement
+
+    def _survives_full_collection(self, judgement: Judgement) -> bool:
+        before = self._samples()
+        self._frozen = False
+        self._sampler.retake(garbage.collect_all, hide_change=False)
+        after = self._samples()
+        return any(
+            after[channel][-1] - after[channel][0] >= (before[channel][-1] - before[channel][0]) / 2
+            for channel in judgement.leaks
+            if channel in after
+        )
+
+    def _cross_examine(self, judgement: Judgement, stop: Stop) -> Judgement:
+        """Withdraw a conviction whose growth is known to have a bound."""
+        excuses = [self._excuse(channel, g.per_run) for channel, g in judgement.leaks.items()]
+        if excuses and all(excuses):
+            channel, growth = next(iter(judgement.leaks.items()))
+            amount = format_amount(growth.per_run, channel.unit)
+            judgement.withdraw(
+                f"{verdict.describe(channel)} grew by {amount} per run, but {excuses[0]}"
+            )
+        elif judgement.leaks and stop in (Stop.TIME, Stop.SAFETY):
+            judgement.reason = f"the runs were ended by {stop.value}"
+        return judgement
+
+    def _excuse(self, channel: Channel, per_run: float) -> str | None:
+        if self._sampler.unsettled and channel.kind == "host":
+            return self._sampler.unsettled
+        if self._survey:
+            survey, at = self._survey
+            runs = self._sampler.count - at
+            if runs and (excuse := survey.excuse(per_run * runs, runs, channel.kind == "host")):
+                return excuse
+        with suppress(Exception):
+            source = self._panel.sources[channel.meter]
+            return source.excuse(channel, per_run * self._measured, self._measured)
+        return None
+
+    def _note_peaks(self) -> None:
+        for found in self._panel.each(lambda source: source.peaks(), self._panel.awake()):
+            self._highs.update(found)
+
+    def _result(self, judgement: Judgement) -> Result:
+        if self._runs == 1:
+            self._note_peaks()
+        columns = self._sampler.columns
+        if self._runs > 1 or judgement.verdict == "clean":
+            self._panel.credit({c.meter for c in columns if c.layer is not Layer.SHARED})
+        highs = {c: max(k.figures[Column.HIGH], self._highs.get(c, 0)) for c, k in columns.items()}
+        return Result(
+            self._subject.name,
+            judgement.verdict,
+            judgement.reason,
+            self._runs,
+            judgement.growth,
+            findings=[*self._gc_dependence(), *judgement.findings],
+            notes=[*self._panel.notes, *filter(None, [self._sampler.unsettled])],
+            peak=peaks.summarise(highs, {c: column.values[0] for c, column in columns.items()}),
+            warmup=max(0, self._runs - max(self._measured, 0)) if self._runs > 1 else 0,
+        )
+
+    def _gc_dependence(self) -> list[Finding]:
+        freed = {
+            channel: column.figures[Column.FREED]
+            for channel, column in self._sampler.columns.items()
+            if column.figures[Column.TIMES_FREED] >= max(1, self._measured / 2)
+        }
+        parts = [
+            f"{format_amount(amount, channel.unit)} of {verdict.describe(channel)}"
+            for channel, amount in freed.items()
+            if not any(part in freed for part in layers.accounted_for(channel, freed))
+        ]
+        if not parts:
+            return []
+        message = f"only a garbage collection frees {', '.join(parts)} per run"
+        cycle = self._sampler.cycle
+        return [Finding("gc-dependent", f"{message}; the cycle: {cycle}" if cycle else message)]
+
+    def _explain(self, judgement: Judgement, result: Result) -> None:
+        """Add origins and holders. Whatever happens here, the verdict stands."""
+        leaks = {channel: growth.per_run for channel, growth in judgement.leaks.items()}
+        advice = [self._panel.sources[channel.meter].advice(channel) for channel in leaks]
+        result.notes += dict.fromkeys(filter(None, advice))
+        gap = min(
+            _MOST_RUNS_TRACED, *(trend.runs_per_rise(g.samples) for g in judgement.leaks.values())
+        )
+        if not self._headroom.fits(leaks, 2 * gap):
+            result.notes.append("Too little memory is free to run it again and find the origin")
+            return
+
+        def traced_round() -> None:
+            for _ in range(gap):
+                result.runs += 1
+                self._subject.repeat(traced=True)
+            self._panel.settle()
+            garbage.collect_all()
+            garbage.clear_caches()
+            self._panel.settle()
+
+        columns = list(self._sampler.columns)
+        suspects = [
+            explain.Suspect(channel, per_run, layers.accounted_for(channel, columns))
+            for channel, per_run in leaks.items()
+        ]
+        try:
+            explain.explain(
+                result,
+                self._panel,
+                suspects,
+                traced_round,
+                gap,
+                self._subject.file,
+                self._subject.roots,
+            )
+        except Exception as error:
+            result.notes.append(f"Tracing failed, so the origin may be missing: {error}")

@@ -1,0 +1,78 @@
+"""Naming the reference cycle that kept device memory until a collection."""
+
+from __future__ import annotations
+
+import gc
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
+
+from pytest_gpuleak.explain import names
+
+_MOST_OBJECTS, _MOST_TRIES = 50_000, 200
+_NOT_THE_USERS = (
+    "builtins",
+    "_pytest",
+    "pytest",
+    "pluggy",
+    "functools",
+    "pytest_gpuleak",
+    "ctypes",
+)
+
+
+def collect_and_describe(collect: Callable[[], int]) -> tuple[int, str | None]:
+    """Collect as usual, but look at the garbage before it goes."""
+    flags, kept = gc.get_debug(), len(gc.garbage)
+    gc.set_debug(flags | gc.DEBUG_SAVEALL)
+    try:
+        found = collect()
+        cycle = _describe(gc.garbage[kept : kept + _MOST_OBJECTS])
+    finally:
+        gc.set_debug(flags)
+        del gc.garbage[kept:]
+    return found + collect(), cycle
+
+
+def _search(starts: Iterable[int], links: dict[int, list[int]]) -> Iterator[list[int]]:
+    """Shortest paths from the starts, nearest first."""
+    waiting = deque([start] for start in starts)
+    seen = {path[0] for path in waiting}
+    while waiting:
+        path = waiting.popleft()
+        yield path
+        for following in links[path[-1]]:
+            if following not in seen:
+                seen.add(following)
+                waiting.append([*path, following])
+
+
+def _describe(garbage: list[object]) -> str | None:
+    objects = {id(item): item for item in garbage}
+    holds: dict[int, list[int]] = defaultdict(list)
+    held_by: dict[int, list[int]] = defaultdict(list)
+    owners: dict[int, object] = {}
+    for key, item in objects.items():
+        for part in gc.get_referents(item):
+            if id(part) in objects:
+                holds[key].append(id(part))
+                held_by[id(part)].append(key)
+            if names.is_gpu_object(part) and not issubclass(type(part), type):
+                owners.setdefault(key, part)
+    # With a project's own meter, the best guess is an instance of the project's own classes.
+    starts = owners or [
+        k for k, item in objects.items() if names.library_of(item) not in _NOT_THE_USERS
+    ]
+    for tries, upward in enumerate(_search(starts, held_by)):
+        member = upward[-1]
+        loop = next((p for p in _search([member], holds) if member in holds[p[-1]]), None)
+        if loop:
+            path = [objects[key] for key in loop]
+            # Start from an instance, not from its __dict__ or a list.
+            start = next((i for i, x in enumerate(path) if names.library_of(x) != "builtins"), 0)
+            path = [*path[start:], *path[: start + 1]]
+            text = " -> ".join([names.label(path[0]), *names.describe_path(path)])
+            owned = owners.get(upward[0])
+            return text if owned is None else f"{text}, which holds a {names.type_name(owned)}"
+        if tries == _MOST_TRIES:
+            break
+    return None

@@ -1,0 +1,94 @@
+"""Telling the user's own frames from those of libraries and of the test machinery."""
+
+from __future__ import annotations
+
+import functools
+import linecache
+import os
+import re
+import sysconfig
+
+from pytest_gpuleak.meters.base import Frame, Stack
+
+_TRACER = os.path.dirname(__file__)
+_PLUGIN = os.path.dirname(_TRACER)
+_STANDARD = tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "platstdlib"))
+_INSTALLED = re.compile(r"[\\/](site|dist)-packages[\\/]")
+_MACHINERY = re.compile(r"[\\/](_pytest|pluggy)[\\/]|[\\/]tracemalloc\.py$")
+_GENERATED = Frame("<string>", 1)
+_MOST_SHOWN = 8
+
+
+def is_ours(file: str) -> bool:
+    return file.startswith(_PLUGIN + os.sep)
+
+
+def is_machinery(file: str) -> bool:
+    return is_ours(file) or bool(_MACHINERY.search(file))
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_library(file: str) -> bool:
+    if file.startswith("<"):
+        return not file.startswith(("<doctest", "<ipython", "<stdin", "<python-input"))
+    return file.startswith(_STANDARD) or bool(_INSTALLED.search(file)) or is_machinery(file)
+
+
+def is_users(file: str, home: str | None) -> bool:
+    return file == home or not _is_library(file)
+
+
+def trim(stack: Stack) -> Stack:
+    """The frames between the allocation and the test machinery."""
+    for index, frame in enumerate(stack):
+        if frame.file.startswith(_TRACER + os.sep):
+            stack = stack[:index]
+            break
+    return tuple(frame for frame in stack if not is_machinery(frame.file))
+
+
+def lead(stack: Stack, home: str | None) -> Frame | None:
+    """The frame to show first: the user's innermost, or failing that a library's."""
+    trimmed = trim(stack)
+    users = (frame for frame in trimmed if is_users(frame.file, home))
+    caller = next((frame.file for frame in stack if is_machinery(frame.file)), "")
+    library_code = trimmed and stack[0] == trimmed[0] and not is_ours(caller)
+    return next(users, trimmed[0] if library_code else None)
+
+
+def made_by_us(stack: Stack) -> bool:
+    """Our hooks run under the user's frames. A named tuple adds a frame of its own."""
+    return any(is_ours(frame.file) for frame in stack[: 2 if stack[:1] == (_GENERATED,) else 1])
+
+
+def display_path(file: str) -> str:
+    """Relative to the working directory where it lies below it."""
+    try:
+        relative = os.path.relpath(file)
+    except (OSError, ValueError):
+        return file
+    return file if file.startswith("<") or relative.startswith(os.pardir) else relative
+
+
+def short_stack(stack: Stack, home: str | None) -> list[str]:
+    trimmed = trim(stack)
+    users = [index for index, frame in enumerate(trimmed) if is_users(frame.file, home)]
+    shown = trimmed[: users[-1] + 1] if users else trimmed
+    if len(shown) > _MOST_SHOWN:
+        shown = (*shown[:3], *shown[max(3, users[0] if users else 0) :][: _MOST_SHOWN - 3])
+    return [f"{display_path(frame.file)}:{frame.line}" for frame in shown]
+
+
+def source_of(frame: Frame) -> tuple[str, str]:
+    """The enclosing function's name and the line's text."""
+    lines = linecache.getlines(frame.file)[: frame.line]
+    if len(lines) < frame.line or not lines:
+        return "", ""
+    indent = len(lines[-1]) - len(lines[-1].lstrip())
+    for line in reversed(lines):
+        depth = len(line) - len(line.lstrip())
+        if line.strip() and not line.lstrip().startswith((")", "#")) and depth < indent:
+            if match := re.match(r"\s*(?:async\s+)?def\s+(\w+)", line):
+                return match[1], lines[-1].strip()
+            indent = depth
+    return "", lines[-1].strip()

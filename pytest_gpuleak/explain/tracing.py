@@ -1,0 +1,186 @@
+"""Two traced rounds of a convicted test, and what they show."""
+
+from __future__ import annotations
+
+import bisect
+import tracemalloc
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
+
+from pytest_gpuleak.explain import frames, holders, lines, native_heap
+from pytest_gpuleak.explain.tally import Tally, from_changes
+from pytest_gpuleak.meters.base import Block, Channel, Frame, Layer, Stamped, Trace
+from pytest_gpuleak.meters.panel import Panel
+from pytest_gpuleak.meters.support import stacks
+from pytest_gpuleak.model import Origin, Result
+
+_INSTALL_MEMRAY = "To see the native function too, pip install 'pytest-gpuleak[memray]'"
+
+
+class Suspect(NamedTuple):
+    channel: Channel
+    per_run: float
+    parts: Sequence[Channel]  # other channels' bytes, which this one's readings include
+
+    @property
+    def is_heap(self) -> bool:
+        return self.channel.api == "heap" and self.channel.layer is Layer.LIVE
+
+
+@contextmanager
+def _python_tracing() -> Iterator[None]:
+    theirs = tracemalloc.is_tracing()
+    if not theirs:
+        tracemalloc.start(stacks.DEPTH)
+    try:
+        yield
+    finally:
+        if not theirs:
+            tracemalloc.stop()
+
+
+def _python_survivors(home: str | None) -> Tally:
+    blocks = (
+        Block(tuple(Frame(f.filename, f.lineno) for f in reversed(entry.traceback)), entry.size)
+        for entry in tracemalloc.take_snapshot().statistics("traceback")
+    )
+    return Tally((b for b in blocks if not frames.made_by_us(b.stack)), home)
+
+
+def _counter(panel: Panel, suspect: Suspect) -> lines.Counter:
+    sources = [panel.sources[name] for name in {c.meter for c in (suspect.channel, *suspect.parts)}]
+
+    def read() -> int:
+        now = {channel: value for source in sources for channel, value in source.read()}
+        return now.get(suspect.channel, 0) - sum(now.get(part, 0) for part in suspect.parts)
+
+    return lines.Counter(read)
+
+
+def _survivors(trace: Trace, serials: lines.Counter | None, home: str | None) -> Tally:
+    changes = serials.changes if serials else []
+    ends = [change.after for change in changes]
+
+    def located(block: Block | Stamped) -> Block:
+        if isinstance(block, Block):
+            return block
+        index = bisect.bisect_left(ends, block.serial)
+        known = index < len(changes) and changes[index].before < block.serial
+        return Block(changes[index].stack if known else (), block.amount, block.native)
+
+    return Tally(map(located, trace.survivors()), home)
+
+
+class _Tracing:
+    def __init__(self, panel: Panel, run: Callable[[], None], runs: int, home: str | None) -> None:
+        self._panel, self._run, self._runs, self._home = panel, run, runs, home
+        self.tallies: dict[Channel, Tally] = {}
+        self.targets: tuple[list[object], bool] = [], True
+
+    def with_python(self, suspects: Sequence[Suspect]) -> None:
+        """Trace Python's objects, and each meter's own allocations or counter."""
+        home = self._home
+        with _python_tracing():
+            with ExitStack() as stack:
+                traces, counters = {}, {}
+                for suspect in suspects:
+                    channel = suspect.channel
+                    trace = stack.enter_context(self._panel.sources[channel.meter].trace(channel))
+                    if trace:
+                        traces[channel] = trace
+                        if trace.serial:
+                            counters[channel] = lines.Counter(trace.serial)
+                    elif channel.api != "heap":
+                        counters[channel] = _counter(self._panel, suspect)
+
+                def traced_round() -> tuple[Tally, dict[Channel, Tally]]:
+                    with lines.following(list(counters.values()), home):
+                        self._run()
+                    found = {c: _survivors(t, counters.get(c), home) for c, t in traces.items()}
+                    return _python_survivors(home), found
+
+                first_objects, first = traced_round()
+                if all(self._is_native(suspect, first_objects) for suspect in suspects):
+                    self._find_targets(first_objects.amounts)
+                    return
+                for channel in counters.keys() - traces.keys():
+                    counters[channel].changes.clear()
+                objects, second = traced_round()
+            objects.since(first_objects)
+            for suspect in suspects:
+                channel = suspect.channel
+                if channel in traces:
+                    self.tallies[channel] = second[channel].since(first[channel])
+                elif channel in counters:
+                    expected = suspect.per_run * self._runs
+                    changes = counters[channel].changes
+                    self.tallies[channel] = from_changes(changes, expected, objects.amounts, home)
+                elif not self._is_native(suspect, objects):
+                    self.tallies[channel] = objects
+            for suspect in suspects:
+                if tally := self.tallies.get(suspect.channel):
+                    tally.fit(suspect.per_run * self._runs)
+            tops = [tally.amounts.most_common(1) for tally in self.tallies.values()]
+            self._find_targets([site for top in tops for site, _ in top][:1] or objects.amounts)
+
+    def _is_native(self, suspect: Suspect, objects: Tally) -> bool:
+        return suspect.channel.api == "heap" and objects.total < suspect.per_run * self._runs / 2
+
+    def _find_targets(self, sites: Iterable[Frame]) -> None:
+        self.kept_objects = wanted = set(sites)
+        if wanted:
+            self.targets = holders.traced_objects(lambda s: frames.lead(s, self._home) in wanted)
+
+    def with_memray(self, suspect: Suspect) -> None:
+        """Host memory that Python did not allocate. tracemalloc's own tables would hide it."""
+        found: list[Block] = []
+        counter = _counter(self._panel, suspect)
+        with ExitStack() as stack:
+            if native_heap.is_available():
+                stack.enter_context(native_heap.recording(found, maps=not suspect.is_heap))
+            stack.enter_context(lines.following([counter], self._home))
+            self._run()
+        expected = suspect.per_run * self._runs
+        found = [block for block in found if not frames.made_by_us(block.stack)]
+        tally = Tally(found, self._home)
+        if not expected / 2 <= tally.total <= expected * 2:
+            # memray misses calls through ctypes, and has no Python stack for a native thread.
+            tally = from_changes(counter.changes, expected, self.kept_objects, self._home)
+            natives = [b.native for b in found if expected / 2 <= b.amount <= expected * 2]
+            for site, _ in tally.amounts.most_common(1):
+                tally.largest[site] = tally.largest[site]._replace(native=next(iter(natives), None))
+        self.tallies[suspect.channel] = tally
+        if not self.kept_objects & {site for site, _ in tally.amounts.most_common(1)}:
+            self.targets = [], True
+
+
+def explain(
+    result: Result,
+    panel: Panel,
+    suspects: Sequence[Suspect],
+    run: Callable[[], None],
+    runs: int,
+    home: str | None,
+    roots: Callable[[], Iterable[tuple[str, object]]],
+) -> None:
+    """Fill in origins and holders. `run` repeats the test `runs` times, then settles."""
+    tracing = _Tracing(panel, run, runs, home)
+    tracing.with_python(suspects)
+    for suspect in [s for s in suspects if s.channel not in tracing.tallies][:1]:
+        tracing.with_memray(suspect)
+        if not native_heap.is_available():
+            result.notes.append(_INSTALL_MEMRAY)
+    origins: dict[tuple[str, int], Origin] = {}
+    for channel, per_run, _ in suspects:
+        for origin in (
+            tracing.tallies[channel].origins(channel, per_run, runs)
+            if channel in tracing.tallies
+            else ()
+        ):
+            origins.setdefault((origin.file, origin.line), origin)
+    result.origins = sorted(origins.values(), key=lambda o: (o.unit != "bytes", -o.per_run))
+    if result.origins:
+        result.holders = [holders.describe(*tracing.targets, roots())]
+    else:
+        result.notes.append("The traced runs did not show where it was allocated")

@@ -1,0 +1,58 @@
+"""The allocator of JAX's GPU backend."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from pytest_gpuleak.meters.base import Channel, IdleError, Reading
+from pytest_gpuleak.meters.support import imports
+from pytest_gpuleak.meters.support.gpu_library import GpuLibrary
+
+
+class Jax(GpuLibrary):
+    name = "jax"
+    runs_on_rocm = True
+
+    def open(self) -> None:
+        self._marks: dict[Channel, int] = {}
+
+    def _stats(self) -> dict[int, dict[str, Any]]:
+        imports.imported("jax")
+        # jax.devices() would start the backends.
+        backends = imports.imported("jax._src.xla_bridge")._backends.values()
+        devices = [
+            d for backend in backends for d in backend.local_devices() if d.platform == "gpu"
+        ]
+        stats = {d.local_hardware_id: found for d in devices if (found := d.memory_stats())}
+        if not stats:
+            raise IdleError(self.waits_for)
+        return stats
+
+    def _live(self, device: int, stats: dict[str, Any]) -> Channel:
+        return self.live(device, drawn="pool_bytes" not in stats)
+
+    def settle(self) -> str | None:
+        self._stats()
+        return super().settle()
+
+    def read(self) -> Iterable[Reading]:
+        readings = []
+        for device, stats in self._stats().items():
+            readings.append((self._live(device, stats), stats["bytes_in_use"]))
+            if "pool_bytes" in stats:
+                readings.append((self.reserved(device), stats["pool_bytes"]))
+        return readings
+
+    def _high_water(self) -> dict[Channel, int]:
+        return {self._live(d, s): s.get("peak_bytes_in_use", 0) for d, s in self._stats().items()}
+
+    def begin(self) -> None:
+        self._marks = {}
+        self._marks = self._high_water()
+
+    def peaks(self) -> Mapping[Channel, int]:
+        return {c: mark for c, mark in self._high_water().items() if mark > self._marks.get(c, 0)}
+
+
+SOURCES = [Jax]

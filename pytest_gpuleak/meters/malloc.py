@@ -1,0 +1,78 @@
+"""glibc's count of the bytes that malloc has handed out."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+
+from pytest_gpuleak.meters.base import Channel, Layer, Reading, Source, UnavailableError
+from pytest_gpuleak.meters.support import host_helper, process
+
+_IN_USE = Channel("malloc", "heap", "host", Layer.LIVE, "heap")
+_RESERVED = Channel("malloc", "heap", "host", Layer.RESERVED, "heap", drawn=True)
+_FIELDS = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
+
+
+class _Info2(ctypes.Structure):
+    _fields_ = tuple((name, ctypes.c_size_t) for name in _FIELDS.split())
+
+
+class _Info(ctypes.Structure):
+    _fields_ = tuple((name, ctypes.c_uint32) for name in _FIELDS.split())
+
+
+class Malloc(Source):
+    name = "malloc"
+    kind = "host"
+    groups = ("host",)
+
+    def open(self) -> None:
+        if sys.platform != "linux" or "CS_GNU_LIBC_VERSION" not in os.confstr_names:
+            raise UnavailableError("only glibc's malloc counts its bytes")
+        libc = ctypes.CDLL(None)
+        self._wide = hasattr(libc, "mallinfo2")  # glibc 2.33 and later
+        if not self._wide and not hasattr(libc, "mallinfo"):
+            raise UnavailableError("only glibc's malloc counts its bytes")
+        self._info = libc.mallinfo2 if self._wide else libc.mallinfo
+        self._info.restype = _Info2 if self._wide else _Info
+        self._last = {_IN_USE: 0, _RESERVED: 0}
+        self._peak = 0
+        libc.malloc.restype = ctypes.c_void_p
+        # A preloaded allocator leaves glibc's counters still, or fills them its own way.
+        size = 1 << 20
+        before = dict(self.read())[_IN_USE]
+        block = ctypes.c_void_p(libc.malloc(ctypes.c_size_t(size)))
+        seen = dict(self.read())[_IN_USE] - before
+        libc.free(block)
+        if seen < size // 2 or process.loaded_library("lib(tcmalloc)"):
+            raise UnavailableError("another malloc has replaced glibc's")
+
+    def read(self) -> Iterable[Reading]:
+        host_helper.fill_tcache()
+        info = self._info()
+        now = {_IN_USE: info.uordblks + info.hblkhd, _RESERVED: info.arena + info.hblkhd}
+        if not self._wide:  # these counters wrap at 4 GiB: take the nearest value
+            for channel, last in self._last.items():
+                now[channel] = last + (now[channel] - last + (1 << 31)) % (1 << 32) - (1 << 31)
+            self._last = now
+        return now.items()
+
+    def begin(self) -> None:
+        self._peak = 0
+
+    @contextmanager
+    def observe(self) -> Iterator[None]:
+        if not self._wide:
+            yield
+            return
+        with host_helper.polling(self._info, lambda peak: setattr(self, "_peak", peak)):
+            yield
+
+    def peaks(self) -> Mapping[Channel, int]:
+        return {_IN_USE: self._peak}
+
+
+SOURCES = [Malloc]

@@ -1,0 +1,51 @@
+"""Numba's CUDA allocations, whose frees it defers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from pytest_gpuleak.meters.base import IdleError, Reading
+from pytest_gpuleak.meters.support import cuda_driver, imports
+from pytest_gpuleak.meters.support.gpu_library import GpuLibrary
+
+
+class Numba(GpuLibrary):
+    name = "numba"
+
+    def _contexts(self) -> dict[int, Any]:
+        imports.imported("numba")
+        devices = imports.imported("numba.cuda.cudadrv.driver").driver.devices
+        contexts = {
+            int(device.id): device.primary_context
+            for device in devices.values()
+            if device.primary_context is not None
+        }
+        if not contexts:
+            raise IdleError(self.waits_for)
+        active = cuda_driver.active_devices()
+        return {device: context for device, context in contexts.items() if device in active}
+
+    def settle(self) -> str | None:
+        contexts = self._contexts()
+        if busy := super().settle():
+            return busy  # freeing would wait for the device, with no bound
+        for device, context in contexts.items():
+            with cuda_driver.on_device(device):
+                # Both leave alone what the tests have deferred on purpose.
+                context.deallocations.clear()
+                if hasattr(context.memory_manager, "deallocations"):
+                    context.memory_manager.deallocations.clear()
+        return None
+
+    def read(self) -> Iterable[Reading]:
+        readings = []
+        for device, context in self._contexts().items():
+            blocks = list(getattr(context.memory_manager, "allocations", {}).values())
+            # Mapped host memory is in the same table; the ledger counts it as pinned.
+            size = sum(block.size for block in blocks if not hasattr(block, "host_pointer"))
+            readings.append((self.live(device, drawn=True), size))
+        return readings
+
+
+SOURCES = [Numba]

@@ -1,0 +1,97 @@
+"""NVIDIA's figure for this process on each GPU."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from typing import Any
+
+from pytest_gpuleak.meters.base import (
+    Channel,
+    IdleError,
+    Layer,
+    Reading,
+    Source,
+    UnavailableError,
+)
+from pytest_gpuleak.meters.support import cuda_driver, process
+from pytest_gpuleak.units import MIB
+
+_NOT_LISTED = (
+    "NVML does not list this process: it has not used a GPU, or it runs in a container "
+    "with process ids of its own (try --pid=host)"
+)
+
+
+class Nvml(Source):
+    name = "nvml"
+    kind = "device"
+    groups = ("device", "cuda")
+    resolution = 2 * MIB
+
+    def open(self) -> None:
+        try:
+            import pynvml
+        except ImportError:
+            raise UnavailableError("nvidia-ml-py is not installed") from None
+        self._nvml = pynvml
+        try:
+            pynvml.nvmlInit()
+        except pynvml.NVMLError as error:
+            absent = (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
+            reason = "no NVIDIA driver" if error.value in absent else f"NVML: {error}"
+            raise UnavailableError(reason) from None
+        self._gpus: dict[str, Any] = {}
+        self._in_use: list[Any] = []
+        problem = "no NVIDIA GPU"
+        for index in range(pynvml.nvmlDeviceGetCount()):
+            try:
+                gpu = pynvml.nvmlDeviceGetHandleByIndex(index)
+                pynvml.nvmlDeviceGetComputeRunningProcesses(gpu)
+                self._gpus[pynvml.nvmlDeviceGetUUID(gpu)] = gpu
+            except pynvml.NVMLError as error:  # one GPU that we may not read spoils no other
+                problem = f"NVML cannot list the processes of GPU {index}: {error}"
+        if not self._gpus:
+            self.close()
+            raise UnavailableError(problem)
+
+    def close(self) -> None:
+        self._nvml.nvmlShutdown()
+
+    def settle(self) -> str | None:
+        return cuda_driver.synchronise()
+
+    def read(self) -> Iterable[Reading]:
+        # In a container our number can be another process's on the host. One that never
+        # loaded the driver has no memory on a GPU, whatever NVML lists.
+        if process.loaded_libraries() and not process.loaded_library(r"libcuda\.|libnvidia-opencl"):
+            raise IdleError("the tests did not use an NVIDIA GPU")
+        readings, self._in_use = [], []
+        ordinals = cuda_driver.ordinals()
+        active = cuda_driver.active_devices() if ordinals else []
+        for uuid, gpu in self._gpus.items():
+            listed = self._nvml.nvmlDeviceGetComputeRunningProcesses(gpu)
+            sizes = [entry.usedGpuMemory for entry in listed if entry.pid == os.getpid()]
+            if sizes or ordinals.get(uuid) in active:
+                self._in_use.append(gpu)
+            if None in sizes:
+                raise UnavailableError("this driver (WDDM or WSL) has no figure for a process")
+            if sizes:
+                device = ordinals.get(uuid, uuid)
+                channel = Channel(
+                    "nvml", "process", "device", Layer.SYSTEM, "cuda", device, 2 * MIB
+                )
+                readings.append((channel, sum(sizes)))
+        if not readings:
+            raise IdleError(_NOT_LISTED)
+        return readings
+
+    def free_bytes(self) -> int | None:
+        try:
+            free = [self._nvml.nvmlDeviceGetMemoryInfo(gpu).free for gpu in self._in_use]
+        except self._nvml.NVMLError:  # not offered where the GPU shares the host's memory
+            return None
+        return min(free, default=None)
+
+
+SOURCES = [Nvml]

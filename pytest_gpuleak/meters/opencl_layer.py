@@ -1,0 +1,104 @@
+"""The ledger of OpenCL calls, kept by a loader layer: exact, on any vendor."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+
+from pytest_gpuleak.meters.base import (
+    Channel,
+    IdleError,
+    Layer,
+    Reading,
+    Source,
+    SuspendedError,
+    Trace,
+)
+from pytest_gpuleak.meters.support import opencl, waiting
+from pytest_gpuleak.meters.support.ledger_trace import ledger_trace
+from pytest_gpuleak.native.ledger import Ledger
+from pytest_gpuleak.units import KIB, MIB, plural
+
+_NAME = "opencl-layer"
+# In the order of opencl_layer.c, each with the host bytes that it may account for.
+_HANDLES = {
+    "context": 16 * MIB,
+    "queue": MIB,
+    "program": 16 * MIB,
+    "kernel": 64 * KIB,
+    "event": 4 * KIB,
+    "sampler": 4 * KIB,
+    "sub-buffer": 4 * KIB,
+}
+# On a CPU or an integrated GPU, a buffer is host memory too.
+_MEMORY = Channel(
+    _NAME, "buffers, images and SVM", "device", Layer.ALLOCATOR, "opencl", host_cost=1.5
+)
+_CHANNELS = {1: _MEMORY} | {
+    type_: Channel(_NAME, f"opencl.{name}", "handles", Layer.LIVE, "opencl", host_cost=cost)
+    for type_, (name, cost) in enumerate(_HANDLES.items(), start=2)
+}
+_WAIT_BEHIND_UNSET_EVENT = 0.1
+
+
+class OpenclLayer(Source):
+    name = _NAME
+    kind = "device"
+    groups = ("device", "opencl")
+    waits_for = opencl.NOT_STARTED
+
+    def open(self) -> None:
+        self._ledger = Ledger("opencl")
+        self._ledger.library.gpuleak_opencl_drain.argtypes = (ctypes.c_double, ctypes.c_double)
+        opencl.request_layer()
+
+    def probe(self) -> bool:
+        return opencl.require_device()
+
+    def _require_layer(self) -> None:
+        if opencl.layer_is_active():
+            return
+        if not opencl.is_started():
+            raise IdleError(opencl.NOT_STARTED)
+        raise SuspendedError(
+            "OpenCL started before the layer was set, or its loader has no layers: only "
+            "pyopencl's own objects and the vendor's figures are seen; use --gpuleak or set "
+            "gpuleak_opencl_layer = true, with ocl-icd 2.3 or a Khronos loader from 2021 on"
+        )
+
+    def begin(self) -> None:
+        self._ledger.library.gpuleak_reset_peaks()
+
+    def settle(self) -> str | None:
+        self._require_layer()
+        busy = self._ledger.library.gpuleak_opencl_drain(waiting.SECONDS, _WAIT_BEHIND_UNSET_EVENT)
+        return f"work was still waiting in {plural(busy, 'OpenCL queue')}" if busy else None
+
+    def read(self) -> Iterable[Reading]:
+        self._require_layer()
+        totals = self._ledger.totals()
+        return [(channel, totals[type_]) for type_, channel in _CHANNELS.items()]
+
+    def peaks(self) -> Mapping[Channel, int]:
+        self._require_layer()
+        return {_MEMORY: self._ledger.peaks()[1]}
+
+    @contextmanager
+    def trace(self, channel: Channel) -> Iterator[Trace]:
+        (type_,) = (type_ for type_, known in _CHANNELS.items() if known == channel)
+        with ledger_trace(self._ledger, type_, 0) as trace:
+            yield trace
+
+    def advice(self, channel: Channel) -> str | None:
+        caches = getattr(sys.modules.get("pyopencl.tools"), "_first_arg_dependent_caches", ())
+        if channel.label == "opencl.context" and any(len(cache) > 2 for cache in caches):
+            return (
+                "pyopencl's caches hold every context that they have built a kernel for: share "
+                "one context, or call pyopencl.tools.clear_first_arg_caches()"
+            )
+        return None
+
+
+SOURCES = [OpenclLayer]

@@ -1,0 +1,173 @@
+"""The meters of one process. A meter that raises is set aside, and the run goes on."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import TypeVar
+
+from pytest_gpuleak.meters.base import (
+    Channel,
+    IdleError,
+    Source,
+    SuspendedError,
+    UnavailableError,
+)
+from pytest_gpuleak.model import MeterStatus
+from pytest_gpuleak.native import NotBuiltError
+from pytest_gpuleak.settings import SettingError, suggest
+
+GROUPS = ("host", "device", "cuda", "rocm", "opencl")
+_T = TypeVar("_T")
+
+
+def _reason(error: Exception) -> str:
+    expected = isinstance(error, (UnavailableError, NotBuiltError))
+    return str(error) if expected else f"{type(error).__name__}: {error}"
+
+
+def check_names(option: str, names: Iterable[str], meters: Iterable[str]) -> None:
+    known = {*GROUPS, *meters}
+    for name in names:
+        if name not in known:
+            raise SettingError(f"{option}: unknown meter {name!r}; {suggest(name, known)}")
+
+
+class Selection:
+    """--gpuleak-meters: `a,b` is only these; `-a,b` and `-a,-b` are all but these."""
+
+    def __init__(self, words: Sequence[str] = ()) -> None:
+        all_but = bool(words) and words[0].startswith("-")
+        self.excluded = {word.lstrip("-") for word in words if all_but or word.startswith("-")}
+        self.included = {word for word in words if word.lstrip("-") not in self.excluded}
+
+    def __contains__(self, source: Source) -> bool:
+        names = {source.name, *source.groups}
+        return not names & self.excluded and (not self.included or bool(names & self.included))
+
+
+class Panel:
+    def __init__(self, selection: Selection | None = None) -> None:
+        self.selection = selection or Selection()
+        self.sources: dict[str, Source] = {}
+        self.statuses: dict[str, MeterStatus] = {}
+        self.steps: list[Callable[[], object]] = []  # a project's own settle steps
+        self.notes: dict[str, None] = {}  # what the current test's check had to do without
+        self.broken: set[str] = set()  # meters that failed during it
+        self._working: list[Source] = []
+        self._opened: list[Source] = []
+
+    def add(self, source: Source) -> None:
+        if source.name in self.sources or source.name in GROUPS:
+            raise SettingError(f"the meter name {source.name!r} is taken")
+        self.sources[source.name] = source
+        status = self.statuses[source.name] = MeterStatus(source.name, source.kind, False)
+        try:
+            if source not in self.selection:
+                raise UnavailableError("left out by --gpuleak-meters")
+            source.open()
+        except Exception as error:
+            status.reason = _reason(error)
+        else:
+            self._working.append(source)
+            self._opened.append(source)
+            status.waiting, status.reason = source.waits_for is not None, source.waits_for
+            if not status.waiting:
+                status.available, status.resolution = True, source.resolution
+        status.groups = list(source.groups)
+
+    def probe(self, name: str) -> str | None:
+        """Why a meter cannot measure on this machine, if it cannot."""
+        source, status = self.sources[name], self.statuses[name]
+        if source not in self._working:
+            return status.reason
+        try:
+            if not source.probe() and "device" in status.groups:
+                status.groups.remove("device")  # OpenCL on a CPU is no GPU
+        except Exception as error:
+            return _reason(error)
+        return None
+
+    def close(self) -> None:
+        self._working = self._opened
+        self.each(lambda source: source.close())
+        self._working, self._opened = [], []
+
+    @contextmanager
+    def guard(self, source: Source) -> Iterator[None]:
+        status = self.statuses[source.name]
+        try:
+            yield
+        except IdleError as error:
+            if not status.measured and not status.lost:
+                status.reason = str(error)
+        except Exception as error:
+            reason = _reason(error)
+            status.available, status.waiting, status.reason = False, False, reason
+            status.lost = reason
+            self.notes[f"The {source.name} meter could not watch: {reason}"] = None
+            self.broken.add(source.name)
+            if not isinstance(error, SuspendedError) and source in self._working:
+                self._working = [other for other in self._working if other is not source]
+                with self.guard(source):
+                    source.stop()
+
+    def each(
+        self, call: Callable[[Source], _T], sources: Iterable[Source] | None = None
+    ) -> list[_T]:
+        results = []
+        for source in self._working if sources is None else sources:
+            with self.guard(source):
+                results.append(call(source))
+        return results
+
+    def awake(self) -> list[Source]:
+        """The working meters, less those whose library is not even imported."""
+        return [s for s in self._working if s.module is None or s.module in sys.modules]
+
+    def begin(self) -> None:
+        self.notes, self.broken = {}, set()
+        self.each(lambda source: source.begin(), self.awake())
+
+    def settle(self) -> str | None:
+        """Run every settle step; returns what could not be finished."""
+        for step in self.steps:
+            try:
+                step()
+            except Exception as error:
+                self.notes[f"A settle step raised {_reason(error)}"] = None
+        return next(filter(None, self.each(lambda source: source.settle(), self.awake())), None)
+
+    def read(self, sources: Iterable[Source]) -> dict[Channel, int]:
+        readings: dict[Channel, int] = {}
+        for source in sources:
+            with self.guard(source):
+                readings.update(source.read())
+        return readings
+
+    def credit(self, names: Iterable[str]) -> None:
+        """Record that these meters measured this process in a checked test."""
+        for name in names:
+            status = self.statuses[name]
+            status.measured, status.resolution = True, self.sources[name].resolution
+            if not status.lost:
+                status.available, status.waiting, status.reason = True, False, None
+
+    @contextmanager
+    def _observing(self, source: Source) -> Iterator[None]:
+        observer = ExitStack()
+        with self.guard(source):
+            observer.enter_context(source.observe())
+        try:
+            yield
+        finally:
+            with self.guard(source):
+                observer.close()
+
+    @contextmanager
+    def observing(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for source in self.awake():
+                stack.enter_context(self._observing(source))
+            yield

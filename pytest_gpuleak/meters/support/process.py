@@ -1,0 +1,126 @@
+"""This process as /proc shows it, and the shared libraries around it."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import glob
+import os
+import re
+import subprocess
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+from pytest_gpuleak.meters.base import UnavailableError
+
+# Tests replace these with mocks, and a wider fixture's mock is still in place when we sample.
+_open, _read, _close = os.open, os.read, os.close
+
+
+def read_file(path: str) -> bytes:
+    descriptor = _open(path, os.O_RDONLY)
+    try:
+        return b"".join(iter(lambda: _read(descriptor, 1 << 15), b""))
+    finally:
+        _close(descriptor)
+
+
+def status_bytes(*keys: str) -> list[int | None]:
+    """Sizes from /proc/self/status; None for a key that this kernel lacks."""
+    status = read_file("/proc/self/status")
+    found = [re.search(rb"\n%s:\s*(\d+) kB" % key.encode(), status) for key in keys]
+    return [int(match[1]) << 10 if match else None for match in found]
+
+
+def loaded_libraries() -> frozenset[str]:
+    try:
+        # Reading the map takes a millisecond, and it changes only when the code size does.
+        return _libraries(status_bytes("VmLib")[0] or read_file("/proc/self/statm"))
+    except OSError:
+        return frozenset()
+
+
+@functools.lru_cache(maxsize=1)
+def _libraries(code_size: object) -> frozenset[str]:
+    paths = re.findall(rb" (/[^\n]*\.so[.\d]*)\n", read_file("/proc/self/maps"))
+    return frozenset(map(os.fsdecode, paths))
+
+
+def loaded_library(pattern: str) -> str | None:
+    """The path of a loaded library whose file name starts with the regular expression."""
+    return _first_match(pattern, loaded_libraries())
+
+
+@functools.lru_cache(maxsize=16)
+def _first_match(pattern: str, paths: frozenset[str]) -> str | None:
+    return min((path for path in paths if re.match(pattern, os.path.basename(path))), default=None)
+
+
+def library_candidates(name: str, folders: Iterable[str], versions: Sequence[object]) -> list[str]:
+    """Where a library may be: in the folders (globs), then wherever the linker looks."""
+    found = [path for folder in folders for path in sorted(glob.glob(f"{folder}/{name}.so*"))]
+    return [*found, *(f"{name}.so.{version}" for version in versions), f"{name}.so"]
+
+
+def prefixes(*variables: str) -> list[str]:
+    """Installation roots named by environment variables, then this environment's own."""
+    named = [os.environ.get(variable) for variable in (*variables, "CONDA_PREFIX")]
+    return [glob.escape(root) for root in (*named, sys.prefix) if root]
+
+
+def load_first(candidates: Iterable[str], missing: str) -> ctypes.CDLL:
+    for candidate in candidates:
+        with suppress(OSError):
+            return ctypes.CDLL(candidate)
+    raise UnavailableError(missing)
+
+
+def try_in_child(what: str, program: str, *arguments: str) -> str:
+    """Run a few lines in another process, for a driver that may crash, hang or print."""
+    try:
+        done = subprocess.run(
+            [sys.executable, "-I", "-S", "-c", program, *arguments],
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=60,
+        )
+    except subprocess.TimeoutExpired:
+        raise UnavailableError(f"{what} did not answer within 60 s") from None
+    if done.returncode < 0:
+        raise UnavailableError(f"{what} crashes on this machine (signal {-done.returncode})")
+    if done.returncode:
+        raise UnavailableError(f"{what}: {done.stderr.strip().rpartition(chr(10))[2]}")
+    return done.stdout.strip().rpartition("\n")[2]
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    """Discard what is written to standard output and error, by native code too."""
+    _flush()
+    saved = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
+    null = _open(os.devnull, os.O_WRONLY)
+    try:
+        for descriptor in saved:
+            os.dup2(null, descriptor)
+        yield
+    finally:
+        _flush()
+        for descriptor, copy in saved.items():
+            os.dup2(copy, descriptor)
+            _close(copy)
+        _close(null)
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(AttributeError, OSError, ValueError):
+            stream.flush()
+    if sys.platform != "win32":
+        libc().fflush(None)
+
+
+@functools.cache
+def libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)

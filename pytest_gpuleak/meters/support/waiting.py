@@ -1,0 +1,54 @@
+"""A bound on calls that can block for ever, such as waiting for a device."""
+
+from __future__ import annotations
+
+import _thread
+import os
+from collections.abc import Callable
+
+SECONDS = 10.0
+
+
+class _Waiter:
+    """One parked thread. A thread per call would come and go while the heap is being read.
+
+    It is not a `threading.Thread`, so that tests which count threads do not see it.
+    """
+
+    def __init__(self) -> None:
+        self.pid = os.getpid()
+        self.work: Callable[[], object] | None = None
+        self.error: Exception | None = None
+        self.wanted, self.done = _thread.allocate_lock(), _thread.allocate_lock()
+        self.wanted.acquire()
+        _thread.start_new_thread(self._serve, ())
+
+    def _serve(self) -> None:
+        while self.wanted.acquire():
+            try:
+                if self.work:
+                    self.work()
+            except Exception as error:
+                self.error = error
+            self.work = None
+            self.done.release()
+
+
+_waiter: _Waiter | None = None
+
+
+def finishes(work: Callable[[], object]) -> bool:
+    """Run `work` on another thread. False if it, or an earlier one, is still blocked."""
+    global _waiter
+    if _waiter is None or _waiter.pid != os.getpid():
+        _waiter = _Waiter()
+    if not _waiter.done.acquire(blocking=False):
+        return False
+    _waiter.work, _waiter.error = work, None
+    _waiter.wanted.release()
+    if not _waiter.done.acquire(timeout=SECONDS):
+        return False
+    _waiter.done.release()
+    if _waiter.error:
+        raise _waiter.error
+    return True

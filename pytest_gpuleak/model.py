@@ -1,0 +1,122 @@
+"""The result model that every report reads. Its fields are the keys of the JSON report."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, fields
+from typing import Any, ClassVar, Literal, TypeVar
+
+Kind = Literal["host", "device", "pinned", "handles"]
+Verdict = Literal["clean", "leak", "inconclusive", "unmeasured"]
+KINDS: tuple[Kind, ...] = ("host", "device", "pinned", "handles")
+VERDICTS: tuple[Verdict, ...] = ("leak", "inconclusive", "unmeasured", "clean")
+
+_R = TypeVar("_R", bound="Record")
+
+
+@dataclass(kw_only=True)
+class Record:
+    """Converts to and from plain data. Keys that it does not know are kept."""
+
+    _NESTED: ClassVar[dict[str, type[Record]]] = {}
+    extra: dict[str, Any] = field(default_factory=dict, repr=False)
+
+    def to_json(self) -> dict[str, Any]:
+        data = {f.name: getattr(self, f.name) for f in fields(self) if f.name != "extra"}
+        for name in self._NESTED:
+            data[name] = [record.to_json() for record in data[name]]
+        return data | self.extra
+
+    @classmethod
+    def from_json(cls: type[_R], data: dict[str, Any]) -> _R:
+        names = {f.name for f in fields(cls)} - {"extra"}
+        known = {key: value for key, value in data.items() if key in names}
+        for name, record in cls._NESTED.items():
+            known[name] = [record.from_json(entry) for entry in known.get(name, ())]
+        return cls(**known, extra={key: data[key] for key in data if key not in names})
+
+
+@dataclass
+class MeterStatus(Record):
+    name: str
+    kind: Kind
+    available: bool
+    reason: str | None = None
+    resolution: int | None = None
+    groups: list[str] = field(default_factory=list)
+    waiting: bool = False  # it starts to work when the tests use its library
+    measured: bool = False  # it read this process in some checked test
+    lost: str | None = None  # why it stopped working midway
+
+    def merge(self, other: MeterStatus) -> None:
+        """Add what another process, or a later moment, knows of the same meter."""
+        self.measured |= other.measured
+        self.lost = self.lost or other.lost
+        if other.measured or not self.measured:
+            self.available, self.waiting = other.available, other.waiting
+            self.reason, self.resolution = other.reason, other.resolution
+        if self.lost:
+            self.available, self.waiting, self.reason = False, False, self.lost
+
+
+@dataclass
+class Growth(Record):
+    meter: str
+    kind: Kind
+    unit: str
+    per_run: float
+    threshold: int
+    exceeded: bool
+    samples: list[int]  # one before the first measured run, then one after each
+    label: str = ""
+    device: int | str | None = None
+    resolution: int = 1
+    reserved: bool = False  # a pool's reserve, not live memory
+    fitted_from: int = 0  # the first sample that `per_run` rests on
+
+
+@dataclass
+class Origin(Record):
+    file: str
+    line: int
+    function: str = ""
+    source: str = ""
+    per_run: float = 0.0
+    unit: str = "bytes"
+    meter: str = ""
+    native: str | None = None
+    stack: list[str] = field(default_factory=list)  # innermost first
+
+
+@dataclass
+class Finding(Record):
+    kind: str
+    message: str
+
+
+@dataclass
+class Result(Record):
+    _NESTED: ClassVar[dict[str, type[Record]]] = {
+        "growth": Growth,
+        "origins": Origin,
+        "findings": Finding,
+    }
+
+    nodeid: str
+    verdict: Verdict
+    reason: str | None = None
+    runs: int = 1
+    growth: list[Growth] = field(default_factory=list)
+    origins: list[Origin] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    holders: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    peak: dict[str, dict[str, int | None]] = field(default_factory=dict)
+    warmup: int = 0
+    baseline: str | None = None  # "known", "worse", "new" or "fixed"
+    failed: bool = False  # the check, not the test itself, made it fail
+    file: str | None = None
+    line: int | None = None
+
+    @property
+    def leaks(self) -> list[Growth]:
+        return [growth for growth in self.growth if growth.exceeded]

@@ -1,0 +1,23 @@
+#ifndef GPULEAK_CUDA_LEDGER_H
+#define GPULEAK_CUDA_LEDGER_H
+
+#include "ledger.h"
+
+/* meters/cupti.py lists these in the same order. */
+enum { GL_DEVICE_BYTES = 1, GL_PINNED_BYTES, GL_STREAMS, GL_EVENTS, GL_MODULES, GL_GRAPHS, GL_CONTEXTS };
+
+/* The driver's own queries, passed in so that nothing links against it. */
+typedef struct {
+    int (*context_device)(int *device);
+    int (*address_range)(uint64_t *base, size_t *size, uint64_t address);
+    int (*is_capturing)(uint64_t stream, int *status);
+} gl_driver;
+
+/* Counts frees of a null pointer: a harmless call that proves callbacks arrive. */
+GL_EXPORT extern uint64_t gpuleak_cuda_pings;
+GL_EXPORT void gpuleak_cuda_bind(const gl_driver *driver);
+/* The driver callback ids to enable, ending in 0. */
+GL_EXPORT const uint32_t *gpuleak_cuda_calls(void);
+GL_EXPORT void gpuleak_cuda_callback(void *unused, int domain, uint32_t id, const void *data);
+
+#endif

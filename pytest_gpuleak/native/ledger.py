@@ -1,0 +1,103 @@
+"""Python's view of ledger.h."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+from typing import NamedTuple
+
+from pytest_gpuleak import native
+
+_TYPES, _DEVICES, _FRAMES = 12, 64, 32
+_MOST_SURVIVORS = 100_000
+# Frames that stand between the caller and the ledger, and so say nothing about the caller.
+_PLUMBING = ("libgpuleak", "libcupti", "libcuda.", "libcudart", "libOpenCL", "libffi")
+_INTERPRETER = ("_ctypes", "libpython", "python", "libc.so", "libpthread")
+
+
+class _Survivor(ctypes.Structure):
+    _fields_ = (
+        ("serial", ctypes.c_uint64),
+        ("amount", ctypes.c_int64),
+        ("type", ctypes.c_int32),
+        ("device", ctypes.c_int32),
+        ("frames", ctypes.c_void_p * _FRAMES),
+    )
+
+
+class _Symbol(ctypes.Structure):
+    _fields_ = (
+        ("file", ctypes.c_char_p),
+        ("base", ctypes.c_void_p),
+        ("name", ctypes.c_char_p),
+        ("address", ctypes.c_void_p),
+    )
+
+
+class Survivor(NamedTuple):
+    serial: int
+    amount: int
+    native: str | None
+
+
+class Ledger:
+    def __init__(self, name: str) -> None:
+        self.library = native.load(name)
+        self.library.gpuleak_devices.restype = ctypes.c_uint64
+        self.library.gpuleak_survivors.restype = ctypes.c_size_t
+        self._serial = ctypes.c_uint64.in_dll(self.library, "gpuleak_serial")
+        self._totals = (ctypes.c_int64 * _TYPES)()
+        self._peaks = (ctypes.c_int64 * _TYPES)()
+
+    def serial(self) -> int:
+        return self._serial.value
+
+    def devices(self) -> list[int]:
+        seen = self.library.gpuleak_devices()
+        return [device for device in range(min(seen.bit_length(), _DEVICES)) if seen >> device & 1]
+
+    def totals(self, device: int = 0) -> list[int]:
+        """The amount alive, by type."""
+        self.library.gpuleak_read(device, self._totals, self._peaks)
+        return self._totals[:]
+
+    def peaks(self, device: int = 0) -> list[int]:
+        self.library.gpuleak_read(device, self._totals, self._peaks)
+        return self._peaks[:]
+
+    def survivors(self, since: int, type_: int, device: int) -> list[Survivor]:
+        """Live objects of one type that were added after serial number `since`."""
+        start = ctypes.c_uint64(since)
+        count = self.library.gpuleak_survivors(start, None, ctypes.c_size_t(0))
+        rows = (_Survivor * min(count, _MOST_SURVIVORS))()
+        self.library.gpuleak_survivors(start, rows, ctypes.c_size_t(len(rows)))
+        caller = _Callers()
+        return [
+            Survivor(row.serial, row.amount, caller[tuple(row.frames)])
+            for row in rows
+            if row.type == type_ and row.device == device
+        ]
+
+
+class _Callers(dict[tuple[int | None, ...], str | None]):
+    """Names the native code behind a backtrace: its library, and a function if one is exported."""
+
+    def __missing__(self, frames: tuple[int | None, ...]) -> str | None:
+        dladdr = ctypes.CDLL(None).dladdr
+        library = function = None
+        for address in filter(None, frames):
+            symbol = _Symbol()
+            if not dladdr(ctypes.c_void_p(address - 1), ctypes.byref(symbol)) or not symbol.file:
+                continue
+            name = os.path.basename(os.fsdecode(symbol.file))
+            if name.startswith(_INTERPRETER) or (library and name != library):
+                break
+            if name.startswith(_PLUMBING):
+                continue
+            library = name
+            if symbol.name:
+                function = symbol.name.decode(errors="replace")
+                if not function.startswith("cuda"):  # else a static runtime: look for its caller
+                    break
+        self[frames] = f"{function} ({library})" if function else library
+        return self[frames]

@@ -1,0 +1,42 @@
+"""Every setting's name, shape and help. Nothing here is costly to import. PYTEST_DONT_REWRITE"""
+
+from __future__ import annotations
+
+# name: (metavar, or None for a switch; help). `host_threshold` is `--gpuleak-host-threshold`
+# on the command line and `gpuleak_host_threshold` in the ini file.
+PER_TEST: dict[str, tuple[str | None, str]] = {
+    "threshold": ("SIZE", "growth allowed per run, on host and device"),
+    "host_threshold": ("SIZE", "host growth allowed per run (default: 1 KiB)"),
+    "device_threshold": ("SIZE", "device and pinned growth allowed per run (default: 0)"),
+    "warmup": ("N", "first runs, left out of the fit (default: 1)"),
+    "min_runs": ("N", "fewest measured runs (default: 2, or 8 for a marked test)"),
+    "max_runs": ("N", "most measured runs (default: 400)"),
+    "runs": ("N", "exactly N measured runs"),
+    "max_time": ("SECONDS", "time for one test's confirmation (default: 20)"),
+    "max_growth": ("SIZE", "stop repeating at this much growth (default: 1/4 of what is free)"),
+    "allow": ("LIST", "handle types whose growth is accepted, such as amgx.Config"),
+}
+
+PER_SESSION: dict[str, tuple[str | None, str]] = {
+    "fast": (None, "do not repeat a test whose first run kept nothing"),
+    "require": ("LIST", "host, device, cuda, rocm, opencl or meter names that must measure"),
+    "meters": ("LIST", "use only these meters, or with a leading '-' all but these"),
+    "strict": (None, "findings, inconclusive and unmeasured tests fail too"),
+    "report_only": (None, "measure and report, but fail no test"),
+    "baseline": ("FILE", "known leaks, which pass unless they got worse"),
+    "update_baseline": (None, "write this run's leaks into the baseline"),
+    "isolate": (None, "check each test in a process of its own"),
+    "json": ("FILE", "write a JSON report"),
+    "html": ("FILE", "write an HTML report"),
+    "opencl_layer": (None, "load the OpenCL layer at start, also without --gpuleak"),
+}
+
+ALL = PER_TEST | PER_SESSION
+
+
+def flag(name: str) -> str:
+    return f"--gpuleak-{name.replace('_', '-')}"
+
+
+def ini_key(name: str) -> str:
+    return f"gpuleak_{name}"

@@ -1,0 +1,126 @@
+"""Reading users' JSON files with care, and writing files so that a crash loses nothing."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NoReturn
+
+from pytest_gpuleak.units import format_size
+
+MOST_NESTING = 16
+_STRINGS = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"?', re.DOTALL)
+
+
+class FileError(Exception):
+    """A file cannot be used; the message names it and the cause."""
+
+
+def _too_deep(text: str) -> bool:
+    depth = 0
+    for bracket in re.finditer(r"[][{}]", _STRINGS.sub("", text)):
+        depth += 1 if bracket[0] in "[{" else -1
+        if depth > MOST_NESTING:
+            return True
+    return False
+
+
+def _no_constant(name: str) -> NoReturn:
+    raise ValueError(f"{name} is not a number")
+
+
+def _no_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    merged: dict[str, Any] = {}
+    for key, value in pairs:
+        if merged.setdefault(key, value) != value:
+            raise ValueError(f"{key!r} stands twice, with different values")
+    return merged
+
+
+def read_json(path: Path, what: str, newest_format: int, most_bytes: int) -> dict[str, Any]:
+    def refuse(why: str) -> NoReturn:
+        raise FileError(f"{what} {path} {why}") from None
+
+    try:
+        if path.exists() and not path.is_file():
+            refuse("is not a file")
+        with path.open("rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            raw = file.read() if size <= most_bytes else None
+    except OSError as error:
+        refuse(f"cannot be read: {error.strerror}")
+    if raw is None:
+        refuse(f"is larger than the size limit of {format_size(most_bytes)}")
+    try:
+        text = raw.decode(json.detect_encoding(raw))
+        if _too_deep(text):
+            refuse(f"is nested deeper than the limit of {MOST_NESTING} levels")
+        data = json.loads(text, parse_constant=_no_constant, object_pairs_hook=_no_duplicates)
+    except UnicodeDecodeError as error:
+        refuse(f"is not UTF-8 or UTF-16 text: {error}")
+    except ValueError as error:
+        refuse(f"is truncated or not valid JSON: {error}")
+    if not isinstance(data, dict) or type(data.get("format")) is not int or data["format"] < 1:
+        refuse('has no "format" number, so it is not a pytest-gpuleak file')
+    if data["format"] > newest_format:
+        refuse(
+            f"has format {data['format']}, newer than the {newest_format} that this release "
+            "reads: upgrade pytest-gpuleak"
+        )
+    return data
+
+
+def _is_stream(path: Path) -> bool:
+    return path.is_char_device() or path.is_fifo()
+
+
+def _beside(path: Path) -> Path:
+    return path.with_name(f".gpuleak-{secrets.token_hex(6)}.tmp")
+
+
+def require_writable(path: Path, what: str) -> None:
+    try:
+        if _is_stream(path):
+            return
+        target = Path(os.path.realpath(path))
+        if target.is_dir():
+            raise FileError(f"{what} {path} cannot be written: it is a directory")
+        if target.exists() and not os.access(target, os.W_OK):
+            raise FileError(f"{what} {path} cannot be written: it is read-only")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        trial = _beside(target)
+        trial.touch()
+        trial.unlink()
+    except (OSError, ValueError) as error:
+        raise FileError(f"{what} {path} cannot be written: {error}") from None
+
+
+def write_atomically(path: Path, chunks: Iterable[str]) -> None:
+    """Readers see the old file or the new one, never a part."""
+    stream = _is_stream(path)
+    target = path if stream else Path(os.path.realpath(path))
+    draft = target if stream else _beside(target)
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        # A lone surrogate becomes \udcxx, which is also how JSON writes it.
+        with draft.open("w", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
+            file.writelines(chunks)
+            file.flush()
+            if not stream:
+                os.fsync(file.fileno())
+        if not stream:
+            with suppress(OSError):
+                shutil.copymode(target, draft)
+            os.replace(draft, target)
+    except OSError as error:
+        raise FileError(f"{path} could not be written: {error}") from None
+    finally:
+        if not stream:
+            with suppress(OSError):
+                draft.unlink()

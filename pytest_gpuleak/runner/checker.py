@@ -1,0 +1,229 @@
+"""The plugin of a process that runs tests: it checks each, and puts the result on its report."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Generator
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from pytest_gpuleak import settings
+from pytest_gpuleak.engine.check import Check
+from pytest_gpuleak.meters.panel import check_names
+from pytest_gpuleak.model import MeterStatus, Result
+from pytest_gpuleak.report import ci
+from pytest_gpuleak.report.baseline import Baseline
+from pytest_gpuleak.report.text import printable
+from pytest_gpuleak.runner import internals, isolate, plans, policy, ranks, requirements, rerun
+from pytest_gpuleak.runner.instruments import SessionPanel
+from pytest_gpuleak.runner.plans import Plan
+from pytest_gpuleak.runner.rerun import Rerun
+from pytest_gpuleak.runner.setup import Setup
+
+if TYPE_CHECKING:
+    from pytest_gpuleak.runner.reporter import Reporter
+
+_EXCUSED = ("skipped", "xfailed", "not called")
+
+
+class _Test:
+    """The test in progress, until its result has gone out on a report."""
+
+    def __init__(self, item: pytest.Item, plan: Plan) -> None:
+        self.item, self.plan = item, plan
+        self.result: Result | None = None
+        self.trouble: str | None = None
+        self.delivered = False
+        self.meters: list[dict[str, Any]] = []  # an isolated process's
+        self.replay: Callable[[], None] | None = None
+
+
+class Checker:
+    def __init__(self, config: pytest.Config, setup: Setup, reporter: Reporter | None) -> None:
+        self._config, self._setup, self._reporter = config, setup, reporter
+        self._is_child = config.pluginmanager.has_plugin("gpuleak-child")
+        self._has_ranks = ranks.rank() is not None
+        self._baseline = Baseline(setup.baseline, setup.update_baseline) if setup.baseline else None
+        self._test: _Test | None = None
+        self._meters_sent: list[dict[str, Any]] = []
+        self._repeated: deque[str] = deque(maxlen=3)
+        self._allowed = settings.resolve(*setup.places).allow
+        self._allowed_by_marker: dict[str, frozenset[str]] = {}
+        self.panel = SessionPanel(config, setup.meters)
+        config.add_cleanup(self.panel.close)
+        self.panel.add_project_hooks()
+        self._share_meters()
+
+    def _share_meters(self) -> None:
+        if self._reporter:
+            self._reporter.expect(self.panel.statuses.values())
+
+    def check_meters(self) -> None:
+        """Refuse unknown and impossible meters, now that every conftest.py is known."""
+        setup, panel = self._setup, self.panel
+        panel.add_project_hooks()
+        check_names("--gpuleak-meters", (word.lstrip("-") for word in setup.meters), panel.sources)
+        check_names("--gpuleak-require", setup.require, panel.sources)
+        if self._reporter:
+            requirements.check_possible(setup.require, panel)
+        self._share_meters()
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_protocol(
+        self, item: pytest.Item, nextitem: pytest.Item | None
+    ) -> Generator[None, object, object]:
+        if self._test:  # one of our own runs
+            return (yield)
+        plan = plans.plan(item, self._setup, self._has_ranks)
+        self.panel.each(lambda source: source.owner(item.nodeid))
+        test = self._test = _Test(item, plan) if plan else None
+        try:
+            if test and self._wants_isolation(test.plan):
+                self._isolate(test, nextitem)
+            elif test and test.plan.settings:
+                self._check(test, nextitem, test.plan.settings)
+            return (yield)
+        finally:
+            self._test = None
+            self.panel.each(lambda source: source.idle(), self.panel.awake())
+
+    @pytest.hookimpl(specname="pytest_runtest_protocol", tryfirst=True)
+    def pytest_runtest_protocol_replay(self) -> bool | None:
+        """The outer call runs nothing. It reports, inside the other plugins' wrappers."""
+        if self._test and self._test.replay:
+            self._test.replay()
+            return True
+        return None
+
+    def _wants_isolation(self, plan: Plan) -> bool:
+        possible = not (self._is_child or self._has_ranks)
+        return self._setup.isolate and possible and not (plan.opted_out or plan.error)
+
+    def _check(self, test: _Test, nextitem: pytest.Item | None, given: settings.Settings) -> None:
+        item = test.item
+        if given.allow != self._allowed:
+            self._allowed_by_marker[item.nodeid] = given.allow
+        runs = Rerun(item, nextitem, self._has_ranks)
+        check = Check(self.panel, given, runs, self._setup.fast, self._has_ranks)
+        try:
+            runs.first()
+            test.trouble = runs.trouble
+            # A rank whose run failed still repeats: the others will wait for it.
+            if not runs.trouble or self._has_ranks:
+                result = check.finish()
+                test.result = None if runs.trouble else result
+        except BaseException:
+            if runs.call:  # interrupted in a repeat: the test itself has passed
+                test.result = Result(item.nodeid, "inconclusive", "the run was interrupted")
+                test.plan = test.plan._replace(opted_out=True)
+                item.ihook.pytest_runtest_logreport(report=runs.call)
+            raise
+        finally:
+            check.close()
+            runs.close()
+        reports = [runs.call] if runs.call else []
+        test.replay = lambda: self._replay(test, nextitem, reports, runs.teardown)
+
+    def _isolate(self, test: _Test, nextitem: pytest.Item | None) -> None:
+        item = test.item
+        item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
+        outcome = isolate.run(item)
+        test.result, test.meters = outcome.result, outcome.meters
+        test.trouble = next(filter(None, map(rerun.trouble, outcome.reports)), None)
+        test.replay = lambda: self._replay(
+            test, nextitem, outcome.reports[:-1], outcome.reports[-1]
+        )
+
+    def _replay(
+        self,
+        test: _Test,
+        nextitem: pytest.Item | None,
+        reports: list[pytest.TestReport],
+        teardown: pytest.TestReport | None,
+    ) -> None:
+        item = test.item
+        for report in reports:
+            item.ihook.pytest_runtest_logreport(report=report)
+        if teardown:
+            internals.finish_teardown(item, nextitem, teardown)
+        item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
+        if test.result and test.result.runs > 1 and not self._wants_isolation(test.plan):
+            self._repeated.append(item.nodeid)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self) -> None:
+        if self._test and self._test.plan.error:
+            pytest.fail(self._test.plan.error, pytrace=False)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if report.failed and self._repeated:
+            self._note_repeats(report)
+        test = self._test
+        if test is None:
+            return
+        test.trouble = test.trouble or rerun.trouble(report)
+        is_call = report.when == "call" and not rerun.is_subtest(report)
+        if not test.delivered and (is_call or report.when not in ("setup", "call")):
+            self._deliver(test, report)
+        if test.result and report.when != "setup" and self._config.getoption("xmlpath", None):
+            report.user_properties = [*report.user_properties, *ci.junit_properties(test.result)]
+
+    def _note_repeats(self, report: pytest.TestReport) -> None:
+        names = ", ".join(map(printable, reversed(self._repeated)))
+        note = (
+            f"The leak check repeated earlier tests (last: {names}), which may have changed "
+            "state that this one relies on.\nIf it passes with --no-gpuleak, mark the test "
+            "that changes that state no_leakcheck."
+        )
+        if hasattr(report.longrepr, "addsection"):
+            report.longrepr.addsection("gpuleak note", note)  # type: ignore[union-attr]
+        else:
+            report.sections.append(("gpuleak note", note))
+
+    def _deliver(self, test: _Test, report: pytest.TestReport) -> None:
+        item, plan = test.item, test.plan
+        if test.result is None:
+            reason = plan.reason if plan.opted_out or plan.error or not test.trouble else None
+            test.result = Result(item.nodeid, "unmeasured", reason or f"it {_tense(test.trouble)}")
+        result, test.delivered = test.result, True
+        result.file, line, _ = item.location
+        result.line = None if line is None else line + 1
+        if not self._is_child:  # its parent decides
+            if self._baseline:
+                self._baseline.compare(result)
+            excused = plan.opted_out or (test.trouble or "").startswith((*_EXCUSED, "failed"))
+            name = internals.name_from_here(item)
+            policy.apply(result, report, self._setup, excused, name)
+        vars(report)["gpuleak"] = {
+            "result": result.to_json(),
+            "meters": test.meters or self._changed_meters(),
+        }
+
+    def _changed_meters(self) -> list[dict[str, Any]]:
+        statuses = self.panel.statuses.values()
+        now = [vars(status).copy() for status in statuses]
+        if now == self._meters_sent:
+            return []
+        self._meters_sent = now
+        return list(map(MeterStatus.to_json, statuses))
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_sessionfinish(self) -> None:
+        leftovers = self.panel.each(lambda source: list(source.leftovers(self._is_allowed)))
+        found = [(owner, finding.to_json()) for some in leftovers for owner, finding in some]
+        if self._reporter:
+            self._reporter.add_leftovers(found)
+        elif self._is_child:
+            self._config.pluginmanager.get_plugin("gpuleak-child").send("leftovers", found)  # type: ignore[union-attr]
+        else:
+            self._config.workeroutput["gpuleak"] = found  # type: ignore[attr-defined]
+
+    def _is_allowed(self, owner: str | None, handle_type: str) -> bool:
+        return handle_type.lower() in self._allowed_by_marker.get(owner or "", self._allowed)
+
+
+def _tense(trouble: str | None) -> str:
+    trouble = trouble or "not called"
+    return f"was {trouble}" if trouble in ("skipped", "not called") else trouble

@@ -1,0 +1,188 @@
+"""Every use of pytest's and pluggy's private parts, but for the test item's (item_state.py)."""
+
+from __future__ import annotations
+
+import functools
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import pytest
+from _pytest import junitxml, runner
+from _pytest.logging import catching_logs
+
+Proceed = Callable[[Mapping[str, object]], object]
+
+
+def ini_value(config: pytest.Config, key: str) -> object:
+    try:
+        return config.getini(key)
+    except TypeError:  # native TOML has types, and `4096` is as good a size as `"4096"`
+        return config._inicfg[key].value
+
+
+def name_from_here(item: pytest.Item) -> str:
+    """The test's id as it would be typed in the working directory."""
+    return str(item.config.cwd_relative_nodeid(_id_of(item)))
+
+
+def _id_of(item: pytest.Item) -> Any:
+    return getattr(item, "id", item.nodeid)  # an object of its own since pytest 9.2
+
+
+def show_line(config: pytest.Config, line: str) -> None:
+    terminal = config.pluginmanager.get_plugin("terminalreporter")
+    if terminal and not hasattr(config, "workerinput"):
+        terminal.ensure_newline()
+        terminal.write_line(f"\n{line}" if terminal._tw.width_of_current_line else line)
+        terminal.flush()
+
+
+@contextmanager
+def intercepting(
+    config: pytest.Config, handlers: Mapping[str, Callable[[Mapping[str, Any], Proceed], object]]
+) -> Iterator[None]:
+    """Send calls of the named hooks to a handler, which decides whether plugins get them."""
+    manager = config.pluginmanager
+    original = manager._inner_hookexec
+
+    def hookexec(name: str, methods: Any, arguments: Mapping[str, object], first: bool) -> object:
+        __tracebackhide__ = True
+        if name not in handlers:
+            return original(name, methods, arguments, first)
+        result = handlers[name](arguments, lambda given: original(name, methods, given, first))
+        return result if first or result is not None else []
+
+    manager._inner_hookexec = hookexec  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        manager._inner_hookexec = original
+
+
+@contextmanager
+def keeping_wider_fixtures(item: pytest.Item, while_: Callable[[], bool]) -> Iterator[None]:
+    """Make the item's tear-down stop at its own fixtures, whichever test is next."""
+    state: Any = item.session._setupstate
+    tear_down = state.teardown_exact
+    state.teardown_exact = lambda nextitem: tear_down(item.parent if while_() else nextitem)
+    try:
+        yield
+    finally:
+        del state.teardown_exact
+
+
+def _fixture_finished_by(finalizer: object) -> pytest.FixtureDef[Any] | None:
+    if isinstance(finalizer, functools.partial):
+        fixture = getattr(finalizer.func, "__self__", None)
+        if isinstance(fixture, pytest.FixtureDef):
+            return fixture
+    return None
+
+
+def wider_fixtures(session: pytest.Session) -> Iterator[pytest.FixtureDef[Any]]:
+    """The fixtures that are up between two tests."""
+    for finalizers, _ in session._setupstate.stack.values():
+        for fixture in map(_fixture_finished_by, finalizers):
+            if fixture is not None and fixture.cached_result is not None:
+                yield fixture
+
+
+def own_finalizers(fixture: pytest.FixtureDef[Any]) -> list[Callable[[], object]]:
+    """Those that the fixture's author asked for, by `yield` or `addfinalizer`."""
+    return [
+        finalizer
+        for finalizer in fixture._finalizers
+        if _fixture_finished_by(finalizer) is None
+        and getattr(finalizer, "__module__", None) != "_pytest.fixtures"
+    ]
+
+
+def drop_spent_finalizers(session: pytest.Session) -> None:
+    """Each set-up of a function's fixture leaves a finalizer on the wider ones that it uses."""
+    for fixture in wider_fixtures(session):
+        fixture._finalizers[:] = [
+            finalizer
+            for finalizer in fixture._finalizers
+            if (dependant := _fixture_finished_by(finalizer)) is None
+            or dependant.cached_result is not None
+        ]
+
+
+def session_records(config: pytest.Config) -> list[list[Any]]:
+    """Lists that pytest appends to in every run of a test, for the whole session."""
+    records: list[Any] = [config.hook.pytest_warning_recorded._call_history]
+    if xml := config.stash.get(junitxml.xml_key, None):
+        records.append(xml.global_properties)
+    return records
+
+
+def forget_failed_subtests(item: pytest.Item) -> None:
+    """pytest 9 counts them on the side, and would fail the first run's report over a repeat's."""
+    with suppress(ImportError, KeyError):
+        from _pytest.subtests import failed_subtests_key
+
+        counts: dict[Any, int] = item.config.stash[failed_subtests_key]
+        counts.pop(_id_of(item), None)
+
+
+@contextmanager
+def logs_muted(config: pytest.Config) -> Iterator[None]:
+    """Keep repeats out of the live log and the log file."""
+    plugin = config.pluginmanager.get_plugin("logging-plugin")
+    handlers = [plugin.log_cli_handler, plugin.log_file_handler] if plugin else []
+    nothing = logging.Filter("\0")
+    for handler in handlers:
+        handler.addFilter(nothing)
+    try:
+        yield
+    finally:
+        for handler in handlers:
+            handler.removeFilter(nothing)
+
+
+@contextmanager
+def _capturing_teardown(item: pytest.Item) -> Iterator[None]:
+    manager = item.config.pluginmanager
+    with ExitStack() as stack:
+        if capture := manager.get_plugin("capturemanager"):
+            stack.enter_context(capture.item_capture("teardown", item))
+        if logs := manager.get_plugin("logging-plugin"):
+            handler = stack.enter_context(catching_logs(logs.report_handler, logs.log_level))
+            handler.reset()
+            stack.callback(
+                lambda: item.add_report_section(
+                    "teardown", "log", handler.stream.getvalue().strip()
+                )
+            )
+        runner._update_current_test_var(item, "teardown")
+        stack.callback(runner._update_current_test_var, item, None)
+        yield
+
+
+def finish_teardown(
+    item: pytest.Item, nextitem: pytest.Item | None, report: pytest.TestReport
+) -> None:
+    """Tear down the wider fixtures that the next test does not need, and log the report."""
+    session, state = item.session, item.session._setupstate
+    if session.shouldfail or session.shouldstop:
+        nextitem = None
+    call = None
+    if list(state.stack) != (nextitem.listchain() if nextitem else [])[: len(state.stack)]:
+        known = len(item._report_sections)
+        stops = (pytest.exit.Exception, KeyboardInterrupt)
+        with _capturing_teardown(item):
+            call = pytest.CallInfo.from_call(
+                lambda: state.teardown_exact(nextitem), "teardown", stops
+            )
+        report.duration += call.duration
+        report.sections += [
+            (f"Captured {key} {when}", text) for when, key, text in item._report_sections[known:]
+        ]
+        if call.excinfo and report.passed:
+            failure = pytest.TestReport.from_item_and_call(item, call)
+            report.outcome, report.longrepr = failure.outcome, failure.longrepr
+    item.ihook.pytest_runtest_logreport(report=report)
+    if call and runner.check_interactive_exception(call, report):
+        item.ihook.pytest_exception_interact(node=item, call=call, report=report)

@@ -1,0 +1,168 @@
+"""The plugin of the main process: it gathers results, writes the reports and sums up."""
+
+from __future__ import annotations
+
+import os
+import signal
+import threading
+from collections.abc import Callable, Generator, Iterable
+from dataclasses import replace
+from typing import Any
+
+import pytest
+
+from pytest_gpuleak.model import Finding, MeterStatus, Result
+from pytest_gpuleak.report import ci, files, html_report, json_report, terminal, text
+from pytest_gpuleak.report.baseline import Baseline
+from pytest_gpuleak.report.run import Run
+from pytest_gpuleak.runner import ranks, requirements
+from pytest_gpuleak.runner.setup import Setup
+
+
+class Reporter:
+    def __init__(self, config: pytest.Config, setup: Setup) -> None:
+        self._config, self._setup = config, setup
+        self._run = Run()
+        self._expected: list[MeterStatus] = []
+        self._header_shown = self._finished = False
+        self._written: list[str] = []
+        # Read now: a test may change the environment, and leave it so.
+        self._on_github = os.environ.get("GITHUB_ACTIONS") == "true"
+        self._step_summary = os.environ.get("GITHUB_STEP_SUMMARY")
+        self._outputs: dict[str, Callable[[], None]] = {}
+        if json := setup.json:
+            files.require_writable(json, "--gpuleak-json")
+            self._outputs[f"JSON report: {json}"] = lambda: json_report.write(json, self._run)
+        if html := setup.html:
+            files.require_writable(html, "--gpuleak-html")
+            self._outputs[f"HTML report: {html}"] = lambda: html_report.write(html, self._run)
+        if setup.baseline and setup.update_baseline and not ranks.rank():
+            baseline = Baseline(setup.baseline, may_be_missing=True)
+            files.require_writable(setup.baseline, "--gpuleak-baseline")
+            self._outputs[f"baseline: {setup.baseline}"] = lambda: baseline.update(self._run)
+        if self._outputs:
+            self._write_on_termination()
+
+    def _write_on_termination(self) -> None:
+        """CI cancels a job with SIGTERM, which pytest does not catch."""
+        in_main_thread = threading.current_thread() is threading.main_thread()
+        if not in_main_thread or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+            return
+
+        def restore() -> None:
+            if signal.getsignal(signal.SIGTERM) is handler:
+                signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+        def handler(number: int, frame: object) -> None:
+            restore()
+            self._run.interrupted = True
+            self._write()
+            signal.raise_signal(signal.SIGTERM)
+
+        signal.signal(signal.SIGTERM, handler)
+        self._config.add_cleanup(restore)
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=restore)
+
+    def expect(self, meters: Iterable[MeterStatus]) -> None:
+        """The meters as this process finds them before any test."""
+        self._expected = [replace(meter) for meter in meters]
+        self._run.meters = {meter.name: replace(meter) for meter in self._expected}
+
+    def _header(self) -> list[str]:
+        if self._header_shown or not self._expected:
+            return []
+        self._header_shown = True
+        return [
+            text.printable(f"gpuleak {line}") for line in text.meter_lines(self._expected, False)
+        ]
+
+    def pytest_report_header(self) -> list[str]:
+        return self._header()
+
+    def pytest_report_collectionfinish(self) -> list[str]:
+        return self._header() if self._config.get_verbosity() >= 0 else []
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        # Taken off the report, which pytest keeps for the whole session.
+        if payload := vars(report).pop("gpuleak", None):
+            self._run.add(Result.from_json(payload["result"]))
+            self._run.add_meters(map(MeterStatus.from_json, payload["meters"]))
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_handlecrashitem(self, crashitem: str) -> None:
+        result = self._run.get(crashitem) or Result(crashitem, "unmeasured", "its worker died")
+        result.findings.append(Finding("exit-crash", "its xdist worker died during this test"))
+        self._run.put(result)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any) -> None:
+        self.add_leftovers(getattr(node, "workeroutput", {}).pop("gpuleak", ()))
+
+    def add_leftovers(self, leftovers: Iterable[tuple[str | None, dict[str, Any]]]) -> None:
+        """Findings from the session's end, when their tests have long been reported."""
+        for owner, data in leftovers:
+            finding, result = Finding.from_json(data), self._run.get(owner or "")
+            if result:
+                result.findings.append(finding)
+                self._run.put(result)
+            else:
+                self._run.findings.append(finding)
+            accepted = result is not None and (result.failed or result.baseline == "known")
+            if self._setup.strict and not self._setup.report_only and not accepted:
+                self._run.problems.append(
+                    f"--gpuleak-strict: {finding.kind} of {owner or 'imports'}"
+                )
+
+    def _write(self) -> None:
+        for what, write in self._outputs.items():
+            try:
+                write()
+                self._written.append(what)
+            except files.FileError as error:
+                self._run.problems.append(str(error))
+
+    def _append_step_summary(self, path: str) -> None:
+        try:
+            with open(path, "a", encoding="utf-8") as file:
+                file.write(ci.step_summary(self._run))
+        except OSError as error:
+            self._written.append(f"the step summary could not be written: {error}")
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, object, object]:
+        try:
+            return (yield)
+        finally:
+            self._finish(session)
+
+    def _finish(self, session: pytest.Session) -> None:
+        run, status = self._run, session.exitstatus
+        if status == pytest.ExitCode.USAGE_ERROR or self._config.getoption("collectonly"):
+            return
+        self._finished = True
+        run.interrupted = status in (pytest.ExitCode.INTERRUPTED, pytest.ExitCode.INTERNAL_ERROR)
+        for meter in self._expected:  # only this process found out which devices are GPUs
+            run.meters[meter.name].groups = meter.groups
+        run.problems += requirements.unmet(self._setup.require, list(run.meters.values()))
+        self._write()
+        if self._step_summary:
+            self._append_step_summary(self._step_summary)
+        if run.problems and status == pytest.ExitCode.OK:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        if not self._finished:
+            return
+        terminalreporter.section("gpuleak")
+        for line, colour in terminal.summary(self._run, self._config.get_verbosity() > 0):
+            terminalreporter.write_line(line, **({colour: True} if colour else {}))
+        for line in self._written:
+            terminalreporter.write_line(text.printable(line))
+        if self._on_github:
+            config = self._config
+            for line in ci.workflow_commands(
+                self._run, config.rootpath, config.invocation_params.dir
+            ):
+                terminalreporter.write_line(line)

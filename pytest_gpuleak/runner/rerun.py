@@ -1,0 +1,193 @@
+"""Running one test item several times, while pytest and its plugins see it reported once."""
+
+from __future__ import annotations
+
+import gc
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from types import FunctionType
+from typing import Any
+
+import pytest
+
+from pytest_gpuleak.engine.keepers import Keeper
+from pytest_gpuleak.engine.subject import RepeatError, Subject
+from pytest_gpuleak.meters.support import process
+from pytest_gpuleak.report.text import printable
+from pytest_gpuleak.runner import internals
+from pytest_gpuleak.runner.internals import Proceed
+from pytest_gpuleak.runner.item_state import ItemState
+
+_FIRST_PROGRESS, _PROGRESS_EVERY = 2.0, 10.0
+_TRACING_SLOWDOWN = 50
+_UNHEARD = (
+    "pytest_runtest_logstart",
+    "pytest_runtest_logfinish",
+    "pytest_exception_interact",
+    "pytest_warning_recorded",
+)
+
+
+def is_subtest(report: pytest.TestReport) -> bool:
+    return hasattr(report, "context")
+
+
+def trouble(report: pytest.TestReport) -> str | None:
+    """How a report falls short of a pass."""
+    if report.passed or (report.skipped and is_subtest(report)):
+        return None
+    if report.skipped:
+        return "xfailed" if hasattr(report, "wasxfail") else "skipped"
+    return {"setup": "failed in set-up", "teardown": "failed in tear-down"}.get(
+        report.when, "failed"
+    )
+
+
+def _cause(report: pytest.TestReport) -> str:
+    crash = getattr(report.longrepr, "reprcrash", None)
+    if isinstance(report.longrepr, tuple):
+        return report.longrepr[2]
+    lines = (crash.message if crash else report.longreprtext).strip().splitlines()
+    return lines[0][:200] if lines else "no message"
+
+
+def _ignore(arguments: Mapping[str, Any], proceed: Proceed) -> None:
+    pass
+
+
+def _extend_timeout(arguments: Mapping[str, Any], proceed: Proceed) -> object:
+    limits = arguments["settings"]
+    longer = limits._replace(timeout=limits.timeout * _TRACING_SLOWDOWN)
+    return proceed({**arguments, "settings": longer})
+
+
+def _factory_keeper(fixture: pytest.FixtureDef[Any], factory: FunctionType) -> Keeper:
+    def contents() -> list[object]:
+        cells = gc.get_referents(*factory.__closure__ or ())
+        kept = [cell for cell in cells if type(cell) in (list, dict, set)]
+        finalizers = internals.own_finalizers(fixture)
+        closures = [getattr(finalizer, "__closure__", None) for finalizer in finalizers]
+        return [*kept, finalizers, closures]
+
+    def size() -> int:
+        return sum(map(len, contents()[:-1]))  # type: ignore[arg-type]
+
+    return Keeper(f"the {fixture.scope} fixture {fixture.argname!r}", size, contents)
+
+
+class Rerun(Subject):
+    def __init__(self, item: pytest.Item, nextitem: pytest.Item | None, lockstep: bool) -> None:
+        self.name, self.file = item.nodeid, str(item.path)
+        self.trouble: str | None = None  # why the first run cannot be followed by repeats
+        self.call: pytest.TestReport | None = None
+        self.teardown: pytest.TestReport | None = None
+        self._item, self._nextitem, self._lockstep = item, nextitem, lockstep
+        self._state = ItemState(item)
+        self._first_reports: list[pytest.TestReport] = []
+        self._next_progress = _FIRST_PROGRESS
+        self._failure: str | None = None
+
+    def _run(self, handlers: Mapping[str, Callable[[Mapping[str, Any], Proceed], object]]) -> None:
+        item = self._item
+        with (
+            internals.intercepting(item.config, handlers),
+            internals.keeping_wider_fixtures(item, lambda: self._lockstep or not self.trouble),
+        ):
+            item.config.hook.pytest_runtest_protocol(item=item, nextitem=self._nextitem)
+
+    def first(self) -> None:
+        """The test's own run. Only its passing call and its tear-down are held back."""
+        self._run(
+            {
+                "pytest_runtest_logreport": self._hold,
+                "pytest_runtest_logfinish": _ignore,
+                "pytest_enter_pdb": self._note_debugger,
+            }
+        )
+        if self.call is None:
+            self.trouble = self.trouble or "not called"
+        self._state.after_first_run()
+
+    def _hold(self, arguments: Mapping[str, Any], proceed: Proceed) -> None:
+        report = arguments["report"]
+        self.trouble = self.trouble or trouble(report)
+        self._first_reports.append(report)
+        if report.when == "teardown":
+            if self.teardown:  # pytest-rerunfailures has begun again
+                proceed({"report": self.teardown})
+            self.teardown = report
+        elif report.when == "call" and not self.trouble and not is_subtest(report):
+            self.call = report
+        else:
+            proceed(arguments)
+
+    def _note_debugger(self, arguments: Mapping[str, Any], proceed: Proceed) -> object:
+        self.trouble = self.trouble or "stopped in the debugger"
+        return proceed(arguments)
+
+    @contextmanager
+    def _unheard(self) -> Iterator[None]:
+        config = self._item.config
+        with ExitStack() as stack:
+            stack.enter_context(internals.logs_muted(config))
+            if config.getoption("capture", "no") != "fd" or config.getoption("setupshow", False):
+                stack.enter_context(process.silenced())
+            yield
+
+    def repeat(self, traced: bool = False) -> None:
+        handlers: dict[str, Any] = dict.fromkeys(_UNHEARD, _ignore)
+        handlers["pytest_runtest_logreport"] = self._inspect
+        if traced:
+            handlers["pytest_timeout_set_timer"] = _extend_timeout
+        self._failure = None
+        with self._unheard():
+            self._run(handlers)
+        self._state.reset()
+        if self._failure:
+            if not self.trouble:
+                internals.forget_failed_subtests(self._item)
+            raise RepeatError(self._failure)
+
+    def _inspect(self, arguments: Mapping[str, Any], proceed: Proceed) -> None:
+        report = arguments["report"]
+        if not self._failure and (how := trouble(report)):
+            self._failure = f"{how}, so it cannot be repeated: {_cause(report)}"
+
+    def close(self) -> None:
+        self._state.restore()
+
+    def _fixture_values(self) -> Iterator[tuple[pytest.FixtureDef[Any], object]]:
+        for fixture in internals.wider_fixtures(self._item.session):
+            if fixture.cached_result:
+                yield fixture, fixture.cached_result[0]
+
+    def roots(self) -> Iterable[tuple[str, object]]:
+        return [(f"fixture {fixture.argname}", value) for fixture, value in self._fixture_values()]
+
+    def keepers(self) -> Iterable[Keeper]:
+        """Wider factory fixtures with a tear-down: they keep what they make, on purpose."""
+        return [
+            _factory_keeper(fixture, value)
+            for fixture, value in self._fixture_values()
+            if type(value) is FunctionType and internals.own_finalizers(fixture)
+        ]
+
+    def overhead(self) -> int:
+        """The reports, and the three values of PYTEST_CURRENT_TEST, which libc never frees."""
+        seen = {id(self._item.nodeid), id(self._item.location), *map(id, self._item.keywords)}
+        size, waiting = 3 * (len(self.name) + 96), list[object](self._first_reports)
+        while waiting:
+            part = waiting.pop()
+            if id(part) not in seen and type(part) is not type and part is not None:
+                seen.add(id(part))
+                size += -(-sys.getsizeof(part) // 16) * 16
+                if isinstance(part, (pytest.TestReport, dict, list, tuple)):
+                    waiting += gc.get_referents(part)
+        return size
+
+    def progress(self, runs: int, seconds: float) -> None:
+        if seconds >= self._next_progress and runs > 2:
+            self._next_progress = seconds + _PROGRESS_EVERY
+            line = f"gpuleak: still checking {printable(self.name)}: {runs} runs, {seconds:.0f} s"
+            internals.show_line(self._item.config, line)

@@ -1,0 +1,106 @@
+"""The session's settings, from the command line and the ini file."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import pytest
+
+from pytest_gpuleak import options, settings, units
+from pytest_gpuleak.runner import internals, ranks
+from pytest_gpuleak.settings import SettingError
+
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class Setup:
+    off: bool
+    every_test: bool
+    places: tuple[dict[str, Any], ...]  # per-test settings: the ini file's, the command line's
+    fast: bool
+    require: tuple[str, ...]
+    meters: tuple[str, ...]
+    strict: bool
+    report_only: bool
+    baseline: Path | None
+    update_baseline: bool
+    isolate: bool
+    json: Path | None
+    html: Path | None
+    opencl_layer: bool
+
+    @property
+    def wants_report(self) -> bool:
+        """Whether there is something to say even if no test turns out to be marked."""
+        asked = (self.every_test, self.require, self.json, self.html, self.update_baseline)
+        return any(asked) and not self.off
+
+
+def _parse_names(value: object) -> tuple[str, ...]:
+    if names := units.parse_list(value):
+        return names
+    raise ValueError("it names no meter")
+
+
+def read(config: pytest.Config, arguments: object) -> Setup:
+    def on_command_line(name: str) -> object:
+        return getattr(arguments, options.ini_key(name), None)
+
+    def in_ini(name: str) -> object:
+        value = internals.ini_value(config, options.ini_key(name) if name else "gpuleak")
+        return None if value == "" else value
+
+    def parsed(name: str, parse: Callable[[object], _T], default: _T) -> _T:
+        for value, spelled in (
+            (in_ini(name), options.ini_key(name) if name else "gpuleak"),
+            (on_command_line(name), options.flag(name)),
+        ):
+            try:
+                default = default if value is None else parse(value)
+            except ValueError as error:
+                raise SettingError(f"{spelled}: {error}") from None
+        return default
+
+    def switch(name: str) -> bool:
+        return parsed(name, units.parse_switch, False)
+
+    def file(name: str) -> Path | None:
+        base = config.rootpath if on_command_line(name) is None else config.invocation_params.dir
+
+        def parse(value: object) -> Path | None:
+            if not isinstance(value, str) or not value:
+                raise ValueError(f"{value!r} is not a file name")
+            return base / os.path.expanduser(value)
+
+        return parsed(name, parse, None)
+
+    setup = Setup(
+        off=bool(getattr(arguments, "no_gpuleak", False)),
+        every_test=switch("") or bool(getattr(arguments, "gpuleak", False)),
+        places=(
+            settings.parse({name: in_ini(name) for name in options.PER_TEST}, options.ini_key),
+            settings.parse({n: on_command_line(n) for n in options.PER_TEST}, options.flag),
+        ),
+        fast=switch("fast"),
+        require=parsed("require", _parse_names, ()),
+        meters=parsed("meters", _parse_names, ()),
+        strict=switch("strict"),
+        report_only=switch("report_only"),
+        baseline=file("baseline"),
+        update_baseline=switch("update_baseline"),
+        isolate=switch("isolate"),
+        json=ranks.own_file(file("json")),
+        html=ranks.own_file(file("html")),
+        opencl_layer=switch("opencl_layer"),
+    )
+    if setup.update_baseline and not setup.baseline:
+        raise SettingError("--gpuleak-update-baseline needs --gpuleak-baseline FILE")
+    files = [os.path.realpath(f) for f in (setup.baseline, setup.json, setup.html) if f]
+    if len(set(files)) < len(files):
+        raise SettingError("--gpuleak-baseline, --gpuleak-json and --gpuleak-html need a file each")
+    return setup
