@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from time import perf_counter
 
 from pytest_gpuleak import explain
@@ -53,7 +54,7 @@ class Check:
         self._danger: Danger | None = None
         self._failure: str | None = None
         self._highs: dict[Channel, int] = {}
-        self._thorough = self._frozen = False
+        self._thorough = False  # collect everything for each sample
         self._patience = _PATIENCE
         self._runs = 1
         self._first = max(settings.warmup - 1, 0)  # the sample that the fit starts from
@@ -61,27 +62,17 @@ class Check:
         self._before = panel.read(s for s in panel.awake() if s.kind != "host" or s.resolution > 1)
         if self._fast or not settings.warmup:
             self._start_meters()
-            self._sampler.take(garbage.collect_young)
+            self._sampler.take(garbage.freeze)
+            gc.unfreeze()  # the first run is the test's own, and may look for old objects
             self._first += self._fast
         self._began = perf_counter()
 
     def close(self) -> None:
         self._panel.each(lambda source: source.stop(), self._panel.awake())
-        if self._frozen:
-            gc.unfreeze()
+        gc.unfreeze()
 
     def _start_meters(self) -> None:
         self._panel.each(lambda source: source.start(), self._panel.awake())
-
-    def _freeze(self) -> int:
-        """Hide all that exists from later collections, which makes them cheap.
-
-        Freezing again at each sample would make a cycle that each run replaces look like a leak.
-        """
-        if not self._thorough:
-            self._frozen = True
-            gc.freeze()
-        return garbage.collect()
 
     @property
     def _measured(self) -> int:
@@ -91,17 +82,14 @@ class Check:
         return self._sampler.samples(self._first if self._measured > 0 else 0)
 
     def finish(self) -> Result:
-        seconds = perf_counter() - self._began
-        self._thorough = garbage.full_is_cheap_beside(seconds)
-        if seconds > _SLOW_SECONDS:
+        if perf_counter() - self._began > _SLOW_SECONDS:
             self._patience = _PATIENCE_IF_SLOW
-        started_children = self._children.were_started()
         self._start_meters()
-        self._sampler.take(
-            lambda: (0 if self._thorough else garbage.collect_young()) + self._freeze()
-        )
-        latest = {channel: samples[-1] for channel, samples in self._sampler.samples().items()}
-        self._headroom.note_first_run(self._before, latest)
+        # Freeze once: at each sample, a cycle that every run replaces would look like a leak.
+        # If the first run is measured, older garbage must not be set against it.
+        self._sampler.take(partial(garbage.freeze, may_collect_all=not self._sampler.count))
+        started_children = self._children.were_started()
+        self._headroom.note_first_run(self._before, self._sampler.samples())
 
         may_wake = any(source.module for source in self._panel.awake())  # a pool found in a repeat
         if not (self._measures_anything() or may_wake or self._lockstep):
@@ -121,31 +109,19 @@ class Check:
         return any(channel.layer is not Layer.SHARED for channel in self._sampler.columns)
 
     def _first_run_samples(self) -> layers.Samples:
-        samples = {
-            c: list(s)
-            for c, s in self._sampler.samples().items()
-            if c.layer is not Layer.SYSTEM or c.api != layers.HEAP
-        }
-        for channel in samples:
-            if channel.api == layers.HEAP and channel.layer is Layer.LIVE:
-                samples[channel][-1] -= self._subject.overhead()
-                break
+        samples = {channel: list(values) for channel, values in self._sampler.samples().items()}
+        heaps = [c for c in samples if c.api == layers.HEAP and c.layer is Layer.LIVE]
+        for heap in heaps[:1]:
+            samples[heap][-1] -= self._subject.overhead()
         return samples
 
     def _first_run_kept_nothing(self) -> bool:
         columns = self._sampler.columns
-        if not layers.has_exact_heap(columns) or any(
-            column.figures[Column.TIMES_FREED] for column in columns.values()
-        ):
-            return False
-        samples = self._first_run_samples()
-        resident = next((s for c, s in self._sampler.samples().items() if c not in samples), (0, 0))
-        # Memory that the run gave back could hide what it kept, so a fall counts too.
-        return resident[1] - resident[0] < MIB and all(
-            abs(line.own[1] - line.own[0]) <= self._settings.threshold(line.channel.kind)
-            for line in layers.compose(samples, self._settings, 1)
-            if line.role is not layers.Role.SHOWN
-        )
+        # A meter that woke during the run has nothing to compare with.
+        comparable = all(column.since == 0 for column in columns.values())
+        needed_collection = any(c.figures[Column.TIMES_FREED] for c in columns.values())
+        still = verdict.is_still(self._first_run_samples(), self._settings)
+        return comparable and still and not needed_collection
 
     def _confirm(self) -> Judgement:
         while True:
@@ -177,9 +153,7 @@ class Check:
     def _repeat_until_decided(self) -> Stop:
         settings = self._settings
         fewest = settings.min_runs
-        if self._fast:
-            fewest = 1
-        elif not layers.has_exact_heap(self._sampler.columns) and self._patience == _PATIENCE:
+        if not layers.has_exact_heap(self._sampler.columns) and self._patience == _PATIENCE:
             fewest = max(fewest, min(_RUNS_WITHOUT_EXACT_HEAP, self._limit))
         began, next_look = perf_counter(), 1
         confirming_since = None
@@ -192,6 +166,8 @@ class Check:
                     return Stop.RUNS
                 if measured >= next_look:
                     next_look = measured + 1 + measured // 16  # a look costs more as runs add up
+                    if self._fast and measured == 1 and verdict.is_still(self._samples(), settings):
+                        return Stop.FLAT
                     if not verdict.is_settled(self._samples(), settings, self._patience):
                         self._survey_if_due(perf_counter() - began)
                     elif measured >= fewest and not settings.runs:
@@ -224,7 +200,9 @@ class Check:
             self._panel.each(lambda source: source.rescan(objects), self._panel.awake())
             self._survey = Survey(objects, self._subject.keepers()), self._sampler.count
             del objects
-            self._sampler.retake(self._freeze, hide_change=True)
+            self._sampler.retake(
+                garbage.collect if self._thorough else garbage.freeze, hide_change=True
+            )
 
     def _judge(self, stop: Stop) -> Judgement:
         if not self._measures_anything():
@@ -247,7 +225,6 @@ class Check:
 
     def _survives_full_collection(self, judgement: Judgement) -> bool:
         before = self._samples()
-        self._frozen = False
         self._sampler.retake(garbage.collect_all, hide_change=False)
         after = self._samples()
         return any(
@@ -292,6 +269,7 @@ class Check:
         columns = self._sampler.columns
         if self._runs > 1 or judgement.verdict == "clean":
             self._panel.credit({c.meter for c in columns if c.layer is not Layer.SHARED})
+        blind_spots = self._panel.each(lambda source: source.blind_spot(), self._panel.awake())
         highs = {c: max(k.figures[Column.HIGH], self._highs.get(c, 0)) for c, k in columns.items()}
         return Result(
             self._subject.name,
@@ -300,7 +278,7 @@ class Check:
             self._runs,
             judgement.growth,
             findings=[*self._gc_dependence(), *judgement.findings],
-            notes=[*self._panel.notes, *filter(None, [self._sampler.unsettled])],
+            notes=[*self._panel.notes, *filter(None, [self._sampler.unsettled, *blind_spots])],
             peak=peaks.summarise(highs, {c: column.values[0] for c, column in columns.items()}),
             warmup=max(0, self._runs - max(self._measured, 0)) if self._runs > 1 else 0,
         )

@@ -15,10 +15,6 @@ class _Full:
     last = perf_counter()
 
 
-def full_is_cheap_beside(seconds: float) -> bool:
-    return seconds > _AFFORDABLE * _Full.seconds
-
-
 def _ignore(unraisable: object) -> None:
     pass
 
@@ -41,15 +37,16 @@ def collect_all() -> int:
     return found
 
 
-def collect_young() -> int:
-    """What a run has just dropped.
+def freeze(may_collect_all: bool = True) -> int:
+    """Collect what is young, then hide all that exists from later collections.
 
-    Our collections keep resetting the counters that would trigger a full one, so from time
-    to time this makes that one instead.
+    Our collections keep resetting the counters that would trigger a full one, so from time to
+    time this makes that one instead.
     """
-    if full_is_cheap_beside(perf_counter() - _Full.last):
-        return collect_all()
-    return collect(1)
+    due = may_collect_all and perf_counter() - _Full.last > _AFFORDABLE * _Full.seconds
+    found = collect_all() if due else collect(1)
+    gc.freeze()
+    return found + collect()  # only the oldest generation's collection empties the free lists
 
 
 def clear_caches() -> None:

@@ -79,10 +79,10 @@ class Headroom:
         self._panel, self._max_growth = panel, max_growth
         self._first_run: dict[str, int] = {}
 
-    def note_first_run(self, before: Mapping[Channel, int], after: Mapping[Channel, int]) -> None:
+    def note_first_run(self, before: Mapping[Channel, int], after: Samples) -> None:
         for channel in before.keys() & after.keys():
             if budget := budget_of(channel):
-                kept = after[channel] - before[channel]
+                kept = after[channel][-1] - before[channel]
                 self._first_run[budget] = max(kept, self._first_run.get(budget, 0))
 
     def _free(self, budget: str) -> int:

@@ -104,7 +104,6 @@ def has_exact_heap(channels: Iterable[Channel]) -> bool:
 
 
 def compose(samples: Samples, settings: Settings, patience: int) -> list[Line]:
-    """The lines to judge, the most exact first."""
     exact_heap = has_exact_heap(samples)
 
     def line(channel: Channel, allowed: float) -> Line:
@@ -125,4 +124,4 @@ def compose(samples: Samples, settings: Settings, patience: int) -> list[Line]:
     # Another malloc maps its memory in leaps, so there the resident set is the better guide.
     outer.sort(key=lambda channel: (channel.layer is Layer.SYSTEM) == exact_heap)
     lines += [line(channel, allowed) for channel in outer]
-    return sorted(lines, key=lambda line: (line.role is not Role.EXACT, line.channel.api == HEAP))
+    return lines

@@ -16,10 +16,11 @@ _MOST_PREALLOCATED = 4096
 class Column:
     """One channel's samples, and what was seen of it just before each collection."""
 
-    __slots__ = ("figures", "values")
+    __slots__ = ("figures", "since", "values")
     OFFSET, HIGH, FREED, TIMES_FREED = range(4)
 
-    def __init__(self, first: int, capacity: int) -> None:
+    def __init__(self, first: int, capacity: int, since: int) -> None:
+        self.since = since  # earlier samples only repeat the first real one
         self.values = array("q", [first]) * capacity
         self.figures = array("q", [0, first, 0, 0])
 
@@ -81,7 +82,7 @@ class Sampler:
         allocated = False
         for channel, value in readings.items():
             if (column := self._columns.get(channel)) is None:
-                column = self._columns[channel] = Column(value, self._capacity)
+                column = self._columns[channel] = Column(value, self._capacity, self.count)
                 allocated = True
             column.values[self.count] = value + column.figures[Column.OFFSET]
             column.figures[Column.HIGH] = max(column.figures[Column.HIGH], value)

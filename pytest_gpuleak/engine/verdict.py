@@ -15,6 +15,7 @@ from pytest_gpuleak.model import Finding, Growth, Verdict
 from pytest_gpuleak.settings import Settings
 from pytest_gpuleak.units import KIB, MIB, format_amount, format_size, plural
 
+_ORDER = ("device", "pinned", "handles", "host")  # the later ones come along with the earlier
 _WORTH_A_FINDING = 32 * KIB  # on the host, where small caches fill all the time
 
 
@@ -47,6 +48,20 @@ def is_settled(samples: Samples, settings: Settings, patience: int) -> bool:
     return all(line.is_flat(patience) for line in layers.compose(samples, settings, patience))
 
 
+def is_still(samples: Samples, settings: Settings) -> bool:
+    """Whether a single run left every meter where it was. A fall could hide a rise."""
+    return layers.has_exact_heap(samples) and all(
+        abs(line.own[-1] - line.own[0]) <= line.allowed
+        or (line.role is Role.BACKSTOP and line.own[-1] - line.own[0] < MIB)
+        or (
+            line.role is not Role.EXACT
+            and min(line.own[-1] - line.own[0], line.raw[-1] - line.raw[0]) <= 0
+        )
+        for line in layers.compose(samples, settings, 1)
+        if line.role is not Role.SHOWN
+    )
+
+
 def describe(channel: Channel) -> str:
     name = channel.label if channel.kind == "handles" else f"{channel.meter} {channel.label}"
     return name if channel.device is None else f"{name} on device {channel.device}"
@@ -67,39 +82,52 @@ def _trend(line: Line, stop: Stop, patience: int, alarming: float) -> Trend:
     return found
 
 
+def _is_shadow(line: Line, rate: float, leaks: Mapping[Channel, Growth]) -> bool:
+    """Whether this only comes with a leak elsewhere that is convicted already."""
+    channel = line.channel
+    elsewhere = [growth for other, growth in leaks.items() if other.kind != "host"]
+    size = sum(growth.per_run for growth in elsewhere if growth.unit == "bytes")
+    if channel.label == "cuda.event":  # arrays and library handles have events of their own
+        return size > 0
+    if channel.api == HEAP and elsewhere:  # wrappers, graphs, and addresses that a driver maps
+        return line.role is not Role.EXACT or rate <= min(max(size, 16 * KIB), 256 * KIB)
+    return False
+
+
 def _is_explained(line: Line, rate: float, before: Mapping[Channel, tuple[Line, float]]) -> bool:
     """Whether a more exact line that is growing, convicted or not, accounts for this one."""
+    channel = line.channel
     if line.role is Role.EXACT:  # two libraries may count the same block
         return any(
-            other.meter != line.channel.meter
-            and layers.overlaps(line.channel, other)
+            other.meter != channel.meter
+            and channel.kind != "handles"
+            and layers.overlaps(channel, other)
             and math.isclose(rate, other_rate, rel_tol=0.01)
-            for other, (_, other_rate) in before.items()
+            for other, (other_line, other_rate) in before.items()
+            if other_line.role is Role.EXACT
         )
     related = [
-        (other, other_rate)
-        for other, other_rate in before.values()
-        if line.channel.kind == "host" or other.channel.kind != "host"
+        (o, r) for o, r in before.values() if channel.kind == "host" or o.channel.kind != "host"
     ]
-    if any(o.role is not Role.EXACT and o.channel.kind == line.channel.kind for o, _ in related):
+    coarse = [o.channel for o, _ in related if o.role in (Role.COARSE, Role.BACKSTOP)]
+    if same_kind := [other for other in coarse if other.kind == channel.kind]:
         # Several coarse meters read one figure; only another device or region adds to it.
-        return not all(o.channel.meter == line.channel.meter != "rss" for o, _ in related)
-    if not related:
-        return False
-    explained = sum(rate for other, rate in related if other.channel.unit == "bytes")
-    if line.role is Role.COARSE and all(other.channel.api == HEAP for other, _ in related):
-        return False  # the heap has been taken out of the maps exactly
+        return channel.api == HEAP or any(other.meter != channel.meter for other in same_kind)
+    if all(other.channel.api == HEAP for other, _ in related) and line.role is Role.COARSE:
+        return False  # nothing else grows, or only the heap, which was taken out exactly
     if any(other.channel.kind == "handles" for other, _ in related):
         return True  # a handle's footprint is the driver's secret
-    return rate <= 2 * explained + max(MIB, line.channel.resolution)
+    explained = sum(other_rate for _, other_rate in related)
+    return bool(related) and rate <= 2 * explained + max(MIB, channel.resolution)
 
 
 def _bounded_growth(line: Line, warmup: int) -> Finding | None:
-    rises = [i for i, step in enumerate(trend.steps_of(line.own), 1) if step > line.allowed]
+    steps = trend.steps_of(line.own)
+    rises = [run for run, step in enumerate(steps, 1) if step > line.allowed]
     total = min(line.own[-1] - line.own[0], line.raw[-1] - line.raw[0])
     least = _WORTH_A_FINDING if line.channel.kind == "host" else 1
-    stopped = len(rises) >= 3 and rises[-1] < len(line.own) - 1
-    if not stopped or total < max(least, len(rises) * line.allowed):
+    stopped = len(rises) >= 3 and rises[-1] <= len(steps) - 3
+    if not stopped or total < max(least, sum(steps[run - 1] for run in rises) / 2):
         return None
     amount = format_amount(total, line.channel.unit)
     message = f"{describe(line.channel)} grew by {amount} and stopped at run {warmup + rises[-1]}"
@@ -124,52 +152,65 @@ def _growth(line: Line, found: Trend, exceeded: bool, settings: Settings) -> Gro
     )
 
 
+def _still_growing(line: Line, found: Trend, stop: Stop) -> str:
+    runs = len(line.raw) - 1
+    how = "more and more slowly" if found.shape is Shape.FADING else "unevenly"
+    return (
+        f"{describe(line.channel)} was still growing by "
+        f"{format_amount(found.per_run, line.channel.unit)} per run{f', {how},' if runs > 3 else ''} "
+        f"after {plural(runs, 'measured run')} ({stop.value})"
+    )
+
+
+def _pool_growth(line: Line, found: Trend) -> Finding:
+    return Finding(
+        "pool-growth",
+        f"{describe(line.channel)} was still growing by {format_size(found.per_run)} per run "
+        f"after {len(line.raw) - 1} runs, to {format_size(line.raw[-1])}, "
+        "while the pool's live bytes were flat",
+    )
+
+
+def _exactness(line: Line) -> tuple[bool, int]:
+    return line.role not in (Role.EXACT, Role.RESERVE), _ORDER.index(line.channel.kind)
+
+
 def judge(
     samples: Samples, settings: Settings, stop: Stop, patience: int, alarming: float = 0
 ) -> Judgement:
     """`alarming` is the growth that caused a safety stop."""
     judgement = Judgement("clean")
     growing: dict[Channel, tuple[Line, float]] = {}
-    lines = layers.compose(samples, settings, patience)
-    lines.sort(key=lambda line: line.role not in (Role.EXACT, Role.RESERVE))
-    for line in lines:
-        channel, runs = line.channel, len(line.raw) - 1
+    bounded = None
+    for line in sorted(layers.compose(samples, settings, patience), key=_exactness):
+        channel, exceeded = line.channel, False
         found = _trend(line, stop, patience, alarming)
-        flat = found.shape is Shape.FLAT
-        counts = not flat and line.role is not Role.RESERVE
-        counts = counts and not _is_explained(line, found.per_run, growing)
-        exceeded = counts and found.shape is Shape.STEADY
-        if not flat and not exceeded:
-            whole = trend.assess(line.raw, math.inf, channel.resolution, 0)
-            found = found._replace(per_run=whole.per_run)
-        growth = _growth(line, found, exceeded, settings)
-        if any(line.raw) or channel.kind == "device":
-            judgement.growth.append(growth)
-        rate = f"{format_amount(found.per_run, channel.unit)} per run"
+        if found.shape is Shape.FLAT:
+            if line.role is Role.EXACT:
+                bounded = bounded or _bounded_growth(line, settings.warmup)
+        elif line.role is Role.RESERVE:
+            if len(line.raw) > 3 and not any(other.meter == channel.meter for other in growing):
+                judgement.findings.append(_pool_growth(line, found))
+        elif not (
+            _is_shadow(line, found.per_run, judgement.leaks)
+            or _is_explained(line, found.per_run, growing)
+        ):
+            exceeded = found.shape is Shape.STEADY
+            if not exceeded and line.role is not Role.BACKSTOP:
+                judgement.reason = judgement.reason or _still_growing(line, found, stop)
+        if exceeded or (found.shape is not Shape.FLAT and line.role in (Role.EXACT, Role.RESERVE)):
+            growing[channel] = line, found.per_run
+        shown = found if exceeded else trend.assess(line.raw, math.inf, channel.resolution, 0)
+        growth = _growth(line, shown, exceeded, settings)
         if exceeded:
             judgement.leaks[channel] = growth
-        elif counts and line.role is not Role.BACKSTOP:
-            how = "more and more slowly" if found.shape is Shape.FADING else "unevenly"
-            how = "" if runs < 3 else f", {how},"
-            judgement.reason = judgement.reason or (
-                f"{describe(channel)} was still growing by {rate}{how} "
-                f"after {plural(runs, 'measured run')} ({stop.value})"
-            )
-        elif line.role is Role.RESERVE and not flat and runs >= 3:
-            live_is_flat = not any(other.meter == channel.meter for other in growing)
-            if live_is_flat:
-                message = (
-                    f"{describe(channel)} was still growing by {rate} after {runs} runs, to "
-                    f"{format_size(line.raw[-1])}, while the pool's live bytes were flat"
-                )
-                judgement.findings.append(Finding("pool-growth", message))
-        elif flat and line.role is Role.EXACT:
-            judgement.findings += filter(None, [_bounded_growth(line, settings.warmup)])
-        if not flat and (line.role in (Role.EXACT, Role.RESERVE) or exceeded):
-            growing[channel] = line, found.per_run
+        if any(line.raw) or channel.kind == "device":
+            judgement.growth.append(growth)
     if judgement.leaks:
         judgement.verdict, judgement.reason = "leak", None
     elif judgement.reason:
         judgement.verdict = "inconclusive"
+    elif bounded:
+        judgement.findings.append(bounded)
     judgement.growth.sort(key=lambda growth: not growth.exceeded)
     return judgement

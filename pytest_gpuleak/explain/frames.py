@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import functools
+import glob
 import linecache
 import os
 import re
+import sys
 import sysconfig
 
 from pytest_gpuleak.meters.base import Frame, Stack
@@ -27,11 +29,23 @@ def is_machinery(file: str) -> bool:
     return is_ours(file) or bool(_MACHINERY.search(file))
 
 
+@functools.cache
+def _holds_packages(folder: str) -> bool:
+    """Such as a folder that `pip install --target` has filled."""
+    return bool(glob.glob(f"{glob.escape(folder)}/*.dist-info")) and folder != os.getcwd()
+
+
 @functools.lru_cache(maxsize=4096)
 def _is_library(file: str) -> bool:
     if file.startswith("<"):
         return not file.startswith(("<doctest", "<ipython", "<stdin", "<python-input"))
-    return file.startswith(_STANDARD) or bool(_INSTALLED.search(file)) or is_machinery(file)
+    if file.startswith(_STANDARD) or _INSTALLED.search(file) or is_machinery(file):
+        return True
+    return any(
+        file.startswith(f"{entry}{os.sep}") and _holds_packages(entry)
+        for entry in sys.path
+        if entry
+    )
 
 
 def is_users(file: str, home: str | None) -> bool:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import ctypes
 import gc
 import sys
 import threading
 import tracemalloc
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import filterfalse
 from time import perf_counter
@@ -14,15 +16,18 @@ from types import FrameType, ModuleType
 from typing import Any
 
 from pytest_gpuleak.explain import frames, names
-from pytest_gpuleak.meters.base import Frame, Stack
+from pytest_gpuleak.meters.base import Frame
 
 _SECONDS = 4.0  # for each of the two searches
 _CHUNK = 2000
 _HUGE = 100_000  # only the newest items of a larger container are followed
-_MOST_TARGETS = 10_000
+_MOST_TARGETS = 2000
+_NEWEST = 100_000
+_BEFORE_INSTANCE = 4 * ctypes.sizeof(ctypes.c_void_p)
 # The public function builds an object for each answer, which is too slow for millions of calls.
 _traceback_of: Callable[[object], Any] = tracemalloc._get_object_traceback  # type: ignore[attr-defined]
 
+Targets = tuple[list[tuple[object, Frame]], bool]
 NO_HOLDER = "no Python object: a reference count or a release was lost"
 GAVE_UP = "something that the search gave up on: there are too many live objects"
 
@@ -38,33 +43,62 @@ def _chunks(items: list[Any], deadline: float) -> Iterator[list[Any]]:
         yield items[start : start + _CHUNK]
 
 
-def traced_objects(wanted: Callable[[Stack], bool]) -> tuple[list[object], bool]:
-    """Live objects allocated at a wanted place, and whether all were looked at.
+def _instance_tracebacks(objects: list[object]) -> Iterator[tuple[object, Any]]:
+    """Python 3.11 looks for an instance's traceback at the wrong address."""
+    if sys.version_info[:2] == (3, 11):
+        lookup = ctypes.pythonapi["_PyTraceMalloc_GetTraceback"]
+        lookup.argtypes, lookup.restype = (ctypes.c_uint, ctypes.c_size_t), ctypes.py_object
+        for item in objects:
+            if names.has_managed_dict(item) and (found := lookup(0, id(item) - _BEFORE_INSTANCE)):
+                yield item, found
+
+
+def _traced(deadline: float) -> Iterator[tuple[object, Any]]:
+    objects = gc.get_objects()
+    objects.reverse()  # roughly the newest first
+    yield from _instance_tracebacks(objects[:_NEWEST])
+    for chunk in _chunks(objects, deadline):
+        level, parts = chunk, gc.get_referents(*chunk)
+        while level or parts:
+            for item in filter(_traceback_of, level + parts):
+                if perf_counter() > deadline:
+                    raise _TimeIsUpError
+                yield item, None
+            # The collector does not list tuples and dicts that hold only bytes or arrays.
+            level, parts = [], gc.get_referents(*filterfalse(gc.is_tracked, parts))
+
+
+def traced_objects(sites: Collection[Frame], home: str | None) -> Targets:
+    """Live objects that were allocated at these lines, and whether all were looked at.
 
     tracemalloc must still be on.
     """
     gc.unfreeze()
-    deadline = perf_counter() + _SECONDS
-    found: dict[int, object] = {}
-    verdicts: dict[Any, bool] = {}
-    try:
-        for chunk in _chunks(gc.get_objects(), deadline):
-            level, parts = chunk, gc.get_referents(*chunk)
-            while level:
-                for item in filter(_traceback_of, level + parts):
-                    if perf_counter() > deadline or len(found) >= _MOST_TARGETS:
-                        raise _TimeIsUpError
-                    traceback = _traceback_of(item)
-                    if traceback not in verdicts:
-                        verdicts[traceback] = wanted(tuple(Frame(*frame) for frame in traceback))
-                    if verdicts[traceback]:
-                        found[id(item)] = item
-                # The collector does not list tuples and dicts that hold only bytes or arrays.
-                level = gc.get_referents(*filterfalse(gc.is_tracked, parts))
-                parts, level = level, level[:1]
-    except _TimeIsUpError:
-        return list(found.values()), False
-    return list(found.values()), True
+    # Each of our own allocations is traced too, at a cost that grows with the stack's depth.
+    with ThreadPoolExecutor(1) as shallow:
+        return shallow.submit(_traced_at, sites, home).result()
+
+
+def _traced_at(sites: Collection[Frame], home: str | None) -> Targets:
+    found: list[tuple[object, Frame]] = []
+    seen: set[int] = set()
+    stacks: dict[Any, tuple[Frame | None, bool]] = {}
+    with suppress(_TimeIsUpError):
+        for item, traceback in _traced(perf_counter() + _SECONDS):
+            if id(item) in seen:
+                continue
+            seen.add(id(item))
+            traceback = traceback or _traceback_of(item)
+            if traceback not in stacks:
+                stack = tuple(map(Frame._make, traceback))
+                stacks[traceback] = frames.lead(stack, home), frames.made_by_us(stack)
+            site, ours = stacks[traceback]
+            if site is not None and site in sites and (not ours or names.is_gpu_object(item)):
+                found.append((item, site))
+                if len(found) == _MOST_TARGETS:
+                    raise _TimeIsUpError
+        return found, True
+    return found, False
 
 
 def _module_roots() -> Iterator[tuple[str, object]]:

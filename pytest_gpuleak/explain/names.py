@@ -36,6 +36,10 @@ def library_of(item: object) -> str:
     return ""
 
 
+def has_managed_dict(item: object) -> bool:
+    return bool(_of_type(type(item), "__flags__") & 1 << 4)
+
+
 def is_gpu_object(item: object) -> bool:
     return library_of(item) in _GPU_LIBRARIES
 

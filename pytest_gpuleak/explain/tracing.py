@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
-from pytest_gpuleak.explain import frames, holders, lines, native_heap
+from pytest_gpuleak.explain import frames, holders, lines, names, native_heap
 from pytest_gpuleak.explain.tally import Tally, from_changes
 from pytest_gpuleak.meters.base import Block, Channel, Frame, Layer, Stamped, Trace
 from pytest_gpuleak.meters.panel import Panel
@@ -76,7 +76,9 @@ class _Tracing:
     def __init__(self, panel: Panel, run: Callable[[], None], runs: int, home: str | None) -> None:
         self._panel, self._run, self._runs, self._home = panel, run, runs, home
         self.tallies: dict[Channel, Tally] = {}
-        self.targets: tuple[list[object], bool] = [], True
+        self._kept_at: set[Frame] = set()  # lines whose Python objects survived
+        self._objects: list[tuple[object, Frame]] = []
+        self._saw_all = True
 
     def with_python(self, suspects: Sequence[Suspect]) -> None:
         """Trace Python's objects, and each meter's own allocations or counter."""
@@ -102,7 +104,7 @@ class _Tracing:
 
                 first_objects, first = traced_round()
                 if all(self._is_native(suspect, first_objects) for suspect in suspects):
-                    self._find_targets(first_objects.amounts)
+                    self._find_targets(first_objects, None)
                     return
                 for channel in counters.keys() - traces.keys():
                     counters[channel].changes.clear()
@@ -121,16 +123,27 @@ class _Tracing:
             for suspect in suspects:
                 if tally := self.tallies.get(suspect.channel):
                     tally.fit(suspect.per_run * self._runs)
-            tops = [tally.amounts.most_common(1) for tally in self.tallies.values()]
-            self._find_targets([site for top in tops for site, _ in top][:1] or objects.amounts)
+            self._find_targets(objects, self.first_origin())
 
     def _is_native(self, suspect: Suspect, objects: Tally) -> bool:
         return suspect.channel.api == "heap" and objects.total < suspect.per_run * self._runs / 2
 
-    def _find_targets(self, sites: Iterable[Frame]) -> None:
-        self.kept_objects = wanted = set(sites)
-        if wanted:
-            self.targets = holders.traced_objects(lambda s: frames.lead(s, self._home) in wanted)
+    def _find_targets(self, objects: Tally, first_origin: Frame | None) -> None:
+        self._kept_at = set(objects.amounts)
+        if sites := self._kept_at | {first_origin} - {None}:
+            self._objects, self._saw_all = holders.traced_objects(sites, self._home)  # type: ignore[arg-type]
+
+    def first_origin(self) -> Frame | None:
+        tops = (tally.amounts.most_common(1) for tally in self.tallies.values())
+        return next((site for top in tops for site, _ in top), None)
+
+    def holder(self, on_host: bool, roots: Iterable[tuple[str, object]]) -> str:
+        """A wrapper made on another line can own the block too, as a view does its buffer."""
+        origin = self.first_origin()
+        there = [item for item, site in self._objects if site == origin]
+        wrappers = [item for item, _ in self._objects if names.is_gpu_object(item) and not on_host]
+        wrappers_there = [item for item in there if names.is_gpu_object(item) and not on_host]
+        return holders.describe(wrappers_there or there or wrappers, self._saw_all, roots)
 
     def with_memray(self, suspect: Suspect) -> None:
         """Host memory that Python did not allocate. tracemalloc's own tables would hide it."""
@@ -146,13 +159,11 @@ class _Tracing:
         tally = Tally(found, self._home)
         if not expected / 2 <= tally.total <= expected * 2:
             # memray misses calls through ctypes, and has no Python stack for a native thread.
-            tally = from_changes(counter.changes, expected, self.kept_objects, self._home)
+            tally = from_changes(counter.changes, expected, self._kept_at, self._home)
             natives = [b.native for b in found if expected / 2 <= b.amount <= expected * 2]
             for site, _ in tally.amounts.most_common(1):
                 tally.largest[site] = tally.largest[site]._replace(native=next(iter(natives), None))
         self.tallies[suspect.channel] = tally
-        if not self.kept_objects & {site for site, _ in tally.amounts.most_common(1)}:
-            self.targets = [], True
 
 
 def explain(
@@ -169,7 +180,7 @@ def explain(
     tracing.with_python(suspects)
     for suspect in [s for s in suspects if s.channel not in tracing.tallies][:1]:
         tracing.with_memray(suspect)
-        if not native_heap.is_available():
+        if not native_heap.is_available() and len(suspects) == 1:
             result.notes.append(_INSTALL_MEMRAY)
     origins: dict[tuple[str, int], Origin] = {}
     for channel, per_run, _ in suspects:
@@ -181,6 +192,6 @@ def explain(
             origins.setdefault((origin.file, origin.line), origin)
     result.origins = sorted(origins.values(), key=lambda o: (o.unit != "bytes", -o.per_run))
     if result.origins:
-        result.holders = [holders.describe(*tracing.targets, roots())]
+        result.holders = [tracing.holder(suspects[0].channel.kind == "host", roots())]
     else:
         result.notes.append("The traced runs did not show where it was allocated")

@@ -152,6 +152,10 @@ class Source:
         """Why this steady growth is known to have a bound."""
         return None
 
+    def blind_spot(self) -> str | None:
+        """What the tests are using that this meter would normally see, and cannot."""
+        return None
+
     def advice(self, channel: Channel) -> str | None:
         """The usual remedy for a leak on this channel."""
         return None

@@ -89,7 +89,9 @@ class Cupy(GpuLibrary):
                 self._pools.add(found)
             elif type(found) is cuda.PinnedMemoryPool:
                 self._pinned_pools.add(found)
-            elif type(found) is cuda.MemoryAsyncPool:
+            elif type(found) is cuda.MemoryAsyncPool or (
+                type(found) is cuda.MemoryPointer and type(found.mem) is cuda.MemoryAsync
+            ):
                 self._stream_ordered = True
 
     def settle(self) -> str | None:

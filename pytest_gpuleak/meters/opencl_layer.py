@@ -91,6 +91,13 @@ class OpenclLayer(Source):
         with ledger_trace(self._ledger, type_, 0) as trace:
             yield trace
 
+    def blind_spot(self) -> str | None:
+        loader = opencl.blind_loader() if opencl.layer_is_active() else None
+        return loader and (
+            f"OpenCL calls made through {loader} are not counted, because that loader has no "
+            "layers: put ocl-icd's libOpenCL.so.1 first in LD_LIBRARY_PATH"
+        )
+
     def advice(self, channel: Channel) -> str | None:
         caches = getattr(sys.modules.get("pyopencl.tools"), "_first_arg_dependent_caches", ())
         if channel.label == "opencl.context" and any(len(cache) > 2 for cache in caches):

@@ -5,9 +5,17 @@ from __future__ import annotations
 import ctypes
 import re
 import sys
+import tracemalloc
 from collections.abc import Iterable
 
-from pytest_gpuleak.meters.base import Channel, Layer, Reading, Source, UnavailableError
+from pytest_gpuleak.meters.base import (
+    Channel,
+    Layer,
+    Reading,
+    Source,
+    SuspendedError,
+    UnavailableError,
+)
 
 _IN_USE = Channel("pymalloc", "heap", "host", Layer.LIVE, "heap")
 _RESERVED = Channel("pymalloc", "heap", "host", Layer.RESERVED, "heap", drawn=True)
@@ -39,6 +47,8 @@ class Pymalloc(Source):
             raise UnavailableError("fmemopen failed")
         try:
             self.read()
+        except SuspendedError:
+            pass
         except UnavailableError:
             self.close()
             raise
@@ -53,6 +63,8 @@ class Pymalloc(Source):
         self._print(self._file)
         self._libc.fflush(self._file)
         match = _FIGURES.search(self._text)
+        if not match and tracemalloc.is_tracing():
+            raise SuspendedError("pymalloc keeps its figures to itself while tracemalloc is on")
         if not match:
             raise UnavailableError("this Python does not allocate through pymalloc")
         reserved, in_use = (int(bytes(figure).replace(b",", b"")) for figure in match.groups())

@@ -116,13 +116,9 @@ static int completes_by(P event, double deadline) {
     }
 }
 
-/* clFinish could block for ever, so poll a marker. A blocked queue keeps its one marker, and
- * is not waited for again. */
+/* clFinish could block for ever, so poll a marker. */
 static int drain_queue(queue *q, double deadline) {
-    if (q->marker) {
-        if (!completes_by(q->marker, 0)) return 0;
-        BELOW(clReleaseEvent, status, (P))(q->marker);
-    }
+    if (q->marker) BELOW(clReleaseEvent, status, (P))(q->marker);
     q->marker = NULL;
     if (BELOW(clEnqueueMarker, status, (P, P *))(q->handle, &q->marker)) {
         q->marker = NULL;
@@ -147,6 +143,11 @@ GL_EXPORT int gpuleak_opencl_drain(double seconds, double seconds_with_unset_eve
     work = malloc((capacity + 1) * sizeof *work);
     for (queue *q = queues; q && work; q = q->next) {
         if (!q->used) continue;
+        /* Still blocked. Leave it be: even a release would queue more work behind the block. */
+        if (q->marker && !completes_by(q->marker, 0)) {
+            busy++;
+            continue;
+        }
         q->used = 0;
         q->references++; /* a driver callback may release the queue while we wait unlocked */
         BELOW(clRetainCommandQueue, status, (P))(q->handle);

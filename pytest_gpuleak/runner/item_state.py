@@ -31,7 +31,7 @@ class ItemState:
     def __init__(self, item: pytest.Item) -> None:
         self._item: Any = item
         self._lists = self._copy_lists()
-        self._first_run_lists = self._lists
+        self._first_run_lists = self._copy_lists()
         self._parameters: dict[str, Any] = getattr(getattr(item, "callspec", None), "params", {})
         self._pristine = {
             name: (value, copy.copy(value))
@@ -42,12 +42,24 @@ class ItemState:
         self._doctest_globals = (
             dict(item.dtest.globs) if isinstance(item, pytest.DoctestItem) else None
         )
-        self._records: list[tuple[list[Any], int]] = []
+        self._records = self._record_lengths()
         self._finders = set(sys.path_importer_cache)
         internals.drop_spent_finalizers(item.session)
+        item.location  # noqa: B018 - cached on first use, which is not the test's doing
+        self._tables_at_first = self._tables_size()
 
     def _copy_lists(self) -> list[list[Any]]:
         return [list(getattr(self._item, name)) for name in _LISTS]
+
+    def _record_lengths(self) -> list[tuple[list[Any], int]]:
+        return [(kept, len(kept)) for kept in internals.session_records(self._item.config)]
+
+    def _tables_size(self) -> int:
+        return sys.getsizeof(vars(self._item)) + sys.getsizeof(self._item.stash._storage)
+
+    def pytests_share(self) -> int:
+        """Host bytes by which the first run has grown pytest's own tables on the item."""
+        return self._tables_size() - self._tables_at_first
 
     def _set_lists(self, lists: list[list[Any]]) -> None:
         for name, content in zip(_LISTS, lists, strict=True):
@@ -58,7 +70,7 @@ class ItemState:
         self._mutated = [name for name, pair in self._pristine.items() if not _is_same(*pair)]
         if len(sys.path_importer_cache) != len(self._finders):
             self._finders = set(sys.path_importer_cache)
-        self._records = [(kept, len(kept)) for kept in internals.session_records(self._item.config)]
+        self._records = self._record_lengths()
         self.reset()
 
     def reset(self) -> None:

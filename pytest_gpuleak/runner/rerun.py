@@ -184,10 +184,10 @@ class Rerun(Subject):
                 size += -(-sys.getsizeof(part) // 16) * 16
                 if isinstance(part, (pytest.TestReport, dict, list, tuple)):
                     waiting += gc.get_referents(part)
-        return size
+        return size + self._state.pytests_share()
 
     def progress(self, runs: int, seconds: float) -> None:
-        if seconds >= self._next_progress and runs > 2:
+        if seconds >= self._next_progress and runs > 3:
             self._next_progress = seconds + _PROGRESS_EVERY
             line = f"gpuleak: still checking {printable(self.name)}: {runs} runs, {seconds:.0f} s"
             internals.show_line(self._item.config, line)

@@ -6,12 +6,14 @@ import functools
 import glob
 import importlib.util
 import os
+import re
 
 from pytest_gpuleak import native
 from pytest_gpuleak.meters.base import UnavailableError
 from pytest_gpuleak.meters.support import process
 
 NOT_STARTED = "the tests did not start OpenCL"
+_LOADER = r"libOpenCL[-.]"
 _VARIABLE = "OPENCL_LAYERS"
 # A loader opens its vendors' libraries when it starts, and reads the variable only then.
 _VENDORS = (
@@ -56,16 +58,34 @@ def layer_is_active() -> bool:
 
 
 def is_started() -> bool:
-    return layer_is_active() or process.loaded_library(_VENDORS) is not None
+    # CUDA opens NVIDIA's OpenCL library too, for its compiler.
+    return layer_is_active() or all(map(process.loaded_library, (_LOADER, _VENDORS)))
+
+
+@functools.cache
+def has_layers(loader: str) -> bool:
+    return _VARIABLE.encode() in process.read_file(loader)
+
+
+def blind_loader() -> str | None:
+    """A loaded loader that ignores layers, such as the one in NVIDIA's toolkit."""
+    loaded = (p for p in process.loaded_libraries() if re.match(_LOADER, os.path.basename(p)))
+    return next((path for path in loaded if not has_layers(path)), None)
 
 
 def loaders() -> list[str]:
-    found = ["libOpenCL.so.1", *(f"{root}/lib/libOpenCL.so.1" for root in process.prefixes())]
+    """Those with layers first. The bare name is whichever the linker would take."""
+    folders = [
+        "/usr/lib/*-linux-gnu",
+        "/usr/lib64",
+        *(f"{root}/lib" for root in process.prefixes()),
+    ]
+    found = [path for folder in folders for path in glob.glob(f"{folder}/libOpenCL.so.1")]
     spec = importlib.util.find_spec("pyopencl")
     for folder in (spec and spec.submodule_search_locations) or ():
         for bundled in ("/.libs", ".libs"):
             found += glob.glob(f"{glob.escape(folder)}{bundled}/libOpenCL*")
-    return found
+    return [*sorted(found, key=has_layers, reverse=True), "libOpenCL.so.1"]
 
 
 @functools.cache
