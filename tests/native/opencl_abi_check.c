@@ -1,0 +1,24 @@
+/* Compiles only if opencl_abi.h agrees with Khronos's headers. */
+#define CL_TARGET_OPENCL_VERSION 300
+#include <CL/cl_layer.h>
+#include <stddef.h>
+
+#include "opencl_abi.h"
+
+#define SAME(a, b) _Static_assert((long)(a) == (long)(b), #a " is not " #b);
+#define CHECK_SLOT(name, slot) SAME(offsetof(cl_icd_dispatch, name) / sizeof(void *), slot)
+GL_CL_HOOKED(CHECK_SLOT)
+GL_CL_CALLED(CHECK_SLOT)
+
+SAME(GL_CL_SLOTS, sizeof(cl_icd_dispatch) / sizeof(void *))
+SAME(GL_CL_INVALID_VALUE, CL_INVALID_VALUE)
+SAME(GL_CL_COMPLETE, CL_COMPLETE)
+SAME(GL_CL_LAYER_API_VERSION, CL_LAYER_API_VERSION)
+SAME(GL_CL_LAYER_NAME, CL_LAYER_NAME)
+SAME(GL_CL_LAYER_VERSION_100, CL_LAYER_API_VERSION_100)
+SAME(GL_CL_MEM_SIZE, CL_MEM_SIZE)
+SAME(GL_CL_MEM_ASSOCIATED, CL_MEM_ASSOCIATED_MEMOBJECT)
+SAME(GL_CL_EVENT_STATUS, CL_EVENT_COMMAND_EXECUTION_STATUS)
+SAME(GL_CL_IMAGE_BUFFER, CL_IMAGE_BUFFER)
+SAME(GL_CL_QUEUE_ON_DEVICE, CL_QUEUE_ON_DEVICE)
+SAME(GL_CL_QUEUE_PROPERTIES, CL_QUEUE_PROPERTIES)

@@ -1,0 +1,43 @@
+"""What some tests need of the machine. They are skipped, with the reason, where it is missing."""
+
+import functools
+import os
+import shutil
+
+import pytest
+
+from pytest_gpuleak.meters.base import UnavailableError
+from pytest_gpuleak.meters.support import cuda_driver, opencl
+
+
+def tool(present, what):
+    """Something that scripts/test installs, so CI must not go without."""
+    if not present:
+        stop = pytest.fail if os.environ.get("GPULEAK_TESTS_REQUIRE_TOOLS") else pytest.skip
+        stop(f"needs {what}")
+    return present
+
+
+def program(name):
+    return tool(shutil.which(name), name)
+
+
+def _works(probe):
+    try:
+        return probe() or "yes"
+    except UnavailableError:
+        return None
+
+
+@functools.cache
+def has_cuda():
+    return bool(_works(cuda_driver.require_device))
+
+
+def opencl_device():
+    tool(_works(opencl.require_device), "an OpenCL device, such as PoCL's")
+
+
+def no_gpu():
+    if has_cuda() or os.path.exists("/dev/dri") or _works(opencl.require_device) is True:
+        pytest.skip("needs a machine with no GPU")

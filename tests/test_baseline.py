@@ -1,0 +1,132 @@
+import json
+import signal
+
+import pytest
+
+from pytest_gpuleak.model import Growth, Result
+from pytest_gpuleak.report.baseline import MOST_BYTES, Baseline
+from pytest_gpuleak.report.files import FileError
+
+SUITE = """
+import os
+KEPT = []
+def leak(name): KEPT.append(bytes(int(os.environ.get(name, 0))))
+def test_b(): leak("B")
+def test_a(): leak("A")
+"""
+USE, UPDATE = "--gpuleak-baseline=known.json", "--gpuleak-update-baseline"
+# Format 1, as released. It must open in every later release.
+FORMAT_1 = """{
+  "format": 1,
+  "leaks": {
+    "tests/deep/test_it.py::test_it[a\\\\b]": {"host": 4096, "opencl.kernel": 1.0}
+  }
+}
+"""
+NODEID = "tests/deep/test_it.py::test_it[a\\b]"
+
+
+def leaking(nodeid=NODEID, kind="host", per_run=4096, label=""):
+    growth = Growth("m", kind, "bytes", per_run, 0, True, [0, 1], label)
+    return Result(nodeid, "leak", growth=[growth])
+
+
+def standing(path, result):
+    Baseline(path).compare(result)
+    return result.baseline
+
+
+def test_the_life_of_a_baseline(project):
+    project.write(SUITE)
+    file = project.path / "known.json"
+    assert project.check(USE).status == 4
+    assert project.check(USE, UPDATE, env={"A": "8192", "B": "8192"}).status == 0
+    written = file.read_text()
+    assert list(json.loads(written)["leaks"]) == ["test_it.py::test_a", "test_it.py::test_b"]
+
+    assert project.check(USE, "--gpuleak-strict", env={"A": "8192", "B": "9000"}).status == 0
+    changed = project.check(USE, env={"A": "20000"})
+    assert (changed["test_a"]["baseline"], changed["test_b"]["baseline"]) == ("worse", "fixed")
+    assert "1 failed" in changed.last_line
+    assert "fixed test_it.py::test_b" in changed.output
+    assert file.read_text() == written
+
+    project.check(USE, UPDATE, "-k", "test_b")
+    assert list(json.loads(file.read_text())["leaks"]) == ["test_it.py::test_a"]
+    assert project.check(USE, env={"B": "8192"})["test_b"]["failed"]
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        FORMAT_1.encode(),
+        FORMAT_1.encode("utf-8-sig"),
+        FORMAT_1.encode("utf-16"),
+        FORMAT_1.replace("\n", "\r\n").encode(),
+        json.dumps(json.loads(FORMAT_1), indent="\t").encode(),
+        FORMAT_1.replace("/", "\\\\").encode(),
+    ],
+    ids=["plain", "bom", "utf-16", "crlf", "tabs", "windows"],
+)
+def test_other_ways_of_saving_read_the_same(tmp_path, saved):
+    path = tmp_path / "known.json"
+    path.write_bytes(saved)
+    assert standing(path, leaking()) == "known"
+    assert standing(path, leaking(kind="handles", label="opencl.kernel", per_run=1)) == "known"
+    assert standing(path, leaking(kind="device")) == "worse"
+    assert standing(path, leaking(NODEID.replace("\\", "/"))) == "new"
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (FORMAT_1[:-12], "truncated"),
+        ("", "truncated"),
+        (FORMAT_1.replace('"format": 1', '"format": 2'), "upgrade"),
+        ("[" * 100_000, "nested deeper"),
+        (" " * (MOST_BYTES + 1), "size limit"),
+        (FORMAT_1.replace("4096", '"4 KiB"'), "must give numbers"),
+        (FORMAT_1.replace("4096", "NaN"), "not a number"),
+        ('{"format": 1, "tests": []}', '"leaks"'),
+    ],
+    ids=range(8),
+)
+def test_a_bad_baseline_is_refused_by_name(tmp_path, content, words):
+    path = tmp_path / "known.json"
+    path.write_text(content)
+    with pytest.raises(FileError, match=words) as error:
+        Baseline(path, may_be_missing=True)
+    assert str(path) in str(error.value)
+
+
+def test_a_bad_baseline_is_left_untouched(pair):
+    outcome = pair.write(FORMAT_1[:-12], "known.json").check(USE, UPDATE)
+    assert (outcome.status, "Traceback" in outcome.output) == (4, False)
+    assert (pair.path / "known.json").read_text() == FORMAT_1[:-12]
+
+
+def test_an_update_keeps_what_it_does_not_know(tmp_path):
+    path = tmp_path / "known.json"
+    path.write_text(FORMAT_1.replace("{", '{"owner": "solvers",', 1))
+    Baseline(path).update([Result(NODEID, "inconclusive"), leaking("a.py::test")])
+    assert json.loads(path.read_text()) == {
+        "format": 1,
+        "owner": "solvers",
+        "leaks": {"a.py::test": {"host": 4096}} | json.loads(FORMAT_1)["leaks"],
+    }
+
+
+def test_a_process_killed_while_writing_leaves_the_old_file(project):
+    outcome = project.write(FORMAT_1, "known.json").python(
+        "-c",
+        """if True:
+        import os, pathlib, signal
+        from pytest_gpuleak.report.files import write_atomically
+        def chunks():
+            yield "x" * (1 << 20)
+            os.kill(os.getpid(), signal.SIGKILL)
+        write_atomically(pathlib.Path("known.json"), chunks())
+    """,
+    )
+    assert outcome.status == -signal.SIGKILL
+    assert (project.path / "known.json").read_text() == FORMAT_1

@@ -1,0 +1,139 @@
+"""Holders, and `check` and `assert_no_leak`."""
+
+import json
+import textwrap
+
+import pytest
+
+import pytest_gpuleak
+
+
+def test_holders_are_named_without_running_users_code(project):
+    outcome = project.write("""
+        import pytest, queue, threading
+        def forbidden(*_): raise SystemExit("user code ran")
+        class Meta(type): __repr__ = forbidden
+        class Guarded(metaclass=Meta):
+            __repr__ = __str__ = __getattr__ = forbidden
+            __class__ = size = property(forbidden)
+        class Slotted: __slots__ = ("items",)
+        class Registry: instances = []
+
+        TOP = Guarded()
+        TOP.inner = Slotted()
+        TOP.inner.items = {}
+
+        @pytest.fixture(scope="module")
+        def store(): return {"log": []}
+
+        inbox = queue.Queue()
+        def serve():
+            backlog = []
+            while True:
+                backlog.append(inbox.get())
+                inbox.task_done()
+        threading.Thread(target=serve, name="server", daemon=True).start()
+
+        class Plain: pass
+        def test_instance(): TOP.inner.items[Plain()] = bytes(4096)
+        def test_class(): Registry.instances.append(bytes(4096))
+        def test_fixture(store): store["log"].append(bytes(4096))
+        def test_thread():
+            inbox.put(bytes(4096))
+            inbox.join()
+    """).check()
+    holders = {
+        name: outcome[f"test_{name}"]["holders"][0]
+        for name in ("instance", "class", "fixture", "thread")
+    }
+    assert holders["instance"].startswith(
+        "test_it.TOP (Guarded) -> .inner (Slotted) -> .items (dict)"
+    )
+    assert (
+        holders["class"]
+        == "test_it.Registry (class Registry) -> .instances (list) -> [18] -> bytes"
+    )
+    assert holders["fixture"] == "fixture store (dict) -> ['log'] (list) -> [18] -> bytes"
+    assert holders["thread"].startswith("thread server, serve(): backlog (list)")
+
+
+def test_five_million_objects(project):
+    outcome = project.write("""
+        CROWD = [[] for _ in range(5_000_000)]
+        KEPT = {"a": {"b": []}}
+        def test_it(): KEPT["a"]["b"].append(bytes(4096))
+    """).check()
+    (holder,) = outcome["test_it"]["holders"]
+    assert holder.startswith("test_it.KEPT") or "gave up" in holder
+
+
+def test_the_verdict_stands_if_tracing_fails(project):
+    outcome = project.write("""
+        import tracemalloc
+        KEPT = []
+        def test_it():
+            KEPT.append(bytes(4096))
+            assert not tracemalloc.is_tracing()
+    """).check()
+    assert (outcome["test_it"]["verdict"], outcome["test_it"]["origins"]) == ("leak", [])
+    assert "Tracing failed" in outcome.output
+
+
+def test_raw_malloc_without_memray(project):
+    project.write("import sys\nsys.modules['memray'] = None", "conftest.py")
+    outcome = project.write("""
+        import ctypes
+        libc = ctypes.CDLL(None)
+        def test_it():
+            scratch = bytes(50_000)
+            libc.malloc(8192)
+    """).check()
+    assert outcome["test_it"]["origins"][0]["line"] == 6
+    assert "pytest-gpuleak[memray]" in outcome.output
+
+
+def test_check_in_a_script(project):
+    script = """
+        import json, sys
+        from pytest_gpuleak import Meter, check
+        def main():
+            kept, handles = [], set()
+            leak = check(lambda: kept.append(bytes(4096)), max_runs=20)
+            meter = Meter("mine", "handles", lambda: len(handles))
+            own = check(lambda: handles.add(object()), meters=[meter], max_runs=20)
+            clean = check(lambda: bytes(4096))
+            print(json.dumps([r.to_json() for r in (leak, own, clean)] + ["pytest" in sys.modules]))
+        main()
+    """
+    leak, own, clean, used_pytest = json.loads(project.python("-c", textwrap.dedent(script)).output)
+    assert [result["verdict"] for result in (leak, own, clean)] == ["leak", "leak", "clean"]
+    assert (leak["origins"][0]["line"], own["growth"][0]["per_run"]) == (6, 1)
+    assert "kept (list)" in leak["holders"][0]
+    assert not used_pytest
+
+
+def test_assert_no_leak_inside_a_checked_test(project):
+    outcome = project.write("""
+        import pytest
+        from pytest_gpuleak import assert_no_leak
+        def test_block():
+            kept = []
+            assert assert_no_leak(lambda: bytes(4096)).verdict == "clean"
+            with pytest.raises(AssertionError, match="Leak: 4.0 KiB of host memory per run"):
+                assert_no_leak(lambda: kept.append(bytes(4096)), max_runs=12)
+    """).run("--gpuleak")
+    assert (outcome.status, outcome.verdicts) == (0, {"test_block": "clean"})
+
+
+def test_check_refuses_bad_input():
+    async def never_awaited():
+        pass
+
+    with pytest.raises(ValueError, match="did you mean 'threshold'"):
+        pytest_gpuleak.check(int, treshold=1)
+    with pytest.raises(TypeError, match="not int"):
+        pytest_gpuleak.check(3)
+    with pytest.raises(TypeError, match="coroutine"):
+        pytest_gpuleak.check(never_awaited, meters="host")
+    with pytest.raises(ZeroDivisionError):
+        pytest_gpuleak.check(lambda: 1 / 0, meters="host")

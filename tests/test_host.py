@@ -1,0 +1,162 @@
+"""Verdicts on host memory, end to end, with the default settings."""
+
+import glob
+import os
+import resource
+from pathlib import Path
+
+import needs
+import pytest
+from expectations import CASES, expected_leaks, mismatches, name_of
+
+GIB = 1 << 30
+HUGE = """
+import mmap
+KEPT = []
+def test_huge(): KEPT.append(bytes(1 << 30))
+def test_later(): assert bytes(1 << 20)
+"""
+
+
+def test_cases(project):
+    path = CASES / "test_host.py"
+    outcome = project.run("--gpuleak", path)
+    assert len(outcome.report["tests"]) > 40
+    assert list(mismatches(path, outcome.report["tests"])) == []
+    assert outcome["test_cycle"]["runs"] == 3
+    assert "stopped at run 128" in outcome.findings("test_lru_cache")["bounded-growth"]
+    assert "lose_block" in outcome["test_native_thread"]["origins"][0]["native"]
+    assert "test_host.KEPT (list)" in outcome["test_bytes"]["holders"][0]
+    assert "reference count" in outcome["test_lost_reference"]["holders"][0]
+    assert outcome["test_large_temporaries"]["peak"]["host"]["live"] > 64 << 20
+
+
+def test_fast_convicts_what_leaks_in_each_run(project):
+    path = CASES / "test_host.py"
+    outcome = project.run("--gpuleak", "--gpuleak-fast", path, "-k", "not every_third")
+    leaking = {name_of(t["nodeid"]) for t in outcome.report["tests"] if t["verdict"] == "leak"}
+    assert leaking == expected_leaks(path).keys() - {"test_every_third_call"}
+    assert (outcome["test_cycle"]["verdict"], outcome["test_cycle"]["runs"]) == ("clean", 1)
+
+
+def test_an_empty_test_reads_zero(project):
+    outcome = project.write("def test_empty(): pass").run("--gpuleak", "--gpuleak-runs=1000")
+    assert outcome["test_empty"]["runs"] == 1001
+    assert {growth["per_run"] for growth in outcome["test_empty"]["growth"]} == {0}
+
+
+def test_bounded_containers_are_never_convicted(project):
+    outcome = project.write("""
+        import collections, functools, itertools, pytest, sympy
+        fresh = itertools.count(1000)
+        RECENT = collections.deque(maxlen=5000)
+
+        @functools.lru_cache(maxsize=4096)
+        def table(key): return bytes(8192)
+
+        @pytest.fixture(scope="module")
+        def make():
+            made = []
+            yield lambda: made.append(bytes(8192))
+            made.clear()
+
+        def test_sympy(): assert sympy.expand((sympy.Symbol("x") + next(fresh)) ** 2)
+        def test_cache(): table(next(fresh))
+        def test_deque(): RECENT.append(bytes(8192))
+        def test_factory(make): make()
+    """).run("--gpuleak")
+    assert outcome.status == 0
+    assert outcome["test_sympy"]["verdict"] in ("clean", "inconclusive")
+    assert "lru_cache of table is still filling" in outcome["test_cache"]["reason"]
+    assert "of 5,000 entries" in outcome["test_deque"]["reason"]
+    assert "fixture 'make' keeps what it makes" in outcome["test_factory"]["reason"]
+
+
+def test_the_time_limit_ends_a_slow_confirmation_and_progress_is_shown(project):
+    outcome = project.write("""
+        import time
+        KEPT = []
+        def test_slow():
+            time.sleep(0.4)
+            KEPT.append(bytes(1 << 20))
+    """).run("--gpuleak", "--gpuleak-max-time=2.5")
+    assert outcome["test_slow"]["verdict"] == "leak"
+    assert outcome["test_slow"]["runs"] < 15
+    assert "time limit" in outcome.output
+    assert "still checking test_it.py::test_slow" in outcome.output
+
+
+def assert_stopped_in_time(outcome, most_runs):
+    assert outcome.verdicts == {"test_huge": "leak", "test_later": "clean"}
+    assert outcome["test_huge"]["growth"][0]["per_run"] == pytest.approx(GIB, rel=0.01)
+    assert outcome["test_huge"]["runs"] <= most_runs
+    assert "memory-safety stop" in outcome.output
+
+
+def test_a_huge_leak_stops_at_max_growth(project):
+    assert_stopped_in_time(project.write(HUGE).run("--gpuleak", "--gpuleak-max-growth=3G"), 6)
+
+
+@pytest.mark.parametrize("limit", [3 * GIB, 8 * GIB])
+def test_a_huge_leak_under_an_address_space_limit(project, limit):
+    needs.no_gpu()  # NVIDIA's driver reserves more than this
+    outcome = project.write(HUGE).run(
+        "--gpuleak", preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+    )
+    assert_stopped_in_time(outcome, limit // GIB - 1)
+
+
+@pytest.fixture
+def cgroup():
+    """A child of our own memory cgroup, limited to 3 GiB."""
+    entries = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().split())
+    parent = f"memory{entries['memory']}" if "memory" in entries else entries.get("", "")
+    folder = Path(f"/sys/fs/cgroup/{parent}/gpuleak-test-{os.getpid()}")
+    try:
+        folder.mkdir()
+    except OSError as error:
+        pytest.skip(f"cannot make a cgroup: {error}")
+    limits = [*folder.glob("memory.max"), *folder.glob("memory.limit_in_bytes")]
+    for limit in limits:
+        limit.write_text(str(3 * GIB))
+    yield folder if limits else None
+    folder.rmdir()
+
+
+def test_a_huge_leak_under_a_cgroup_limit(project, cgroup):
+    if cgroup is None:
+        pytest.skip("the memory controller is not delegated to us")
+    outcome = project.write(HUGE.replace("bytes(1 << 30)", "b'x' * (1 << 30)")).run(
+        "--gpuleak", preexec_fn=lambda: (cgroup / "cgroup.procs").write_text(str(os.getpid()))
+    )
+    assert_stopped_in_time(outcome, 2)
+
+
+def test_no_repeat_that_would_not_fit(project):
+    needs.no_gpu()
+    limit = (GIB * 7 // 4,) * 2
+    outcome = project.write(HUGE).run(
+        "--gpuleak", preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, limit)
+    )
+    assert (outcome["test_huge"]["verdict"], outcome["test_huge"]["runs"]) == ("inconclusive", 1)
+    assert "might not fit" in outcome["test_huge"]["reason"]
+
+
+def test_rss_carries_on_under_another_malloc(project):
+    jemalloc = needs.tool(glob.glob("/usr/lib/*/libjemalloc.so.2"), "jemalloc")[0]
+    outcome = project.write("""
+        KEPT = []
+        def test_leak(): KEPT.append(b"x" * (1 << 18))
+        def test_clean(): assert b"x" * (1 << 22)
+    """).run("--gpuleak", env={"LD_PRELOAD": jemalloc})
+    assert outcome.verdicts == {"test_leak": "leak", "test_clean": "clean"}
+    assert outcome["test_leak"]["growth"][0]["per_run"] == pytest.approx(1 << 18, rel=0.1)
+    assert "another malloc" in outcome.meters["malloc"]["reason"]
+    assert "coarse" in outcome.output
+
+
+@pytest.mark.parametrize("env", [{"PYTHONMALLOC": "malloc"}, {"PYTHONTRACEMALLOC": "1"}])
+def test_without_pymalloc_figures(pair, env):
+    outcome = pair.check(env=env)
+    assert outcome.verdicts == {"test_leak": "leak", "test_clean": "clean"}
+    assert not outcome.meters["pymalloc"]["available"]

@@ -1,0 +1,92 @@
+"""The C code: under sanitizers, and against the vendors' own headers."""
+
+import glob
+import os
+import re
+import subprocess
+import sysconfig
+from pathlib import Path
+
+import needs
+import pytest
+
+from pytest_gpuleak.meters import hip, rocm_smi
+
+HERE = Path(__file__).with_name("native")
+SOURCES = Path(__file__).parent.parent / "pytest_gpuleak" / "native"
+
+
+def cc(*arguments, source=None):
+    command = [needs.program("cc"), "-std=gnu11", f"-I{SOURCES}", *map(str, arguments)]
+    done = subprocess.run(command, input=source, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def header(path):
+    return needs.tool(os.path.exists(f"/usr/include/{path}"), path)
+
+
+def test_no_warnings():
+    cc("-fsyntax-only", "-Wall", "-Wextra", "-Werror", *SOURCES.glob("*.c"))
+
+
+@pytest.mark.parametrize("sanitizer", ["address,undefined", "thread"])
+def test_the_cuda_ledger_from_many_threads(tmp_path, sanitizer):
+    sources = HERE / "cuda_stress.c", SOURCES / "cuda_ledger.c", SOURCES / "ledger.c"
+    flags = f"-fsanitize={sanitizer}", "-fno-sanitize-recover=all", "-g", "-O1", "-pthread"
+    cc(*flags, *sources, "-o", tmp_path / "stress")
+    # Older sanitizers cannot cope with how widely newer kernels randomise addresses.
+    done = subprocess.run(["setarch", "-R", tmp_path / "stress"], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_cuda_declarations():
+    roots = [os.environ.get("CUDA_HOME", "/usr/local/cuda")]
+    roots += [f"{roots[0]}/extras/CUPTI", *glob.glob(f"{sysconfig.get_path('purelib')}/nvidia/*")]
+    folders = [f"{root}/include" for root in roots]
+    if not all(
+        any(Path(f, name).exists() for f in folders) for name in ("cupti.h", "cuda.h", "crt")
+    ):
+        pytest.skip("the CUDA and CUPTI headers are not installed")
+    cc("-fsyntax-only", *(f"-I{folder}" for folder in folders), HERE / "cuda_abi_check.c")
+
+
+def test_opencl_declarations():
+    header("CL/cl_layer.h")
+    cc("-fsyntax-only", HERE / "opencl_abi_check.c")
+
+
+def test_opencl_hooks_take_what_the_real_functions_do():
+    header("CL/opencl.h")
+    found = r"\b(cl[A-Z]\w+)\s*\(((?:[^()]|\([^()]*\))*)\)"
+    ours = dict(re.findall(rf"static \w+ {found}", cc("-E", "-P", SOURCES / "opencl_layer.c")))
+    real = dict(re.findall(found, cc("-E", "-P", "-xc", "-", source="#include <CL/opencl.h>")))
+    checks = ["#include <CL/opencl.h>"]
+    for name, parameters in ours.items():
+        theirs = re.sub(r"\([^()]*\)\s*\([^()]*\)", "* callback", real[name]).split(",")
+        for mine, their in zip(parameters.split(","), theirs, strict=True):
+            size = 4 if re.fullmatch(r"\s*(U|status) \w+\s*", mine) else 8
+            kind = "void *" if re.search(r"[*\[]", their) else their.rsplit(maxsplit=1)[0]
+            checks.append(f'_Static_assert(sizeof({kind}) == {size}, "{name}: {mine}");')
+    assert len(ours) > 70
+    cc("-fsyntax-only", "-xc", "-", source="\n".join(checks))
+
+
+def test_amd_declarations():
+    header("rocm_smi/rocm_smi.h")
+    header("hip/hip_runtime_api.h")
+    same = {
+        "offsetof(rsmi_process_info_t, vram_usage)": rocm_smi.ProcessInfo.vram_usage.offset,
+        "RSMI_MEM_TYPE_VRAM": rocm_smi.VRAM,
+        "RSMI_MEM_TYPE_GTT": rocm_smi.GTT,
+        "hipMemPoolAttrUsedMemCurrent": hip.POOL_USED_NOW,
+        "hipMemPoolAttrReservedMemCurrent": hip.POOL_RESERVED_NOW,
+    }
+    lines = [
+        "#include <stddef.h>",
+        "#include <rocm_smi/rocm_smi.h>",
+        "#include <hip/hip_runtime_api.h>",
+    ]
+    lines += [f'_Static_assert({theirs} == {ours}, "{theirs}");' for theirs, ours in same.items()]
+    cc("-fsyntax-only", "-D__HIP_PLATFORM_AMD__", "-xc", "-", source="\n".join(lines))

@@ -1,0 +1,73 @@
+"""Real OpenCL: PoCL where there is no GPU."""
+
+import os
+
+import needs
+import pytest
+from expectations import CASES, mismatches
+
+BUFFERS = """
+import pyopencl as cl, pytest
+{start}
+KEPT = []
+@pytest.fixture(scope="module")
+def context(): return cl.Context(cl.get_platforms()[0].get_devices()[:1])
+@pytest.mark.leakcheck(max_runs=16)
+def test_leak(context): KEPT.append(cl.Buffer(context, cl.mem_flags.READ_WRITE, 4096))
+@pytest.mark.leakcheck
+def test_clean(context): cl.Buffer(context, cl.mem_flags.READ_WRITE, 4096)
+"""
+
+
+@pytest.fixture(autouse=True)
+def device():
+    needs.opencl_device()
+
+
+def convicting(outcome):
+    assert outcome.verdicts == {"test_leak": "leak", "test_clean": "clean"}
+    return [(g["meter"], g["per_run"]) for g in outcome["test_leak"]["growth"] if g["exceeded"]]
+
+
+def test_cases(project):
+    path = CASES / "test_opencl.py"
+    outcome = project.run("--gpuleak", "--gpuleak-require=opencl", path)
+    assert len(outcome.report["tests"]) > 20
+    assert list(mismatches(path, outcome.report["tests"])) == []
+    assert "clear_first_arg_caches" in outcome.output
+    assert outcome["test_c_library"]["origins"][0]["native"] == "use_buffer (libcllib.so)"
+    assert "still waiting" in outcome["test_blocked_queue"]["notes"][0]
+
+
+@pytest.mark.parametrize(
+    ("start", "arguments"),
+    [
+        ("", []),
+        ("cl.get_platforms()", ["-o", "gpuleak_opencl_layer=true"]),
+        ("cl.get_platforms()", ["--gpuleak", "--gpuleak-fast"]),
+    ],
+)
+def test_the_layer_loads_in_time(project, start, arguments):
+    outcome = project.write(BUFFERS.format(start=start)).run(*arguments)
+    assert convicting(outcome) == [("opencl-layer", 4096)]
+
+
+def test_started_before_us_falls_back_and_says_so(project):
+    outcome = project.write(BUFFERS.format(start="cl.get_platforms()")).run()
+    assert convicting(outcome) == [("pyopencl", 1)]
+    assert "started before the layer" in outcome.meters["opencl-layer"]["reason"]
+
+
+def test_the_users_own_layers_are_kept(project):
+    project.write(BUFFERS.format(start="import os; print('layers', os.environ['OPENCL_LAYERS'])"))
+    outcome = project.run("--gpuleak", "-s", env={"OPENCL_LAYERS": "libtheirs.so"})
+    assert f"layers libtheirs.so{os.pathsep}" in outcome.output
+    assert convicting(outcome) == [("opencl-layer", 4096)]
+
+
+def test_no_platform_is_refused_when_required(pair):
+    (pair.path / "none").mkdir()
+    outcome = pair.check(
+        "--gpuleak-require=opencl", env={"OCL_ICD_VENDORS": str(pair.path / "none")}
+    )
+    assert (outcome.status, "no platform has a device" in outcome.output) == (4, True)
