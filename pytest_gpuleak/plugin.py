@@ -39,7 +39,7 @@ def _is_asked_for(config: pytest.Config, arguments: object) -> bool:
         try:
             if getattr(arguments, key, None) is not None or config.getini(key) is not None:
                 return True
-        except TypeError:  # a TOML number or boolean
+        except (TypeError, pytest.UsageError):  # a TOML number or boolean
             return True
     return False
 

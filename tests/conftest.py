@@ -53,7 +53,7 @@ class Project:
         self.env = {
             name: value
             for name, value in os.environ.items()
-            if not name.startswith(("PYTEST_", "GITHUB_", "COV_"))
+            if not name.startswith(("PYTEST_", "GITHUB_", "COV_", "OPENCL_LAYERS"))
         }
         self.env |= {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "COLUMNS": "200"}
         self.env["PYTEST_PLUGINS"] = "pytest_gpuleak.plugin"

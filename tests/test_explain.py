@@ -11,7 +11,11 @@ import pytest_gpuleak
 def test_holders_are_named_without_running_users_code(project):
     outcome = project.write("""
         import pytest, queue, threading
-        def forbidden(*_): raise SystemExit("user code ran")
+        ARMED = []
+        def forbidden(*_):
+            raise SystemExit("user code ran") if ARMED else AttributeError
+        @pytest.fixture(autouse=True)
+        def arm(): ARMED[:] = [True]
         class Meta(type): __repr__ = forbidden
         class Guarded(metaclass=Meta):
             __repr__ = __str__ = __getattr__ = forbidden

@@ -6,6 +6,7 @@ import needs
 import pytest
 from expectations import CASES, mismatches
 
+START = "import pyopencl\npyopencl.get_platforms()"
 BUFFERS = """
 import pyopencl as cl, pytest
 {start}
@@ -40,20 +41,21 @@ def test_cases(project):
 
 
 @pytest.mark.parametrize(
-    ("start", "arguments"),
+    ("conftest", "arguments"),
     [
         ("", []),
-        ("cl.get_platforms()", ["-o", "gpuleak_opencl_layer=true"]),
-        ("cl.get_platforms()", ["--gpuleak", "--gpuleak-fast"]),
+        (START, ["-o", "gpuleak_opencl_layer=true"]),
+        (START, ["--gpuleak", "--gpuleak-fast"]),
     ],
+    ids=["marker", "ini", "flag"],
 )
-def test_the_layer_loads_in_time(project, start, arguments):
-    outcome = project.write(BUFFERS.format(start=start)).run(*arguments)
+def test_the_layer_loads_in_time(project, conftest, arguments):
+    outcome = project.write(conftest, "conftest.py").write(BUFFERS.format(start="")).run(*arguments)
     assert convicting(outcome) == [("opencl-layer", 4096)]
 
 
 def test_started_before_us_falls_back_and_says_so(project):
-    outcome = project.write(BUFFERS.format(start="cl.get_platforms()")).run()
+    outcome = project.write(START, "conftest.py").write(BUFFERS.format(start="")).run()
     assert convicting(outcome) == [("pyopencl", 1)]
     assert "started before the layer" in outcome.meters["opencl-layer"]["reason"]
 

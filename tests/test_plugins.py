@@ -122,7 +122,7 @@ def test_those_that_cannot_be_repeated_say_why(project):
         @pytest.mark.forked
         def test_forked(): pass
     """).check()
-    assert "3 passed" in outcome.last_line
+    assert outcome.status == project.plain().status  # pytest-forked 1.7 fails on pytest 9.2
     for name in ("Hypothesis", "benchmark", "forked"):
         assert outcome[f"test_{name}"]["verdict"] == "unmeasured"
         assert name in outcome[f"test_{name}"]["reason"]

@@ -1,5 +1,6 @@
 """Repeats leave pytest's behaviour as it is."""
 
+import glob
 import signal
 import subprocess
 import time
@@ -248,6 +249,10 @@ def test_last(): WORLD.barrier()
 )
 def test_two_ranks_do_not_hang(project, arguments, verdicts):
     prefix = ["timeout", "120", needs.program("mpiexec"), "-n", "2"]
+    # Debian's MPICH lacks the name by which mpi4py's wheels ask for it.
+    for library in glob.glob("/usr/lib/*/libmpich.so.12"):
+        (project.path / "libmpi.so.12").symlink_to(library)
+        project.env["LD_LIBRARY_PATH"] = str(project.path)
     outcome = project.write(RANKS).run(
         "--gpuleak", "-p", "pytest_mpi", "--with-mpi", *arguments, prefix=prefix
     )

@@ -23,7 +23,8 @@ from pytest_gpuleak.settings import Settings
 from pytest_gpuleak.units import MIB, format_amount, format_size
 
 _PATIENCE, _PATIENCE_IF_SLOW, _SLOW_SECONDS = 6, 3, 0.25  # flat runs asked for after growth
-_RUNS_WITHOUT_EXACT_HEAP = 6  # a leak first fills the holes in memory that is already resident
+# A leak first fills memory that is resident already, so RSS alone gets more runs, if they are quick.
+_RSS_RUNS, _RSS_SECONDS = 48, 0.25
 _MOST_RUNS_TRACED = 8  # in one round, for a leak on every few calls
 _NO_METER = "no meter can read this process"
 _SURVEY_AT_RUN, _SURVEY_AT_GROWTH = 8, 256 * MIB
@@ -34,6 +35,8 @@ class Check:
 
     With `lockstep`, other processes repeat along with this one, so no run is added or left out.
     """
+
+    _repeating = 0  # checks that are in a repeat now: a test can call check() itself
 
     def __init__(
         self,
@@ -101,7 +104,8 @@ class Check:
         result = self._result(judgement)
         if started_children:
             result.notes.append("The test started a child process, whose memory is not watched")
-        if judgement.leaks and not self._lockstep:
+        # Python 3.11's tracemalloc loses memory, which an outer check would put on its test.
+        if judgement.leaks and not self._lockstep and not Check._repeating:
             self._explain(judgement, result)
         return result
 
@@ -141,6 +145,7 @@ class Check:
 
     def _repeat(self) -> None:
         self._runs += 1
+        Check._repeating += 1
         try:
             if self._runs == 2:
                 with self._panel.observing():
@@ -149,12 +154,13 @@ class Check:
                 self._subject.repeat()
         except RepeatError as error:
             self._failure = self._failure or f"run {self._runs} {error}"
+        finally:
+            Check._repeating -= 1
 
     def _repeat_until_decided(self) -> Stop:
         settings = self._settings
-        fewest = settings.min_runs
-        if not layers.has_exact_heap(self._sampler.columns) and self._patience == _PATIENCE:
-            fewest = max(fewest, min(_RUNS_WITHOUT_EXACT_HEAP, self._limit))
+        fewest, coarse = settings.min_runs, not layers.has_exact_heap(self._sampler.columns)
+        coarse = coarse and any(channel.meter == "rss" for channel in self._sampler.columns)
         began, next_look = perf_counter(), 1
         confirming_since = None
         while True:
@@ -170,10 +176,12 @@ class Check:
                         return Stop.FLAT
                     if not verdict.is_settled(self._samples(), settings, self._patience):
                         self._survey_if_due(perf_counter() - began)
-                    elif measured >= fewest and not settings.runs:
-                        return Stop.FLAT
                     elif measured < fewest:
                         next_look = min(next_look, fewest)
+                    elif not settings.runs and not (
+                        coarse and measured < _RSS_RUNS and perf_counter() - began < _RSS_SECONDS
+                    ):
+                        return Stop.FLAT
                 self._danger = self._headroom.danger(self._sampler.samples())
                 if self._danger:
                     return Stop.SAFETY

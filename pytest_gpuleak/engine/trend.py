@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from enum import Enum, auto
 from itertools import pairwise
+from math import inf
 from statistics import median, median_low
 from typing import NamedTuple
 
@@ -44,6 +45,11 @@ def _without_lone_step(steps: Sequence[int], drops_only: bool = False) -> list[i
     return levelled
 
 
+def rate_of(samples: Sequence[int]) -> Trend:
+    """How fast a series grows, with no judgement of whether it will go on."""
+    return Trend(Shape.FLAT, _rate(_without_lone_step(steps_of(samples))), (len(samples) - 1) // 2)
+
+
 def _gaps(steps: Sequence[int], above: float) -> list[int]:
     return steps_of([index for index, step in enumerate(steps) if step > above])
 
@@ -63,7 +69,8 @@ def runs_per_rise(samples: Sequence[int]) -> int:
 def is_flat(samples: Sequence[int], allowed: float, patience: int) -> bool:
     """Whether growth has stopped. Once a run has grown, `patience` flat runs are asked for."""
     steps = steps_of(samples)
-    if sum(step for step in steps if step > 0) <= allowed * len(steps):
+    telling = [max(step, 0) for step in steps if step >= -allowed]  # a drop may hide a rise
+    if sum(telling) <= allowed * len(telling):
         return True
     stretch = max(patience, 2 * max(_gaps(steps, allowed), default=0), len(steps) // 4)
     tail = _without_lone_step(steps, drops_only=True)[-stretch:]
@@ -95,29 +102,35 @@ def _rate(steps: Sequence[int]) -> float:
     return sum(tail) / len(tail) if tail else 0.0
 
 
-def _regular(samples: Sequence[int], allowed: float, resolution: int) -> tuple[float, int] | None:
+def _regular(
+    samples: Sequence[int], allowed: float, resolution: int, lenient: bool
+) -> tuple[float, int] | None:
     """The rate and period of growth that is the same in every run, or every few runs."""
     runs = len(samples) - 1
     mean = _rate(_without_lone_step(steps_of(samples)))
+    best, best_share = None, 0.74
     for lag in (*range(1, 13), _period(samples)):
-        if lag > 1 and 3 * lag > runs:
+        if best_share >= 0.95 or (lag > 1 and 3 * lag > runs):
             continue
         window = samples[-1 - min(runs, max(runs // 2, 3 * lag, 4)) :]
         rises = [after - before for before, after in zip(window, window[lag:], strict=False)]
         usual = median_low(rises)
-        loose = runs >= _SHORT or usual >= _LARGE
-        tolerance = usual / 10 if loose else min(128, usual / 10)
+        if lenient and runs <= 4 and usual < rises[0] <= usual * (1.5 if runs == 2 else inf):
+            rises[0] = usual  # the first repeat still warms up
+        tolerance = usual / 10
+        if not (lenient or runs >= _SHORT or usual >= _LARGE):
+            tolerance = min(tolerance, 128)
         if resolution > 1 and usual > 2 * resolution:
             tolerance = max(tolerance, resolution)
-        alike = [abs(rise - usual) <= tolerance for rise in rises]
+        share = sum(abs(rise - usual) <= tolerance for rise in rises) / len(rises)
         if (
             usual > allowed * lag
-            and sum(alike) >= 0.75 * len(alike)
+            and share > best_share
             and rises[-1] >= usual - tolerance
             and (lag > 1 or mean <= 1.1 * usual or runs < _SHORT)
         ):
-            return usual / lag, lag
-    return None
+            best, best_share = (usual / lag, lag), share
+    return best
 
 
 def _fades(steps: Sequence[int], blocks: Sequence[float], regular: bool) -> bool:
@@ -133,8 +146,11 @@ def _fades(steps: Sequence[int], blocks: Sequence[float], regular: bool) -> bool
     )
 
 
-def assess(samples: Sequence[int], allowed: float, resolution: int, fewest: int) -> Trend:
-    """Judge a series that will get no more samples. A conviction rests on `fewest` runs or more."""
+def assess(samples: Sequence[int], allowed: float, resolution: int, lenient: bool) -> Trend:
+    """Judge a series that will get no more samples.
+
+    `lenient`: the user chose to have so few, or more would fill the machine.
+    """
     raw = steps_of(samples)
     steps, runs = _without_lone_step(raw), len(raw)
     rate, half = _rate(steps), runs // 2
@@ -142,10 +158,10 @@ def assess(samples: Sequence[int], allowed: float, resolution: int, fewest: int)
         runs >= 3 and sum(steps) <= allowed * runs and (raw[-1] <= allowed or runs >= _SHORT)
     ):
         return Trend(Shape.FLAT, rate, half)
-    if runs < fewest:
+    if runs < (2 if lenient else 3):
         return Trend(Shape.UNCLEAR, rate, half)
 
-    regular = _regular(samples, allowed, resolution)
+    regular = _regular(samples, allowed, resolution, lenient)
     rate, lag = regular or (rate, 1)
     length = runs // 8 // lag * lag
     steady = regular is not None
@@ -158,6 +174,9 @@ def assess(samples: Sequence[int], allowed: float, resolution: int, fewest: int)
         pairs = _block_rates(steps, _BLOCKS // 2, 2 * length)
         if not steady and min(pairs) > floor and sorted(blocks)[1] > floor:
             steady, rate = True, median(pairs)
+    elif lenient and not steady and runs >= 8:
+        earlier, later = _block_rates(steps, 2, runs * 3 // 8)
+        steady = min(steps[runs // 4 :]) > max(allowed, _LARGE) and later >= 0.9 * earlier
     # A sawtooth is steady between its drops, but gets nowhere.
     kept = samples[-1] - samples[runs // 4]
     if steady and kept >= 0.5 * rate * (runs - runs // 4):

@@ -68,13 +68,13 @@ def describe(channel: Channel) -> str:
 
 
 def _trend(line: Line, stop: Stop, patience: int, alarming: float) -> Trend:
-    fewest = 2 if stop in (Stop.FIXED, Stop.RUNS, Stop.SAFETY) else 3
+    lenient = stop is not Stop.TIME
     resolution = line.channel.resolution
     if line.is_flat(patience) and not (stop is Stop.SAFETY and line.role is Role.BACKSTOP):
-        return trend.assess(line.raw, math.inf, resolution, fewest)
-    found = trend.assess(line.own, line.allowed, resolution, fewest)
+        return trend.rate_of(line.raw)
+    found = trend.assess(line.own, line.allowed, resolution, lenient)
     if found.shape is Shape.STEADY and line.own is not line.raw:
-        whole = trend.assess(line.raw, line.allowed, resolution, fewest)
+        whole = trend.assess(line.raw, line.allowed, resolution, lenient)
         return found if whole.shape is not Shape.FLAT else whole
     grown = min(line.own[-1] - line.own[0], line.raw[-1] - line.raw[0])
     if stop is Stop.SAFETY and found.shape is not Shape.STEADY and grown >= alarming / 2 > 0:
@@ -200,7 +200,7 @@ def judge(
                 judgement.reason = judgement.reason or _still_growing(line, found, stop)
         if exceeded or (found.shape is not Shape.FLAT and line.role in (Role.EXACT, Role.RESERVE)):
             growing[channel] = line, found.per_run
-        shown = found if exceeded else trend.assess(line.raw, math.inf, channel.resolution, 0)
+        shown = found if exceeded else trend.rate_of(line.raw)
         growth = _growth(line, shown, exceeded, settings)
         if exceeded:
             judgement.leaks[channel] = growth

@@ -145,20 +145,21 @@ class _Tracing:
         wrappers_there = [item for item in there if names.is_gpu_object(item) and not on_host]
         return holders.describe(wrappers_there or there or wrappers, self._saw_all, roots)
 
-    def with_memray(self, suspect: Suspect) -> None:
+    def without_python(self, suspect: Suspect) -> None:
         """Host memory that Python did not allocate. tracemalloc's own tables would hide it."""
         found: list[Block] = []
-        counter = _counter(self._panel, suspect)
-        with ExitStack() as stack:
-            if native_heap.is_available():
-                stack.enter_context(native_heap.recording(found, maps=not suspect.is_heap))
-            stack.enter_context(lines.following([counter], self._home))
-            self._run()
+        if native_heap.is_available():
+            with native_heap.recording(found, maps=not suspect.is_heap):
+                self._run()
         expected = suspect.per_run * self._runs
         found = [block for block in found if not frames.made_by_us(block.stack)]
         tally = Tally(found, self._home)
         if not expected / 2 <= tally.total <= expected * 2:
-            # memray misses calls through ctypes, and has no Python stack for a native thread.
+            # memray misses ctypes calls and a library's constructors, and has no Python stack
+            # for a native thread. Its own tables move the counter, so that needs its own round.
+            counter = _counter(self._panel, suspect)
+            with lines.following([counter], self._home):
+                self._run()
             tally = from_changes(counter.changes, expected, self._kept_at, self._home)
             natives = [b.native for b in found if expected / 2 <= b.amount <= expected * 2]
             for site, _ in tally.amounts.most_common(1):
@@ -179,7 +180,7 @@ def explain(
     tracing = _Tracing(panel, run, runs, home)
     tracing.with_python(suspects)
     for suspect in [s for s in suspects if s.channel not in tracing.tallies][:1]:
-        tracing.with_memray(suspect)
+        tracing.without_python(suspect)
         if not native_heap.is_available() and len(suspects) == 1:
             result.notes.append(_INSTALL_MEMRAY)
     origins: dict[tuple[str, int], Origin] = {}

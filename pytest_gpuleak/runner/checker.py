@@ -185,8 +185,9 @@ class Checker:
     def _deliver(self, test: _Test, report: pytest.TestReport) -> None:
         item, plan = test.item, test.plan
         if test.result is None:
-            reason = plan.reason if plan.opted_out or plan.error or not test.trouble else None
-            test.result = Result(item.nodeid, "unmeasured", reason or f"it {_tense(test.trouble)}")
+            never_ran = test.trouble in _EXCUSED and not plan.opted_out
+            reason = (None if never_ran else plan.reason) or f"it {_tense(test.trouble)}"
+            test.result = Result(item.nodeid, "unmeasured", reason)
         result, test.delivered = test.result, True
         result.file, line, _ = item.location
         result.line = None if line is None else line + 1

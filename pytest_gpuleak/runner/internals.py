@@ -18,7 +18,7 @@ Proceed = Callable[[Mapping[str, object]], object]
 def ini_value(config: pytest.Config, key: str) -> object:
     try:
         return config.getini(key)
-    except TypeError:  # native TOML has types, and `4096` is as good a size as `"4096"`
+    except (TypeError, pytest.UsageError):  # TOML has types, and 4096 is as good as "4096"
         return config._inicfg[key].value
 
 
