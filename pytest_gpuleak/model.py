@@ -50,7 +50,7 @@ class MeterStatus(Record):
     def merge(self, other: MeterStatus) -> None:
         """Add what another process, or a later moment, knows of the same meter."""
         self.measured |= other.measured
-        self.lost = self.lost or other.lost
+        self.lost = other.lost or self.lost
         if other.measured or not self.measured:
             self.available, self.waiting = other.available, other.waiting
             self.reason, self.resolution = other.reason, other.resolution

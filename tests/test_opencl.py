@@ -68,6 +68,7 @@ def test_the_users_own_layers_are_kept(project):
 
 
 def test_no_platform_is_refused_when_required(pair):
+    needs.no_gpu()  # not every loader heeds the variable
     (pair.path / "none").mkdir()
     outcome = pair.check(
         "--gpuleak-require=opencl", env={"OCL_ICD_VENDORS": str(pair.path / "none")}

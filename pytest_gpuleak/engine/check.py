@@ -59,7 +59,7 @@ class Check:
         self._highs: dict[Channel, int] = {}
         self._thorough = False  # collect everything for each sample
         self._patience = _PATIENCE
-        self._runs = 1
+        self._runs, self._seconds = 1, 0.0  # so far; of the last repeat
         self._first = max(settings.warmup - 1, 0)  # the sample that the fit starts from
         panel.begin()
         self._before = panel.read(s for s in panel.awake() if s.kind != "host" or s.resolution > 1)
@@ -146,6 +146,7 @@ class Check:
     def _repeat(self) -> None:
         self._runs += 1
         Check._repeating += 1
+        began = perf_counter()
         try:
             if self._runs == 2:
                 with self._panel.observing():
@@ -156,6 +157,7 @@ class Check:
             self._failure = self._failure or f"run {self._runs} {error}"
         finally:
             Check._repeating -= 1
+            self._seconds = perf_counter() - began
 
     def _repeat_until_decided(self) -> Stop:
         settings = self._settings
@@ -334,15 +336,9 @@ class Check:
             explain.Suspect(channel, per_run, layers.accounted_for(channel, columns))
             for channel, per_run in leaks.items()
         ]
+        subject = self._subject
+        rounds = explain.Rounds(traced_round, gap, gap * self._seconds, subject.file, subject.roots)
         try:
-            explain.explain(
-                result,
-                self._panel,
-                suspects,
-                traced_round,
-                gap,
-                self._subject.file,
-                self._subject.roots,
-            )
+            explain.explain(result, self._panel, suspects, rounds)
         except Exception as error:
             result.notes.append(f"Tracing failed, so the origin may be missing: {error}")

@@ -174,6 +174,12 @@ def describe(targets: list[object], complete: bool, fixtures: Iterable[tuple[str
     with suppress(_TimeIsUpError):
         # A variable that names a target itself is rebound in each run: it is not what grows.
         path = _path_to(wanted - set(named), [root for _, root in named.values()])
+        if path and names.is_gpu_library(named[id(path[0])][0]):
+            # A pool lists the blocks that it has lent out; whoever borrowed one says more.
+            others = {id(target) for target in targets if type(target) is not type(path[-1])}
+            path = (
+                others and _path_to(others - set(named), [r for _, r in named.values()])
+            ) or path
         if path:
             start = f"{named[id(path[0])][0]} ({names.label(path[0])})"
             return " -> ".join([start, *names.describe_path(path)])

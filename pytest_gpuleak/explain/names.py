@@ -44,6 +44,10 @@ def is_gpu_object(item: object) -> bool:
     return library_of(item) in _GPU_LIBRARIES
 
 
+def is_gpu_library(dotted_name: str) -> bool:
+    return dotted_name.partition(".")[0] in _GPU_LIBRARIES
+
+
 def _class_attributes(item: object) -> list[tuple[str, Any]]:
     bases = _of_type(type(item), "__mro__")
     return [entry for base in bases for entry in _of_type(base, "__dict__").items()]

@@ -15,7 +15,18 @@ from pytest_gpuleak.meters.panel import Panel
 from pytest_gpuleak.meters.support import stacks
 from pytest_gpuleak.model import Origin, Result
 
+_SECONDS_WANTED, _FEWEST_FRAMES = 10, 6
 _INSTALL_MEMRAY = "To see the native function too, pip install 'pytest-gpuleak[memray]'"
+
+
+class Rounds(NamedTuple):
+    """How to run the convicted test again."""
+
+    run: Callable[[], None]  # one round, ending settled and collected
+    runs: int  # of the test, in one round
+    seconds: float  # that a round takes untraced
+    home: str | None  # the test's own file
+    roots: Callable[[], Iterable[tuple[str, object]]]
 
 
 class Suspect(NamedTuple):
@@ -29,10 +40,14 @@ class Suspect(NamedTuple):
 
 
 @contextmanager
-def _python_tracing() -> Iterator[None]:
+def _python_tracing(seconds_per_round: float) -> Iterator[None]:
+    # Each frame recorded adds up to a round's own time again, so a slow test gets fewer.
+    depth = min(
+        stacks.DEPTH, max(_FEWEST_FRAMES, int(_SECONDS_WANTED / (seconds_per_round + 1e-6)))
+    )
     theirs = tracemalloc.is_tracing()
     if not theirs:
-        tracemalloc.start(stacks.DEPTH)
+        tracemalloc.start(depth)
     try:
         yield
     finally:
@@ -73,8 +88,9 @@ def _survivors(trace: Trace, serials: lines.Counter | None, home: str | None) ->
 
 
 class _Tracing:
-    def __init__(self, panel: Panel, run: Callable[[], None], runs: int, home: str | None) -> None:
-        self._panel, self._run, self._runs, self._home = panel, run, runs, home
+    def __init__(self, panel: Panel, rounds: Rounds) -> None:
+        self._panel = panel
+        self._run, self._runs, self._seconds, self._home, _ = rounds
         self.tallies: dict[Channel, Tally] = {}
         self._kept_at: set[Frame] = set()  # lines whose Python objects survived
         self._objects: list[tuple[object, Frame]] = []
@@ -83,7 +99,7 @@ class _Tracing:
     def with_python(self, suspects: Sequence[Suspect]) -> None:
         """Trace Python's objects, and each meter's own allocations or counter."""
         home = self._home
-        with _python_tracing():
+        with _python_tracing(self._seconds):
             with ExitStack() as stack:
                 traces, counters = {}, {}
                 for suspect in suspects:
@@ -167,17 +183,9 @@ class _Tracing:
         self.tallies[suspect.channel] = tally
 
 
-def explain(
-    result: Result,
-    panel: Panel,
-    suspects: Sequence[Suspect],
-    run: Callable[[], None],
-    runs: int,
-    home: str | None,
-    roots: Callable[[], Iterable[tuple[str, object]]],
-) -> None:
-    """Fill in origins and holders. `run` repeats the test `runs` times, then settles."""
-    tracing = _Tracing(panel, run, runs, home)
+def explain(result: Result, panel: Panel, suspects: Sequence[Suspect], rounds: Rounds) -> None:
+    """Fill in the result's origins and holders."""
+    tracing = _Tracing(panel, rounds)
     tracing.with_python(suspects)
     for suspect in [s for s in suspects if s.channel not in tracing.tallies][:1]:
         tracing.without_python(suspect)
@@ -185,14 +193,11 @@ def explain(
             result.notes.append(_INSTALL_MEMRAY)
     origins: dict[tuple[str, int], Origin] = {}
     for channel, per_run, _ in suspects:
-        for origin in (
-            tracing.tallies[channel].origins(channel, per_run, runs)
-            if channel in tracing.tallies
-            else ()
-        ):
+        tally = tracing.tallies.get(channel)
+        for origin in tally.origins(channel, per_run, rounds.runs) if tally else ():
             origins.setdefault((origin.file, origin.line), origin)
     result.origins = sorted(origins.values(), key=lambda o: (o.unit != "bytes", -o.per_run))
     if result.origins:
-        result.holders = [tracing.holder(suspects[0].channel.kind == "host", roots())]
+        result.holders = [tracing.holder(suspects[0].channel.kind == "host", rounds.roots())]
     else:
         result.notes.append("The traced runs did not show where it was allocated")

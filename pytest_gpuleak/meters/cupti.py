@@ -21,32 +21,29 @@ from pytest_gpuleak.meters.support import cuda_driver, cupti_subscription, proce
 from pytest_gpuleak.meters.support.ledger_trace import ledger_trace
 from pytest_gpuleak.units import KIB, MIB
 
-# Types as cuda_ledger.h numbers them; each handle with the host bytes that it may account for.
-_DEVICE_BYTES, _PINNED_BYTES = 1, 2
-_HANDLES = {
-    3: ("cuda.stream", 64 * KIB),
-    4: ("cuda.event", 4 * KIB),
-    5: ("cuda.module", MIB),
-    6: ("cuda.graph", 256 * KIB),
-    7: ("cuda.context", 256 * MIB),
-}
+
+def _handles(label: str, device: int | None, host_cost: int) -> Channel:
+    return Channel("cupti", label, "handles", Layer.LIVE, "cuda", device, host_cost=host_cost)
+
+
+# Once it is loaded, CUPTI itself loses about 14 MB of heap with every context that is created.
+_CONTEXTS_EVER = _handles("contexts created", None, 64 * MIB)._replace(accepted=True)
 
 
 @functools.cache
 def _channels(device: int) -> dict[int, Channel]:
+    """By the types of cuda_ledger.h."""
     channels = {
-        _DEVICE_BYTES: Channel("cupti", "driver calls", "device", Layer.ALLOCATOR, "cuda", device)
+        1: Channel("cupti", "driver calls", "device", Layer.ALLOCATOR, "cuda", device),
+        3: _handles("cuda.stream", device, 64 * KIB),
+        4: _handles("cuda.event", device, 4 * KIB),
+        5: _handles("cuda.module", device, MIB),
+        6: _handles("cuda.graph", device, 256 * KIB),
     }
     if device == 0:  # where the ledger files what is on no device
-        channels[_PINNED_BYTES] = Channel(
-            "cupti", "pinned", "pinned", Layer.ALLOCATOR, "cuda", host_cost=1.5
-        )
-    for type_, (label, cost) in _HANDLES.items():
-        on = None if label == "cuda.context" else device
-        if on is not None or device == 0:
-            channels[type_] = Channel(
-                "cupti", label, "handles", Layer.LIVE, "cuda", on, 1, False, cost
-            )
+        channels[2] = Channel("cupti", "pinned", "pinned", Layer.ALLOCATOR, "cuda", host_cost=1.5)
+        channels[7] = _handles("cuda.context", None, 256 * MIB)
+        channels[8] = _CONTEXTS_EVER
     return channels
 
 
@@ -109,6 +106,13 @@ class Cupti(Source):
 
     def peaks(self) -> Mapping[Channel, int]:
         return dict(self._figures(self._ledger.peaks)) if self._subscribed else {}
+
+    def blind_spot(self) -> str | None:
+        if self.peaks().get(_CONTEXTS_EVER):
+            return (
+                "CUPTI's records of new CUDA contexts hide host leaks: try --gpuleak-meters=-cupti"
+            )
+        return None
 
     @contextmanager
     def trace(self, channel: Channel) -> Iterator[Trace]:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from pytest_gpuleak.meters.base import Block, Channel, Frame, IdleError, Reading, Trace
+from pytest_gpuleak.meters.base import Channel, IdleError, Reading, Stamped, Trace
 from pytest_gpuleak.meters.support import imports, waiting
 from pytest_gpuleak.meters.support.gpu_library import GpuLibrary
 from pytest_gpuleak.units import MIB
@@ -62,17 +62,18 @@ class Torch(GpuLibrary):
         self._marks = self._figures("peak")
 
     @contextmanager
-    def _history(self, context: str | None) -> Iterator[bool]:
-        """Record the allocator's history, unless the tests are recording it themselves."""
+    def _history(self) -> Iterator[bool]:
+        """Record the allocator's history, unless the tests are recording it themselves.
+
+        It is recorded without stacks, because reading those back imports torch._dynamo.
+        """
         torch = imports.imported("torch")
         memory = self._cuda().memory
         in_use = getattr(torch._C, "_cuda_isHistoryEnabled", lambda: True)()
         if in_use or torch.cuda.get_allocator_backend() != "native":
             yield False
             return
-        memory._record_memory_history(
-            "all", context=context, stacks="python", max_entries=_HISTORY_ENTRIES
-        )
+        memory._record_memory_history("all", context=None, max_entries=_HISTORY_ENTRIES)
         try:
             yield True
         finally:
@@ -81,7 +82,7 @@ class Torch(GpuLibrary):
     @contextmanager
     def observe(self) -> Iterator[None]:
         # The peak counter belongs to the tests and is never reset, so replay the history.
-        with self._history(None) as recording:
+        with self._history() as recording:
             yield
             if recording:
                 now = self._figures("current")
@@ -98,18 +99,25 @@ class Torch(GpuLibrary):
 
     @contextmanager
     def trace(self, channel: Channel) -> Iterator[Trace | None]:
-        def survivors() -> Iterator[Block]:
-            for segment in self._cuda().memory._snapshot()["segments"]:
-                for block in segment["blocks"] if segment["device"] == channel.device else ():
-                    if block["state"] == "active_allocated" and block.get("frames"):
-                        stack = tuple(Frame(f["filename"], f["line"]) for f in block["frames"])
-                        yield Block(stack, block["size"])
+        def allocations() -> int:
+            stats = self._cuda().memory_stats_as_nested_dict(channel.device)
+            return int(stats["allocation"]["all"]["allocated"])
+
+        def survivors() -> Iterator[Stamped]:
+            snapshot, serial = self._cuda().memory._snapshot(), allocations()
+            blocks = (block for segment in snapshot["segments"] for block in segment["blocks"])
+            live = {b["address"]: b["size"] for b in blocks if b["state"] == "active_allocated"}
+            for event in reversed(snapshot["device_traces"][channel.device]):
+                if event["action"] == "alloc":
+                    if event["addr"] in live:
+                        yield Stamped(serial, live.pop(event["addr"]))
+                    serial -= 1
 
         if channel.kind != "device":
             yield None
             return
-        with self._history("state") as recording:
-            yield Trace(survivors) if recording else None
+        with self._history() as recording:
+            yield Trace(survivors, allocations) if recording else None
 
     def excuse(self, channel: Channel, grown: float, runs: int) -> str | None:
         if channel.kind != "device" or runs > 2 * _POOLED_STREAMS or grown < runs * MIB:

@@ -223,6 +223,7 @@ static void on_resource(uint32_t id, const gl_resource_data *resource) {
     uint64_t context = (uintptr_t)resource->context;
     if (id == GL_CONTEXT_CREATED) {
         gl_add((gl_object){.key = {CONTEXT, context}, .type = GL_CONTEXTS, .amount = 1});
+        gl_adjust(GL_CONTEXTS_EVER, 0, 1);
     } else if (id == GL_CONTEXT_DESTROYING) {
         if (!gl_release((gl_key){CONTEXT, context})) gl_adjust(GL_CONTEXTS, 0, -1);
         gl_drop_owner(context);

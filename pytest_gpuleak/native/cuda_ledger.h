@@ -4,7 +4,10 @@
 #include "ledger.h"
 
 /* meters/cupti.py lists these in the same order. */
-enum { GL_DEVICE_BYTES = 1, GL_PINNED_BYTES, GL_STREAMS, GL_EVENTS, GL_MODULES, GL_GRAPHS, GL_CONTEXTS };
+enum {
+    GL_DEVICE_BYTES = 1, GL_PINNED_BYTES, GL_STREAMS, GL_EVENTS, GL_MODULES, GL_GRAPHS, GL_CONTEXTS,
+    GL_CONTEXTS_EVER
+};
 
 /* The driver's own queries, passed in so that nothing links against it. */
 typedef struct {

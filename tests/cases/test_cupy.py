@@ -73,8 +73,10 @@ def test_transfers():
 
 
 def test_fresh_pool():
-    with cp.cuda.using_allocator(cp.cuda.MemoryPool().malloc):
+    pool = cp.cuda.MemoryPool()
+    with cp.cuda.using_allocator(pool.malloc):
         assert cp.ones(1 << 16).sum() == 1 << 16
+    pool.free_all_blocks()  # in CuPy 14.2 a pool that is dropped loses its free blocks
 
 
 def test_large_temporary():

@@ -151,7 +151,7 @@ def test_lazy_import():
 
 
 @pytest.mark.parametrize("on_call", [1, 2, 3])
-def test_one_time_initialisation(on_call, calls=deque(maxlen=9)):  # noqa: B006, B008
+def test_one_time_initialisation(on_call, calls=deque(maxlen=9)):  # noqa: B006
     calls.append(on_call)
     if calls.count(on_call) == on_call:
         KEPT.append(bytes(1 << 20))
