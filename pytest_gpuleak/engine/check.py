@@ -23,7 +23,7 @@ from pytest_gpuleak.settings import Settings
 from pytest_gpuleak.units import MIB, format_amount, format_size
 
 _PATIENCE, _PATIENCE_IF_SLOW, _SLOW_SECONDS = 6, 3, 0.25  # flat runs asked for after growth
-# A leak first fills memory that is resident already, so RSS alone gets more runs, if they are quick.
+# A leak first fills memory that is resident already, so RSS alone gets more runs, if quick.
 _RSS_RUNS, _RSS_SECONDS = 48, 0.25
 _MOST_RUNS_TRACED = 8  # in one round, for a leak on every few calls
 _NO_METER = "no meter can read this process"

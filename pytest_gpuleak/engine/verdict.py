@@ -154,10 +154,10 @@ def _growth(line: Line, found: Trend, exceeded: bool, settings: Settings) -> Gro
 
 def _still_growing(line: Line, found: Trend, stop: Stop) -> str:
     runs = len(line.raw) - 1
-    how = "more and more slowly" if found.shape is Shape.FADING else "unevenly"
+    how = ", more and more slowly," if found.shape is Shape.FADING else ", unevenly," * (runs > 3)
+    rate = format_amount(found.per_run, line.channel.unit)
     return (
-        f"{describe(line.channel)} was still growing by "
-        f"{format_amount(found.per_run, line.channel.unit)} per run{f', {how},' if runs > 3 else ''} "
+        f"{describe(line.channel)} was still growing by {rate} per run{how} "
         f"after {plural(runs, 'measured run')} ({stop.value})"
     )
 

@@ -82,7 +82,7 @@ class Cupy(GpuLibrary):
         if self._traced is not None:
             self._traced.pop(pmem_id, None)
 
-    def rescan(self, objects: Sequence[object]) -> None:
+    def rescan(self, objects: Sequence[Any]) -> None:
         cuda = imports.imported("cupy").cuda
         for found in objects:
             if type(found) is cuda.memory.SingleDeviceMemoryPool:

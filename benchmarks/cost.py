@@ -1,0 +1,90 @@
+"""What the check costs: on a real suite, at start-up, and as a suite grows.
+
+python benchmarks/cost.py [linalg] [startup] [scale]
+"""
+
+import re
+import statistics
+import sys
+import tempfile
+from pathlib import Path
+
+from running import GPULEAK, pytest_run
+
+ROUNDS = 3
+HEAP_AT_END = """
+import gc
+from pytest_gpuleak.meters.malloc import Malloc
+from pytest_gpuleak.meters.pymalloc import Pymalloc
+def pytest_terminal_summary():
+    gc.collect()
+    meters = Malloc(), Pymalloc()
+    print("heap", sum(meter.open() or next(iter(meter.read()))[1] for meter in meters))
+"""
+
+
+def linalg():
+    tools = {
+        "plain": ([], []),
+        "--gpuleak": (["--gpuleak"], [GPULEAK]),
+        "--gpuleak-fast": (["--gpuleak", "--gpuleak-fast"], [GPULEAK]),
+        "pytest-memray, 1 MB": (["--memray-limit=1 MB"], ["adapters", "pytest_memray.plugin"]),
+    }
+    runs = {tool: [] for tool in tools}
+    for _ in range(ROUNDS):  # interleaved, so that drift hits all alike
+        for tool, (arguments, plugins) in tools.items():
+            runs[tool].append(pytest_run("--pyargs", "numpy.linalg", *arguments, plugins=plugins))
+    plain = statistics.median(run.seconds for run in runs.pop("plain"))
+    print(f"numpy.linalg takes {plain:.1f} s")
+    for tool, rounds in runs.items():
+        ratios = sorted(run.seconds / plain for run in rounds)
+        alarms = max(list(run.outcomes.values()).count("failure") for run in rounds)
+        spread = f"{ratios[0]:.2f} to {ratios[-1]:.2f}"
+        print(
+            f"  {tool}: {statistics.median(ratios):.2f} times ({spread}), {alarms} alarms",
+            flush=True,
+        )
+
+
+def suite_of(folder, count):
+    for module in range(-(-count // 100)):
+        tests = (f"def test_{n}(): assert [{n}] * 10\n" for n in range(min(count, 100)))
+        Path(folder, f"test_{module}.py").write_text("".join(tests))
+    return folder
+
+
+def startup():
+    with tempfile.TemporaryDirectory() as folder:
+        suite_of(folder, 1)
+        pairs = [
+            (pytest_run(folder).seconds, pytest_run(folder, plugins=[GPULEAK]).seconds)
+            for _ in range(60)
+        ]
+    plain = statistics.median(without for without, _ in pairs)
+    added = statistics.median(loaded - without for without, loaded in pairs)
+    print(
+        f"installed and unused: {1 + added / plain:.3f} times, {added * 1000:+.1f} ms", flush=True
+    )
+
+
+def scale():
+    def heap(run):
+        return int(re.search(r"heap (\d+)", run.output)[1])
+
+    seconds, kept = {}, {}
+    for count in (1, 1000, 10_000):
+        with tempfile.TemporaryDirectory() as folder:
+            Path(suite_of(folder, count), "conftest.py").write_text(HEAP_AT_END)
+            plain, checked = pytest_run(folder), pytest_run(folder, "--gpuleak", plugins=[GPULEAK])
+        seconds[count], kept[count] = checked.seconds, heap(checked) - heap(plain)
+    small, large = ((seconds[count] - seconds[1]) / count for count in (1000, 10_000))
+    print(
+        f"per test: {small * 1000:.1f} ms among 1,000, {large / small:.2f} times that among 10,000"
+    )
+    print(f"kept per clean test: {(kept[10_000] - kept[1000]) / 9000:,.0f} B")
+
+
+if __name__ == "__main__":
+    for part in (linalg, startup, scale):
+        if part.__name__ in (sys.argv[1:] or [part.__name__]):
+            part()
