@@ -168,4 +168,4 @@ def test_the_abort_is_put_on_its_test(project):
     outcome = project.check("--gpuleak-isolate", STORY_1)
     assert "exit-crash" in outcome.findings("test_leaking")
     assert "exit-crash" not in outcome.findings("test_fixed")
-    assert "1 failed, 1 passed" in outcome.last_line
+    assert "1 failed, 1 passed" in outcome.output

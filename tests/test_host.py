@@ -62,12 +62,18 @@ def test_bounded_containers_are_never_convicted(project):
 
         def test_sympy(): assert sympy.expand((sympy.Symbol("x") + next(fresh)) ** 2)
         def test_cache(): table(next(fresh))
+        @functools.lru_cache(maxsize=1000)
+        def classes(key): return key > 0 and type("Made", (), {"table": bytes(8192)})
+        for key in range(1000): classes(-key)
+
+        def test_full_cache(): classes(next(fresh))
         def test_deque(): RECENT.append(bytes(8192))
         def test_factory(make): make()
     """).run("--gpuleak")
     assert outcome.status == 0
     assert outcome["test_sympy"]["verdict"] in ("clean", "inconclusive")
     assert "lru_cache of table is still filling" in outcome["test_cache"]["reason"]
+    assert "lru_cache of classes" in outcome["test_full_cache"]["reason"]
     assert "of 5,000 entries" in outcome["test_deque"]["reason"]
     assert "fixture 'make' keeps what it makes" in outcome["test_factory"]["reason"]
 

@@ -123,7 +123,12 @@ def test_few_runs_convict_only_of_identical_growth():
         return judge({HEAP: list(accumulate(steps, initial=0))}, Settings(), Stop.TIME, 3).verdict
 
     assert verdict(4096, 4096, 4096) == "leak"
-    assert verdict(4096, 4096) == verdict(4096, 2500, 3300, 1800) == "inconclusive"
+    assert (
+        verdict(4096, 4096)
+        == verdict(*[1104] * 9)
+        == verdict(4096, 2500, 3300, 1800)
+        == "inconclusive"
+    )
 
 
 def test_one_leak_on_every_layer_is_reported_once():

@@ -10,11 +10,11 @@ from collections.abc import Callable, Iterable, Sequence
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from pytest_gpuleak.explain.names import is_gpu_object
+from pytest_gpuleak.explain import names
 
 _LRU_CACHE = type(functools.lru_cache(len))
-_SHARED = (type, ModuleType, FunctionType, BuiltinFunctionType, CodeType)
-_MOST_OBJECTS = 500_000
+_SHARED = (ModuleType, FunctionType, BuiltinFunctionType, CodeType)
+_MOST_OBJECTS = 1_000_000
 
 
 class Keeper(NamedTuple):
@@ -22,11 +22,27 @@ class Keeper(NamedTuple):
     size: Callable[[], int]
     contents: Callable[[], Sequence[object]]
     bound: int | None = None  # None: it lets go at a tear-down
+    intake: Callable[[], int] | None = None  # entries ever added, where that is known
+
+    def entered(self) -> int:
+        return (self.intake or self.size)()
 
 
 def _cache_keeper(cache: Any) -> Keeper:
-    name = f"the lru_cache of {cache.__dict__.get('__qualname__', 'a function')}"
-    return Keeper(name, lambda: cache.cache_info().currsize, lambda: [cache], cache.cache_info()[2])
+    return Keeper(
+        f"the lru_cache of {cache.__dict__.get('__qualname__', 'a function')}",
+        lambda: cache.cache_info().currsize,
+        lambda: [cache],
+        cache.cache_info().maxsize,
+        lambda: cache.cache_info().misses,
+    )
+
+
+def _is_shared(item: Any) -> bool:
+    """Code and declared classes. A class made on the fly belongs to whatever holds it."""
+    if issubclass(type(item), type):
+        return names.is_declared(item)
+    return issubclass(type(item), _SHARED)
 
 
 def _weigh(roots: Iterable[object]) -> tuple[int, int]:
@@ -36,20 +52,21 @@ def _weigh(roots: Iterable[object]) -> tuple[int, int]:
     waiting = list(roots)
     while waiting and len(seen) < _MOST_OBJECTS:
         item = waiting.pop()
-        if id(item) in seen or issubclass(type(item), _SHARED):
+        if id(item) in seen:
             continue
         seen.add(id(item))
-        on_gpu += is_gpu_object(item)
-        try:
-            size += sys.getsizeof(item)
-        except Exception:
-            size += object.__sizeof__(item)
-        waiting += gc.get_referents(item)
+        if not _is_shared(item):
+            on_gpu += names.is_gpu_object(item)
+            try:
+                size += sys.getsizeof(item)
+            except Exception:
+                size += object.__sizeof__(item)
+            waiting += gc.get_referents(item)
     return size, on_gpu
 
 
 class Survey:
-    """Every keeper's size at one moment of a confirmation."""
+    """What every keeper had taken in, at one moment of a confirmation."""
 
     def __init__(self, objects: Iterable[Any], others: Iterable[Keeper]) -> None:
         keepers = list(others)
@@ -59,23 +76,29 @@ class Survey:
             elif type(item) is deque and item.maxlen:
                 contents = functools.partial(list[object], item)
                 keepers.append(Keeper("a deque", item.__len__, contents, item.maxlen))
-        self._sizes = [(keeper, keeper.size()) for keeper in keepers]
+        self._before = [(keeper, keeper.entered()) for keeper in keepers]
 
     def excuse(self, grown: float, runs: int, on_host: bool) -> str | None:
-        """Name the keeper that has taken in most of what was gained since the survey."""
+        """Name the keeper that has taken in most of what was gained since the survey.
+
+        A full cache still grows while this test's entries push out smaller ones.
+        """
         filling = [
-            (keeper, before, now)
-            for keeper, before in self._sizes
-            if (now := keeper.size()) > before and (keeper.bound is None or now < keeper.bound)
+            (keeper, min(gained, keeper.size()))
+            for keeper, before in self._before
+            if runs / 16 < (gained := keeper.entered() - before) < (keeper.bound or gained + 1)
+            and keeper.size()
         ]
         if not filling:
             return None
-        size, on_gpu = _weigh(item for keeper, _, _ in filling for item in keeper.contents())
-        gained = sum(now - before for _, before, now in filling)
-        new_share = gained / sum(now for _, _, now in filling)
-        if (size * new_share < grown / 2) if on_host else (on_gpu * new_share < runs / 2):
+        # Entries share objects, so all are weighed together.
+        size, on_gpu = _weigh(item for keeper, _ in filling for item in keeper.contents())
+        new_share = max(gained / keeper.size() for keeper, gained in filling)
+        # The older entries may weigh less than their share.
+        held, needed = (size, grown / 2) if on_host else (on_gpu, runs / 2)
+        if held * min(1, 2.5 * new_share) < needed:
             return None
-        keeper, _, now = max(filling, key=lambda entry: entry[2] - entry[1])
+        keeper, gained = max(filling, key=lambda entry: entry[1])
         if keeper.bound is None:
             return f"{keeper.name} keeps what it makes until its own tear-down"
-        return f"{keeper.name} is still filling ({now:,} of {keeper.bound:,} entries)"
+        return f"{keeper.name} is still filling (this test added {gained:,} of {keeper.bound:,} entries)"

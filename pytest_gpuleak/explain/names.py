@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import sys
 from collections import deque
 from contextlib import suppress
 from types import (
@@ -17,6 +18,7 @@ from typing import Any
 
 _GPU_LIBRARIES = {"cupy", "cupy_backends", "cupyx", "torch", "jax", "jaxlib", "numba", "cuda"}
 _GPU_LIBRARIES |= {"rmm", "pyopencl", "pycuda", "pyamgx"}
+_MANAGED_DICT, _HEAP_TYPE = 1 << 4, 1 << 9
 _LONGEST_KEY = 60
 
 
@@ -36,8 +38,17 @@ def library_of(item: object) -> str:
     return ""
 
 
+def is_declared(cls: type) -> bool:
+    """Whether a class is built in, or stands in its module under its name."""
+    if not _of_type(cls, "__flags__") & _HEAP_TYPE:
+        return True
+    module = _of_type(cls, "__dict__").get("__module__")
+    home = attributes_of(sys.modules.get(module)) if type(module) is str else None
+    return (home or {}).get(_of_type(cls, "__name__")) is cls
+
+
 def has_managed_dict(item: object) -> bool:
-    return bool(_of_type(type(item), "__flags__") & 1 << 4)
+    return bool(_of_type(type(item), "__flags__") & _MANAGED_DICT)
 
 
 def is_gpu_object(item: object) -> bool:

@@ -38,7 +38,8 @@ _MEMORY = Channel(
 )
 _CHANNELS = {1: _MEMORY} | {
     type_: Channel(_NAME, f"opencl.{name}", "handles", Layer.LIVE, "opencl", host_cost=cost)
-    for type_, (name, cost) in enumerate(_HANDLES.items(), start=2)
+    # A leaked child keeps its parents alive, so it comes first.
+    for type_, (name, cost) in reversed(list(enumerate(_HANDLES.items(), start=2)))
 }
 _WAIT_BEHIND_UNSET_EVENT = 0.1
 
@@ -52,6 +53,7 @@ class OpenclLayer(Source):
     def open(self) -> None:
         self._ledger = Ledger("opencl")
         self._ledger.library.gpuleak_opencl_drain.argtypes = (ctypes.c_double, ctypes.c_double)
+        self._watching = False
         opencl.request_layer()
 
     def probe(self) -> bool:
@@ -70,6 +72,14 @@ class OpenclLayer(Source):
 
     def begin(self) -> None:
         self._ledger.library.gpuleak_reset_peaks()
+        self._watch(True)
+
+    def stop(self) -> None:
+        self._watch(False)
+
+    def _watch(self, watching: bool) -> None:
+        self._ledger.library.gpuleak_opencl_watch(watching - self._watching)
+        self._watching = watching
 
     def settle(self) -> str | None:
         self._require_layer()

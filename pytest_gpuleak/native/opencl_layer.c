@@ -65,7 +65,8 @@ typedef struct queue {
 } queue;
 
 static pthread_mutex_t queues_mutex = PTHREAD_MUTEX_INITIALIZER, drain_mutex = PTHREAD_MUTEX_INITIALIZER;
-static queue *queues;
+static queue *queues, *released;
+static int watchers;
 
 static void add_queue(P handle, P context) {
     L properties = 0;
@@ -84,6 +85,20 @@ static void add_queue(P handle, P context) {
     pthread_mutex_unlock(&queues_mutex);
 }
 
+/* A released queue still finishes its work. Its last marker stays, for the next drain. */
+static void bury_queue(queue *q) {
+    int wanted = q->used && __atomic_load_n(&watchers, __ATOMIC_RELAXED);
+    if (q->marker) BELOW(clReleaseEvent, status, (P))(q->marker);
+    if (!wanted || BELOW(clEnqueueMarker, status, (P, P *))(q->handle, &q->marker)) {
+        free(q);
+        return;
+    }
+    pthread_mutex_lock(&queues_mutex);
+    q->next = released;
+    released = q;
+    pthread_mutex_unlock(&queues_mutex);
+}
+
 static void update_queue(P handle, int references, int used) {
     queue *dead = NULL;
     pthread_mutex_lock(&queues_mutex);
@@ -97,8 +112,7 @@ static void update_queue(P handle, int references, int used) {
         break;
     }
     pthread_mutex_unlock(&queues_mutex);
-    if (dead && dead->marker) BELOW(clReleaseEvent, status, (P))(dead->marker);
-    free(dead);
+    if (dead) bury_queue(dead);
 }
 
 static double now(void) {
@@ -131,7 +145,37 @@ static int drain_queue(queue *q, double deadline) {
     return 1;
 }
 
-/* Waits for the work in every queue; returns how many queues are still busy. */
+/* Lets go of the markers that complete in time, or with `all` of the others too. A marker
+ * keeps its context alive, so none is held for longer than needed. */
+static int drain_released(double deadline, int all) {
+    int busy = 0;
+    pthread_mutex_lock(&queues_mutex);
+    queue *list = released;
+    released = NULL;
+    pthread_mutex_unlock(&queues_mutex);
+    for (queue *q = list, *next; q; q = next) {
+        int done = completes_by(q->marker, deadline);
+        next = q->next;
+        busy += !done;
+        if (done || all) {
+            BELOW(clReleaseEvent, status, (P))(q->marker);
+            free(q);
+        } else {
+            pthread_mutex_lock(&queues_mutex);
+            q->next = released;
+            released = q;
+            pthread_mutex_unlock(&queues_mutex);
+        }
+    }
+    return busy;
+}
+
+/* Called with 1 before a checked test, and with -1 after it. */
+GL_EXPORT void gpuleak_opencl_watch(int change) {
+    if (!__atomic_add_fetch(&watchers, change, __ATOMIC_RELAXED)) drain_released(0, 1);
+}
+
+/* Waits for the work enqueued since the last drain; returns how many queues have not done it. */
 GL_EXPORT int gpuleak_opencl_drain(double seconds, double seconds_with_unset_event) {
     double deadline = now() + (__atomic_load_n(&unset_events, __ATOMIC_RELAXED) ? seconds_with_unset_event : seconds);
     size_t count = 0, capacity = 0;
@@ -143,12 +187,12 @@ GL_EXPORT int gpuleak_opencl_drain(double seconds, double seconds_with_unset_eve
     work = malloc((capacity + 1) * sizeof *work);
     for (queue *q = queues; q && work; q = q->next) {
         if (!q->used) continue;
+        q->used = 0;
         /* Still blocked. Leave it be: even a release would queue more work behind the block. */
         if (q->marker && !completes_by(q->marker, 0)) {
             busy++;
             continue;
         }
-        q->used = 0;
         q->references++; /* a driver callback may release the queue while we wait unlocked */
         BELOW(clRetainCommandQueue, status, (P))(q->handle);
         work[count++] = q;
@@ -156,14 +200,13 @@ GL_EXPORT int gpuleak_opencl_drain(double seconds, double seconds_with_unset_eve
     pthread_mutex_unlock(&queues_mutex);
     for (size_t i = 0; i < count; i++) {
         P handle = work[i]->handle;
-        int blocked = !drain_queue(work[i], deadline);
-        busy += blocked;
-        update_queue(handle, -1, blocked);
+        busy += !drain_queue(work[i], deadline);
+        update_queue(handle, -1, 0);
         BELOW(clReleaseCommandQueue, status, (P))(handle);
     }
     pthread_mutex_unlock(&drain_mutex);
     free(work);
-    return busy;
+    return busy + drain_released(deadline, 1);
 }
 
 /* ---- Hooks ---- */
@@ -243,6 +286,7 @@ static void clSVMFree(P context, P pointer) {
     static status clRelease##noun(P handle) {                         \
         gl_release(key(space, handle));                               \
         if (space == QUEUE) update_queue(handle, -1, 0);              \
+        if (space == CONTEXT || space == QUEUE) drain_released(0, 0); \
         return BELOW(clRelease##noun, status, (P))(handle);           \
     }
 

@@ -54,10 +54,13 @@ class Reporter:
                 signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
         def handler(number: int, frame: object) -> None:
-            restore()
-            self._run.interrupted = True
-            self._write()
-            signal.raise_signal(signal.SIGTERM)
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)  # it often comes twice
+            try:
+                self._run.interrupted = True
+                self._write()
+            finally:
+                signal.signal(signal.SIGTERM, signal.SIG_DFL)
+                signal.raise_signal(signal.SIGTERM)
 
         signal.signal(signal.SIGTERM, handler)
         self._config.add_cleanup(restore)

@@ -15,12 +15,8 @@ READ_WRITE = cl.mem_flags.READ_WRITE
 ONES = np.ones(1024, np.float32)
 
 
-def first_device():
-    return cl.get_platforms()[0].get_devices()[0]
-
-
 def new_context():
-    return cl.Context([first_device()])
+    return cl.Context(cl.get_platforms()[0].get_devices()[:1])
 
 
 @pytest.fixture(scope="module")
@@ -112,8 +108,8 @@ def test_c_library_one_release_short(cllib):
 
 @pytest.mark.leakcheck(max_runs=12)
 def test_fresh_context_with_arithmetic():
-    queue = cl.CommandQueue(cl.Context([first_device()]))  # leaks opencl.context 1
-    assert (cla.to_device(queue, ONES) * 2).get()[0] == 2
+    queue = cl.CommandQueue(new_context())
+    assert (cla.to_device(queue, ONES) * 2).get()[0] == 2  # leaks opencl.context 1
 
 
 def test_c_library_balanced(cllib):
@@ -158,6 +154,12 @@ def test_work_left_in_the_queue(queue):
         array = array + 1
 
 
+@pytest.mark.leakcheck(max_growth="64 MiB")
+def test_work_left_in_a_released_queue(context):
+    queue = cl.CommandQueue(context)
+    cl.enqueue_fill_buffer(queue, cl.Buffer(context, READ_WRITE, 1 << 28), ONES[0], 0, 1 << 28)
+
+
 @pytest.fixture(scope="module")
 def blocked_queue(context):
     queue, gate = cl.CommandQueue(context), cl.UserEvent(context)
@@ -169,3 +171,7 @@ def blocked_queue(context):
 
 def test_blocked_queue(blocked_queue):
     assert blocked_queue.device.name
+
+
+def test_host_leak_after_a_blocked_queue(blocked_queue):
+    KEPT.append(bytes(4096))  # leaks host 4096
