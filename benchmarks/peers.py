@@ -55,6 +55,8 @@ def compare(paths, tools):
         flagged, seconds = [], 0
         for path in paths:
             run = pytest_run(path, *arguments, plugins=plugins)
+            if "ImportError" in run.output or "ModuleNotFoundError" in run.output:
+                raise SystemExit(f"{tool} could not start:\n{run.output[-2000:]}")
             seconds += run.seconds
             flagged += [
                 (name_of(name) in expected_leaks(path), outcome != "passed")

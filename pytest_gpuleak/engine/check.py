@@ -6,7 +6,7 @@ import gc
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from time import perf_counter
+from time import perf_counter, sleep
 
 from pytest_gpuleak import explain
 from pytest_gpuleak.engine import garbage, layers, peaks, trend, verdict
@@ -26,6 +26,7 @@ _PATIENCE, _PATIENCE_IF_SLOW, _SLOW_SECONDS = 6, 3, 0.25  # flat runs asked for 
 # A leak first fills memory that is resident already, so RSS alone gets more runs, if quick.
 _RSS_RUNS, _RSS_SECONDS = 48, 0.25
 _MOST_RUNS_TRACED = 8  # in one round, for a leak on every few calls
+_LATE_FREE_SECONDS = 0.5  # a driver's thread can take this long to unmap a large block
 _NO_METER = "no meter can read this process"
 _SURVEY_AT_RUN, _SURVEY_AT_GROWTH = 8, 256 * MIB
 
@@ -58,6 +59,7 @@ class Check:
         self._failure: str | None = None
         self._highs: dict[Channel, int] = {}
         self._thorough = False  # collect everything for each sample
+        self._pause = 0.0
         self._patience = _PATIENCE
         self._runs, self._seconds = 1, 0.0  # so far; of the last repeat
         self._first = max(settings.warmup - 1, 0)  # the sample that the fit starts from
@@ -134,12 +136,12 @@ class Check:
             if self._failure:
                 return replace(self._judge(stop), verdict="inconclusive", reason=self._failure)
             judgement = self._judge(stop)
-            if not judgement.leaks or self._thorough or self._survives_full_collection(judgement):
+            if not judgement.leaks or self._thorough or self._survives_second_look(judgement, stop):
                 return self._cross_examine(judgement, stop)
-            # Garbage that was frozen passed for growth: measure again with nothing frozen.
+            # Frozen garbage or a late free passed for growth: measure again, with more care.
             self._thorough, self._danger = True, None
             if self._settings.runs:
-                judgement.withdraw("most of the growth was garbage that a full collection freed")
+                judgement.withdraw("most of the growth was freed by a pause or a full collection")
                 return judgement
             self._first = self._sampler.count - 1
 
@@ -194,6 +196,8 @@ class Check:
             self._subject.progress(self._runs, perf_counter() - began)
             self._repeat()
             if not self._failure or self._lockstep:
+                if self._pause:
+                    sleep(self._pause)
                 collect = garbage.collect_all if self._thorough else garbage.collect
                 self._sampler.take(collect, after_repeat=True)
 
@@ -233,7 +237,10 @@ class Check:
             )
         return judgement
 
-    def _survives_full_collection(self, judgement: Judgement) -> bool:
+    def _survives_second_look(self, judgement: Judgement, stop: Stop) -> bool:
+        if stop is Stop.SAFETY and self._measured < _SURVEY_AT_RUN:
+            self._pause = _LATE_FREE_SECONDS
+            sleep(self._pause)
         before = self._samples()
         self._sampler.retake(garbage.collect_all, hide_change=False)
         after = self._samples()

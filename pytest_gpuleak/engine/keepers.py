@@ -81,12 +81,13 @@ class Survey:
     def excuse(self, grown: float, runs: int, on_host: bool) -> str | None:
         """Name the keeper that has taken in most of what was gained since the survey.
 
-        A full cache still grows while this test's entries push out smaller ones.
+        A full cache still grows while this test's entries push out smaller ones. One that has
+        turned over well before the end explains nothing.
         """
         filling = [
             (keeper, min(gained, keeper.size()))
             for keeper, before in self._before
-            if runs / 16 < (gained := keeper.entered() - before) < (keeper.bound or gained + 1)
+            if runs / 16 < (gained := keeper.entered() - before) < 1.5 * (keeper.bound or gained)
             and keeper.size()
         ]
         if not filling:

@@ -62,12 +62,13 @@ def trim(stack: Stack) -> Stack:
 
 
 def lead(stack: Stack, home: str | None) -> Frame | None:
-    """The frame to show first: the user's innermost, or failing that a library's."""
+    """The frame to show first: the user's innermost, or failing that a package's."""
     trimmed = trim(stack)
     users = (frame for frame in trimmed if is_users(frame.file, home))
     caller = next((frame.file for frame in stack if is_machinery(frame.file)), "")
     library_code = trimmed and stack[0] == trimmed[0] and not is_ours(caller)
-    return next(users, trimmed[0] if library_code else None)
+    packages = (frame for frame in trimmed if library_code and _INSTALLED.search(frame.file))
+    return next(users, None) or next(packages, None)
 
 
 def made_by_us(stack: Stack) -> bool:

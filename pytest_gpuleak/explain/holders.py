@@ -7,6 +7,7 @@ import gc
 import sys
 import threading
 import tracemalloc
+import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -19,6 +20,7 @@ from pytest_gpuleak.explain import frames, names
 from pytest_gpuleak.meters.base import Frame
 
 _SECONDS = 4.0  # for each of the two searches
+_PACKAGE = "pytest_gpuleak"
 _CHUNK = 2000
 _HUGE = 100_000  # only the newest items of a larger container are followed
 _MOST_TARGETS = 2000
@@ -85,7 +87,7 @@ def _traced_at(sites: Collection[Frame], home: str | None) -> Targets:
     stacks: dict[Any, tuple[Frame | None, bool]] = {}
     with suppress(_TimeIsUpError):
         for item, traceback in _traced(perf_counter() + _SECONDS):
-            if id(item) in seen:
+            if id(item) in seen or type(item) is weakref.ref:  # one of those holds nothing
                 continue
             seen.add(id(item))
             traceback = traceback or _traceback_of(item)
@@ -103,7 +105,7 @@ def _traced_at(sites: Collection[Frame], home: str | None) -> Targets:
 
 def _module_roots() -> Iterator[tuple[str, object]]:
     for name, module in reversed(list(sys.modules.items())):  # the tests' own come last
-        if issubclass(type(module), ModuleType) and not name.startswith("pytest_gpuleak"):
+        if issubclass(type(module), ModuleType) and not name.startswith(_PACKAGE):
             for key, value in list((names.attributes_of(module) or {}).items()):
                 yield f"{name}.{key}", value
 
@@ -145,6 +147,8 @@ def _path_to(targets: set[int], roots: list[object]) -> list[Any] | None:
     """Breadth first, a level at a time, so that the loops run in C."""
     deadline = perf_counter() + _SECONDS
     levels, seen, complete = [roots], set(map(id, roots)), True
+    ours = [module for name, module in list(sys.modules.items()) if name.startswith(_PACKAGE)]
+    seen.update(id(names.attributes_of(module)) for module in ours)
     while levels[-1]:
         following: dict[int, object] = {}
         for chunk in _chunks(levels[-1], deadline):
