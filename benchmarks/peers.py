@@ -4,6 +4,7 @@ python benchmarks/peers.py [host] [gpu]
 """
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -54,8 +55,9 @@ def compare(paths, tools):
     for tool, (arguments, plugins) in tools.items():
         flagged, seconds = [], 0
         for path in paths:
-            run = pytest_run(path, *arguments, plugins=plugins)
-            if "ImportError" in run.output or "ModuleNotFoundError" in run.output:
+            prefix = ["env", "PYTHONMALLOC=malloc", "PYTHONUNBUFFERED=1"] * ("psleak" in tool)
+            run = pytest_run(path, *arguments, plugins=plugins, prefix=prefix)
+            if re.search("ImportError|ModuleNotFoundError|\\d+ skipped", run.output):
                 raise SystemExit(f"{tool} could not start:\n{run.output[-2000:]}")
             seconds += run.seconds
             flagged += [

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from running import GPULEAK, pytest_run
@@ -17,13 +18,16 @@ def main():
     load = [
         subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(os.cpu_count())
     ]
+
+    def shuffled(seed):
+        arguments = "--gpuleak", f"--randomly-seed={seed}"
+        return pytest_run(*paths, *arguments, plugins=[GPULEAK, "pytest_randomly"]).results
+
     try:
-        for seed in range(10):
-            arguments = "--gpuleak", f"--randomly-seed={seed}"
-            for test in pytest_run(
-                *paths, *arguments, plugins=[GPULEAK, "pytest_randomly"]
-            ).results:
-                seen[test["nodeid"]].add(test["verdict"])
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            for results in pool.map(shuffled, range(10)):
+                for test in results:
+                    seen[test["nodeid"]].add(test["verdict"])
     finally:
         for process in load:
             process.kill()

@@ -59,7 +59,7 @@ class Check:
         self._failure: str | None = None
         self._highs: dict[Channel, int] = {}
         self._thorough = False  # collect everything for each sample
-        self._pause = 0.0
+        self._frees_are_late = False
         self._patience = _PATIENCE
         self._runs, self._seconds = 1, 0.0  # so far; of the last repeat
         self._first = max(settings.warmup - 1, 0)  # the sample that the fit starts from
@@ -136,13 +136,13 @@ class Check:
             if self._failure:
                 return replace(self._judge(stop), verdict="inconclusive", reason=self._failure)
             judgement = self._judge(stop)
-            if not judgement.leaks or self._thorough or self._survives_second_look(judgement, stop):
+            if not judgement.leaks or self._survives_second_look(judgement, stop):
                 return self._cross_examine(judgement, stop)
-            # Frozen garbage or a late free passed for growth: measure again, with more care.
-            self._thorough, self._danger = True, None
-            if self._settings.runs:
+            if self._settings.runs or self._thorough:
                 judgement.withdraw("most of the growth was freed by a pause or a full collection")
                 return judgement
+            # Frozen garbage or a late free passed for growth: measure again, with more care.
+            self._thorough, self._danger = True, None
             self._first = self._sampler.count - 1
 
     def _repeat(self) -> None:
@@ -196,8 +196,7 @@ class Check:
             self._subject.progress(self._runs, perf_counter() - began)
             self._repeat()
             if not self._failure or self._lockstep:
-                if self._pause:
-                    sleep(self._pause)
+                self._wait_for_late_frees()
                 collect = garbage.collect_all if self._thorough else garbage.collect
                 self._sampler.take(collect, after_repeat=True)
 
@@ -237,10 +236,17 @@ class Check:
             )
         return judgement
 
+    def _wait_for_late_frees(self) -> None:
+        if self._frees_are_late:
+            self._panel.settle()
+            sleep(_LATE_FREE_SECONDS)
+
     def _survives_second_look(self, judgement: Judgement, stop: Stop) -> bool:
         if stop is Stop.SAFETY and self._measured < _SURVEY_AT_RUN:
-            self._pause = _LATE_FREE_SECONDS
-            sleep(self._pause)
+            self._frees_are_late = True
+            self._wait_for_late_frees()
+        elif self._thorough:
+            return True
         before = self._samples()
         self._sampler.retake(garbage.collect_all, hide_change=False)
         after = self._samples()

@@ -154,7 +154,6 @@ def test_work_left_in_the_queue(queue):
         array = array + 1
 
 
-@pytest.mark.leakcheck(max_growth="64 MiB")
 def test_work_left_in_a_released_queue(context):
     queue = cl.CommandQueue(context)
     cl.enqueue_fill_buffer(queue, cl.Buffer(context, READ_WRITE, 1 << 28), ONES[0], 0, 1 << 28)
