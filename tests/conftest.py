@@ -7,10 +7,6 @@ from typing import NamedTuple
 
 import pytest
 from expectations import name_of
-from hypothesis import settings
-
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
-settings.load_profile("seeded")
 
 # Sources for tests that need a leak and a clean neighbour, and little time.
 PAIR = """

@@ -107,6 +107,22 @@ def test_a_failure_after_repeats_gets_a_note(project):
     assert "--no-gpuleak" in outcome.output
 
 
+def test_a_failure_of_the_check_itself_spares_the_run(project):
+    outcome = project.write("""
+        import pytest
+        from unittest import mock
+        @pytest.fixture(scope="class")
+        def patched():
+            with mock.patch("gc.freeze", side_effect=OSError("patched")):
+                yield
+        class TestPatched:
+            def test_it(self, patched): pass
+        def test_later(): pass
+    """).check()
+    assert (outcome.status, outcome["test_later"]["verdict"]) == (0, "clean")
+    assert outcome["test_it"]["reason"] == "the check itself failed: OSError: patched"
+
+
 def test_doctests(project):
     outcome = project.write(
         '''

@@ -5,12 +5,15 @@ import random
 from itertools import accumulate
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pytest_gpuleak.engine.verdict import Stop, is_settled, judge
 from pytest_gpuleak.meters.base import Channel, Layer
 from pytest_gpuleak.settings import Settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
 
 MIB = 1 << 20
 HEAP = Channel("malloc", "heap", "host", Layer.LIVE, "heap")

@@ -8,8 +8,15 @@ from dataclasses import replace
 from functools import partial
 from time import perf_counter, sleep
 
-from pytest_gpuleak import explain
-from pytest_gpuleak.engine import garbage, layers, peaks, trend, verdict
+from pytest_gpuleak.engine import (
+    collection,
+    explanation,
+    first_run,
+    garbage,
+    layers,
+    peaks,
+    verdict,
+)
 from pytest_gpuleak.engine.children import Children
 from pytest_gpuleak.engine.headroom import Danger, Headroom
 from pytest_gpuleak.engine.keepers import Survey
@@ -18,14 +25,13 @@ from pytest_gpuleak.engine.subject import RepeatError, Subject
 from pytest_gpuleak.engine.verdict import Judgement, Stop
 from pytest_gpuleak.meters.base import Channel, Layer
 from pytest_gpuleak.meters.panel import Panel
-from pytest_gpuleak.model import Finding, Result
+from pytest_gpuleak.model import Result
 from pytest_gpuleak.settings import Settings
 from pytest_gpuleak.units import MIB, format_amount, format_size
 
 _PATIENCE, _PATIENCE_IF_SLOW, _SLOW_SECONDS = 6, 3, 0.25  # flat runs asked for after growth
 # A leak first fills memory that is resident already, so RSS alone gets more runs, if quick.
 _RSS_RUNS, _RSS_SECONDS = 48, 0.25
-_MOST_RUNS_TRACED = 8  # in one round, for a leak on every few calls
 _LATE_FREE_SECONDS = 0.5  # a driver's thread can take this long to unmap a large block
 _NO_METER = "no meter can read this process"
 _SURVEY_AT_RUN, _SURVEY_AT_GROWTH = 8, 256 * MIB
@@ -99,8 +105,10 @@ class Check:
         may_wake = any(source.module for source in self._panel.awake())  # a pool found in a repeat
         if not (self._measures_anything() or may_wake or self._lockstep):
             judgement = Judgement("unmeasured", _NO_METER)
-        elif self._fast and self._first_run_kept_nothing():
-            judgement = verdict.judge(self._first_run_samples(), self._settings, Stop.FLAT, 1)
+        elif self._fast and (
+            clean := first_run.judge(self._sampler, self._settings, self._subject)
+        ):
+            judgement = clean
         else:
             judgement = self._confirm()
         result = self._result(judgement)
@@ -108,26 +116,14 @@ class Check:
             result.notes.append("The test started a child process, whose memory is not watched")
         # Python 3.11's tracemalloc loses memory, which an outer check would put on its test.
         if judgement.leaks and not self._lockstep and not Check._repeating:
-            self._explain(judgement, result)
+            leaks, room = judgement.leaks, self._headroom
+            explanation.add(
+                result, leaks, self._panel, self._sampler, room, self._subject, self._seconds
+            )
         return result
 
     def _measures_anything(self) -> bool:
         return any(channel.layer is not Layer.SHARED for channel in self._sampler.columns)
-
-    def _first_run_samples(self) -> layers.Samples:
-        samples = {channel: list(values) for channel, values in self._sampler.samples().items()}
-        heaps = [c for c in samples if c.api == layers.HEAP and c.layer is Layer.LIVE]
-        for heap in heaps[:1]:
-            samples[heap][-1] -= self._subject.overhead()
-        return samples
-
-    def _first_run_kept_nothing(self) -> bool:
-        columns = self._sampler.columns
-        # A meter that woke during the run has nothing to compare with.
-        comparable = all(column.since == 0 for column in columns.values())
-        needed_collection = any(c.figures[Column.TIMES_FREED] for c in columns.values())
-        still = verdict.is_still(self._first_run_samples(), self._settings)
-        return comparable and still and not needed_collection
 
     def _confirm(self) -> Judgement:
         while True:
@@ -300,58 +296,8 @@ class Check:
             judgement.reason,
             self._runs,
             judgement.growth,
-            findings=[*self._gc_dependence(), *judgement.findings],
+            findings=[*collection.findings(self._sampler, self._measured), *judgement.findings],
             notes=[*self._panel.notes, *filter(None, [self._sampler.unsettled, *blind_spots])],
             peak=peaks.summarise(highs, {c: column.values[0] for c, column in columns.items()}),
             warmup=max(0, self._runs - max(self._measured, 0)) if self._runs > 1 else 0,
         )
-
-    def _gc_dependence(self) -> list[Finding]:
-        freed = {
-            channel: column.figures[Column.FREED]
-            for channel, column in self._sampler.columns.items()
-            if column.figures[Column.TIMES_FREED] >= max(1, self._measured / 2)
-        }
-        parts = [
-            f"{format_amount(amount, channel.unit)} of {verdict.describe(channel)}"
-            for channel, amount in freed.items()
-            if not any(part in freed for part in layers.accounted_for(channel, freed))
-        ]
-        if not parts:
-            return []
-        message = f"only a garbage collection frees {', '.join(parts)} per run"
-        cycle = self._sampler.cycle
-        return [Finding("gc-dependent", f"{message}; the cycle: {cycle}" if cycle else message)]
-
-    def _explain(self, judgement: Judgement, result: Result) -> None:
-        """Add origins and holders. Whatever happens here, the verdict stands."""
-        leaks = {channel: growth.per_run for channel, growth in judgement.leaks.items()}
-        advice = [self._panel.sources[channel.meter].advice(channel) for channel in leaks]
-        result.notes += dict.fromkeys(filter(None, advice))
-        gap = min(
-            _MOST_RUNS_TRACED, *(trend.runs_per_rise(g.samples) for g in judgement.leaks.values())
-        )
-        if not self._headroom.fits(leaks, 2 * gap):
-            result.notes.append("Too little memory is free to run it again and find the origin")
-            return
-
-        def traced_round() -> None:
-            for _ in range(gap):
-                result.runs += 1
-                self._subject.repeat(traced=True)
-            self._panel.settle()
-            garbage.collect_all()
-            garbage.clear_caches()
-            self._panel.settle()
-
-        columns = list(self._sampler.columns)
-        suspects = [
-            explain.Suspect(channel, per_run, layers.accounted_for(channel, columns))
-            for channel, per_run in leaks.items()
-        ]
-        subject = self._subject
-        rounds = explain.Rounds(traced_round, gap, gap * self._seconds, subject.file, subject.roots)
-        try:
-            explain.explain(result, self._panel, suspects, rounds)
-        except Exception as error:
-            result.notes.append(f"Tracing failed, so the origin may be missing: {error}")

@@ -66,7 +66,8 @@ def read_json(path: Path, what: str, newest_format: int, most_bytes: int) -> dic
         refuse(f"is not UTF-8 or UTF-16 text: {error}")
     except ValueError as error:
         refuse(f"is truncated or not valid JSON: {error}")
-    if not isinstance(data, dict) or type(data.get("format")) is not int or data["format"] < 1:
+    number = data.get("format") if isinstance(data, dict) else None
+    if not isinstance(data, dict) or type(number) not in (int, float) or data["format"] < 1:
         refuse('has no "format" number, so it is not a pytest-gpuleak file')
     if data["format"] > newest_format:
         refuse(

@@ -111,7 +111,7 @@ class Checker:
             test.trouble = runs.trouble
             # A rank whose run failed still repeats: the others will wait for it.
             if not runs.trouble or self._has_ranks:
-                result = check.finish()
+                result = _finish(check, item)
                 test.result = None if runs.trouble else result
         except BaseException:
             if runs.call:  # interrupted in a repeat: the test itself has passed
@@ -223,6 +223,17 @@ class Checker:
 
     def _is_allowed(self, owner: str | None, handle_type: str) -> bool:
         return handle_type.lower() in self._allowed_by_marker.get(owner or "", self._allowed)
+
+
+def _finish(check: Check, item: pytest.Item) -> Result:
+    """A wider fixture may have patched what we rely on. That must not end the test run."""
+    try:
+        return check.finish()
+    except pytest.exit.Exception:
+        raise
+    except Exception as error:
+        reason = f"the check itself failed: {type(error).__name__}: {error}"
+        return Result(item.nodeid, "inconclusive", reason)
 
 
 def _tense(trouble: str | None) -> str:
