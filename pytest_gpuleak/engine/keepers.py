@@ -102,4 +102,5 @@ class Survey:
         keeper, gained = max(filling, key=lambda entry: entry[1])
         if keeper.bound is None:
             return f"{keeper.name} keeps what it makes until its own tear-down"
-        return f"{keeper.name} is still filling (this test added {gained:,} of {keeper.bound:,} entries)"
+        added = f"this test added {gained:,} of {keeper.bound:,} entries"
+        return f"{keeper.name} is still filling ({added})"
