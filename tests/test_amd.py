@@ -1,10 +1,10 @@
 """AMD without a card: AMD's real libraries over a made-up sysfs tree, and the kernel's formats."""
 
-import glob
 import os
 import struct
 import subprocess
 import sys
+from ctypes.util import find_library
 from pathlib import Path
 
 import needs
@@ -28,7 +28,7 @@ def test_clean(): grow(WHOLE)
 @pytest.fixture
 def on_amd(project):
     """Set ROCM_PATH to test another version than the system's."""
-    needs.tool(os.environ.get("ROCM_PATH") or glob.glob("/usr/lib/*/librocm_smi64.so*"), "ROCm SMI")
+    needs.tool(os.environ.get("ROCM_PATH") or find_library("rocm_smi64"), "ROCm SMI")
     if subprocess.run(["unshare", "-m", "mount", "-t", "tmpfs", "tmpfs", "/sys"]).returncode:
         pytest.skip("mounting is refused")
     tree = Path(__file__).with_name("amd_tree.py")
@@ -84,7 +84,7 @@ def test_a_library_of_another_version(on_amd, with_host_pids, tmp_path, library,
 
 
 def test_hip_is_never_started_by_us(on_amd, project):
-    needs.tool(glob.glob("/usr/lib/*/libamdhip64.so.*"), "HIP")
+    needs.tool(find_library("amdhip64"), "HIP")
     project.write("import ctypes\nctypes.CDLL('libamdhip64.so')", "conftest.py")
     assert on_amd().meters["hip"]["reason"] == "the tests did not start HIP"
 

@@ -48,6 +48,7 @@ def test_own_meter(project):
     outcome = project.run("--gpuleak", EXAMPLES / "own_meter")
     assert outcome.verdicts == {"test_leaking": "leak", "test_fixed": "clean"}
     assert outcome["test_leaking"]["origins"][0]["source"] == "live.add(plan)"
+    assert outcome["test_leaking"]["holders"] == ["plans.live (set) -> object"]
 
 
 def test_check_on_fipy(project):

@@ -107,3 +107,7 @@ def source_of(frame: Frame) -> tuple[str, str]:
                 return match[1], lines[-1].strip()
             indent = depth
     return "", lines[-1].strip()
+
+
+def in_one_function(one: Frame, other: Frame) -> bool:
+    return one.file == other.file and source_of(one)[0] == source_of(other)[0] != ""

@@ -157,9 +157,16 @@ class _Tracing:
         """A wrapper made on another line can own the block too, as a view does its buffer."""
         origin = self.first_origin()
         there = [item for item, site in self._objects if site == origin]
-        wrappers = [item for item, _ in self._objects if names.is_gpu_object(item) and not on_host]
-        wrappers_there = [item for item in there if names.is_gpu_object(item) and not on_host]
-        return holders.describe(wrappers_there or there or wrappers, self._saw_all, roots)
+        choices = [there]
+        if origin and not on_host:
+            beside = {site for site in self._kept_at if frames.in_one_function(site, origin)}
+            choices = [
+                list(filter(names.is_gpu_object, there)),
+                there,
+                [item for item, _ in self._objects if names.is_gpu_object(item)],
+                [item for item, site in self._objects if site in beside],
+            ]
+        return holders.describe(next(filter(None, choices), []), self._saw_all, roots)
 
     def without_python(self, suspect: Suspect) -> None:
         """Host memory that Python did not allocate. tracemalloc's own tables would hide it."""
