@@ -11,7 +11,7 @@ from pathlib import Path
 
 from running import GPULEAK, pytest_run
 
-ROUNDS = 3
+ROUNDS = 2
 HEAP_AT_END = """
 import gc
 from pytest_gpuleak.meters.malloc import Malloc
@@ -58,7 +58,7 @@ def startup():
         suite_of(folder, 1)
         pairs = [
             (pytest_run(folder).seconds, pytest_run(folder, plugins=[GPULEAK]).seconds)
-            for _ in range(60)
+            for _ in range(40)
         ]
     plain = statistics.median(without for without, _ in pairs)
     added = statistics.median(loaded - without for without, loaded in pairs)

@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum
+from statistics import median_low
 
 from pytest_gpuleak.engine import layers, trend
 from pytest_gpuleak.engine.layers import HEAP, Line, Role, Samples
@@ -201,6 +202,8 @@ def judge(
         if exceeded or (found.shape is not Shape.FLAT and line.role in (Role.EXACT, Role.RESERVE)):
             growing[channel] = line, found.per_run
         shown = found if exceeded else trend.rate_of(line.raw)
+        if line.role is Role.BACKSTOP and found.shape is Shape.FLAT:  # stray pages are no rate
+            shown = shown._replace(per_run=median_low(trend.steps_of(line.raw) or [0]))
         growth = _growth(line, shown, exceeded, settings)
         if exceeded:
             judgement.leaks[channel] = growth

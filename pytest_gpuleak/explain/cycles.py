@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import sys
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 
@@ -52,12 +53,13 @@ def _describe(garbage: list[object]) -> str | None:
     held_by: dict[int, list[int]] = defaultdict(list)
     owners: dict[int, object] = {}
     for key, item in objects.items():
-        for part in gc.get_referents(item):
+        parts = gc.get_referents(item)
+        for part in parts:
             if id(part) in objects:
                 holds[key].append(id(part))
                 held_by[id(part)].append(key)
-            if names.is_gpu_object(part) and not issubclass(type(part), type):
-                owners.setdefault(key, part)
+        if on_gpu := [p for p in parts if names.is_gpu_object(p) and not issubclass(type(p), type)]:
+            owners[key] = min(on_gpu, key=sys.getrefcount)  # the one that little else holds
     # With a project's own meter, the best guess is an instance of the project's own classes.
     starts = owners or [
         k for k, item in objects.items() if names.library_of(item) not in _NOT_THE_USERS
@@ -72,7 +74,7 @@ def _describe(garbage: list[object]) -> str | None:
             path = [*path[start:], *path[: start + 1]]
             text = " -> ".join([names.label(path[0]), *names.describe_path(path)])
             owned = owners.get(upward[0])
-            return text if owned is None else f"{text}, which holds a {names.type_name(owned)}"
+            return text if owned is None else f"{text}, which holds the {names.type_name(owned)}"
         if tries == _MOST_TRIES:
             break
     return None
