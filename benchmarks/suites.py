@@ -15,12 +15,9 @@ SUITES = (
     "numpy.random",
     "scipy.fft",
     "scipy.sparse.linalg._dsolve",
-    "scipy.sparse.linalg._isolve.tests.test_lsqr",
-    "scipy.sparse.linalg._isolve.tests.test_iterative",
     "pandas.tests.reshape.concat",
     "pandas.tests.series.indexing",
     "sklearn.preprocessing",
-    "sklearn.cluster",
 )
 
 

@@ -49,7 +49,8 @@ def test_a_failure_reads_as_it_should(pair):
     ]
 
 
-def test_first_outcomes_stand(project):
+@pytest.mark.parametrize("mode", [[], ["--gpuleak-fast"]])
+def test_first_outcomes_stand(project, mode):
     outcome = project.write("""
         import itertools, pytest
         KEPT, calls = [], itertools.count()
@@ -62,10 +63,10 @@ def test_first_outcomes_stand(project):
         @pytest.mark.xfail
         def test_xfails(): assert False
         def test_teardown(breaks_down): pass
-        def test_once(): assert next(calls) == 0, "only once"
+        def test_once(): assert next(calls) == 0 and not KEPT.append(bytes(4096)), "only once"
         @pytest.mark.xfail
         def test_xpasses_and_leaks(): KEPT.append(bytes(4096))
-    """).check()
+    """).check(*mode)
     assert "2 failed, 2 passed, 1 skipped, 1 xfailed, 1 error" in outcome.last_line
     for name in ("test_fails", "test_skips", "test_xfails", "test_teardown"):
         assert (outcome[name]["verdict"], outcome[name]["runs"]) == ("unmeasured", 1)

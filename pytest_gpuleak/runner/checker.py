@@ -107,7 +107,7 @@ class Checker:
         runs = Rerun(item, nextitem, self._has_ranks)
         check = Check(self.panel, given, runs, self._setup.fast, self._has_ranks)
         try:
-            runs.first()
+            runs.first(measured=self._setup.fast)
             test.trouble = runs.trouble
             # A rank whose run failed still repeats: the others will wait for it.
             if not runs.trouble or self._has_ranks:
@@ -117,13 +117,13 @@ class Checker:
             if runs.call:  # interrupted in a repeat: the test itself has passed
                 test.result = Result(item.nodeid, "inconclusive", "the run was interrupted")
                 test.plan = test.plan._replace(opted_out=True)
-                item.ihook.pytest_runtest_logreport(report=runs.call)
+            for report in runs.held():
+                item.ihook.pytest_runtest_logreport(report=report)
             raise
         finally:
             check.close()
             runs.close()
-        reports = [runs.call] if runs.call else []
-        test.replay = lambda: self._replay(test, nextitem, reports, runs.teardown)
+        test.replay = lambda: self._replay(test, nextitem, runs.held(), runs.teardown)
 
     def _isolate(self, test: _Test, nextitem: pytest.Item | None) -> None:
         item = test.item

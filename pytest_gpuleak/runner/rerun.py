@@ -80,11 +80,13 @@ class Rerun(Subject):
     def __init__(self, item: pytest.Item, nextitem: pytest.Item | None, lockstep: bool) -> None:
         self.name, self.file = item.nodeid, str(item.path)
         self.trouble: str | None = None  # why the first run cannot be followed by repeats
+        self.setup: pytest.TestReport | None = None
         self.call: pytest.TestReport | None = None
         self.teardown: pytest.TestReport | None = None
         self._item, self._nextitem, self._lockstep = item, nextitem, lockstep
         self._state = ItemState(item)
         self._first_reports: list[pytest.TestReport] = []
+        self._holds_setup = False
         self._next_progress = _FIRST_PROGRESS
         self._failure: str | None = None
 
@@ -96,8 +98,12 @@ class Rerun(Subject):
         ):
             item.config.hook.pytest_runtest_protocol(item=item, nextitem=self._nextitem)
 
-    def first(self) -> None:
-        """The test's own run. Only its passing call and its tear-down are held back."""
+    def first(self, measured: bool) -> None:
+        """The test's own run. Its passing call and its tear-down are held back.
+
+        If it is `measured`, so is its set-up: other plugins keep records of what they are sent.
+        """
+        self._holds_setup = measured
         self._run(
             {
                 "pytest_runtest_logreport": self._hold,
@@ -113,7 +119,12 @@ class Rerun(Subject):
         report = arguments["report"]
         self.trouble = self.trouble or trouble(report)
         self._first_reports.append(report)
-        if report.when == "teardown":
+        if self.setup and (self.trouble or is_subtest(report)):
+            proceed({"report": self.setup})
+            self.setup = None
+        if report.when == "setup" and self._holds_setup and not self.trouble:
+            self.setup = report
+        elif report.when == "teardown":
             if self.teardown:  # pytest-rerunfailures has begun again
                 proceed({"report": self.teardown})
             self.teardown = report
@@ -153,6 +164,10 @@ class Rerun(Subject):
         report = arguments["report"]
         if not self._failure and (how := trouble(report)):
             self._failure = f"{how}, so it cannot be repeated: {_cause(report)}"
+
+    def held(self) -> list[pytest.TestReport]:
+        """The reports that are still to be logged, but for the tear-down's."""
+        return [report for report in (self.setup, self.call) if report]
 
     def close(self) -> None:
         self._state.restore()
