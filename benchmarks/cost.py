@@ -3,6 +3,7 @@
 python benchmarks/cost.py [linalg] [startup] [scale]
 """
 
+import os
 import re
 import statistics
 import sys
@@ -56,8 +57,9 @@ def suite_of(folder, count):
 def startup():
     with tempfile.TemporaryDirectory() as folder:
         suite_of(folder, 1)
+        loading = "env", f"PYTEST_PLUGINS={GPULEAK}"  # -p would add a search of entry points
         pairs = [
-            (pytest_run(folder).seconds, pytest_run(folder, plugins=[GPULEAK]).seconds)
+            (pytest_run(folder).seconds, pytest_run(folder, prefix=loading).seconds)
             for _ in range(40)
         ]
     plain = statistics.median(without for without, _ in pairs)
@@ -65,6 +67,10 @@ def startup():
     print(
         f"installed and unused: {1 + added / plain:.3f} times, {added * 1000:+.1f} ms", flush=True
     )
+
+
+def processor_seconds():
+    return os.times().children_user + os.times().children_system
 
 
 def scale():
@@ -75,8 +81,9 @@ def scale():
     for count in (1, 1000, 10_000):
         with tempfile.TemporaryDirectory() as folder:
             Path(suite_of(folder, count), "conftest.py").write_text(HEAP_AT_END)
-            plain, checked = pytest_run(folder), pytest_run(folder, "--gpuleak", plugins=[GPULEAK])
-        seconds[count], kept[count] = checked.seconds, heap(checked) - heap(plain)
+            plain, before = pytest_run(folder), processor_seconds()
+            checked = pytest_run(folder, "--gpuleak", plugins=[GPULEAK])
+        seconds[count], kept[count] = processor_seconds() - before, heap(checked) - heap(plain)
     small, large = ((seconds[count] - seconds[1]) / count for count in (1000, 10_000))
     print(
         f"per test: {small * 1000:.1f} ms among 1,000, {large / small:.2f} times that among 10,000"
