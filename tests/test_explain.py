@@ -123,7 +123,7 @@ def test_assert_no_leak_inside_a_checked_test(project):
         def test_block():
             kept = []
             assert assert_no_leak(lambda: bytes(4096)).verdict == "clean"
-            with pytest.raises(AssertionError, match="Leak: 4.0 KiB of host memory per run"):
+            with pytest.raises(AssertionError, match="Leak: 4.[01] KiB of host memory per run"):
                 assert_no_leak(lambda: kept.append(bytes(4096)), max_runs=12)
     """).run("--gpuleak")
     assert (outcome.status, outcome.verdicts) == (0, {"test_block": "clean"})

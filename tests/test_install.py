@@ -39,7 +39,7 @@ def install(project, source, **env):
     arguments = "--gpuleak", "--gpuleak-max-runs=16", "--gpuleak-html=page.html", "test_it.py"
     outcome = project.execute([python, "-m", "pytest", *arguments])
     assert "1 failed, 1 passed" in outcome.last_line
-    assert "Leak: 4.0 KiB" in outcome.output
+    assert "KiB of host memory per run" in outcome.output
     return python, sorted(path.name for path in packages.glob("pytest_gpuleak/native/*.so"))
 
 

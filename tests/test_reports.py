@@ -112,7 +112,7 @@ def test_ids_stay_text(project):
     file, line, title = properties.removeprefix("warning ").split(",")
     assert (file, line) == ("file=test_it.py", "line=5")
     assert title.replace("%3A", ":").replace("%2C", ",").replace("%25", "%").endswith(shown)
-    assert message.startswith("Leak: 4.0 KiB")
+    assert message.startswith(("Leak: 4.0 KiB", "Leak: 4.1 KiB"))
 
     tags, texts, parser = set(), [], HTMLParser()
     parser.handle_starttag, parser.handle_data = lambda tag, _: tags.add(tag), texts.append

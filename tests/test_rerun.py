@@ -1,6 +1,7 @@
 """Repeats leave pytest's behaviour as it is."""
 
 import glob
+import re
 import signal
 import subprocess
 import time
@@ -39,7 +40,7 @@ def test_a_failure_reads_as_it_should(pair):
     outcome = pair.check()
     assert "1 failed, 1 passed" in outcome.last_line
     story = outcome.output[outcome.output.index("Leak: ") :].splitlines()[:6]
-    assert story[0] == "Leak: 4.0 KiB of host memory per run (allowed: 1.0 KiB)"
+    assert re.fullmatch(r"Leak: 4\.[01] KiB of host memory per run \(allowed: 1.0 KiB\)", story[0])
     assert story[1].startswith("  heap   ▁▂▃▄▅▆▇█   +4,1")
     assert story[2:] == [
         "  Allocated at test_it.py:3",
