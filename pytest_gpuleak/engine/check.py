@@ -71,7 +71,8 @@ class Check:
         self._first = max(settings.warmup - 1, 0)  # the sample that the fit starts from
         panel.begin()
         self._before = panel.read(s for s in panel.awake() if s.kind != "host" or s.resolution > 1)
-        if self._fast or not settings.warmup:
+        self.measures_first_run = self._fast or not settings.warmup
+        if self.measures_first_run:
             self._start_meters()
             self._sampler.take(garbage.freeze)
             gc.unfreeze()  # the first run is the test's own, and may look for old objects

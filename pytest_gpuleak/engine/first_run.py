@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from pytest_gpuleak.engine import layers, verdict
+from pytest_gpuleak.engine import verdict
 from pytest_gpuleak.engine.sampler import Column, Sampler
 from pytest_gpuleak.engine.subject import Subject
-from pytest_gpuleak.meters.base import Layer
 from pytest_gpuleak.settings import Settings
 
 
@@ -15,7 +14,7 @@ def judge(sampler: Sampler, settings: Settings, subject: Subject) -> verdict.Jud
     if any(c.since or c.figures[Column.TIMES_FREED] for c in sampler.columns.values()):
         return None
     samples = {channel: list(values) for channel, values in sampler.samples().items()}
-    heaps = [c for c in samples if c.api == layers.HEAP and c.layer is Layer.LIVE]
+    heaps = [c for c in samples if c.is_live_heap]
     for heap in heaps[:1]:
         samples[heap][-1] -= subject.overhead()
     if not verdict.is_still(samples, settings):

@@ -6,7 +6,7 @@ import gc
 import sys
 from time import perf_counter
 
-_AFFORDABLE = 25  # a full collection is worth it after this many times its own cost
+_AFFORDABLE = 100  # a full collection is worth it after this many times its own cost
 _clear_type_cache = getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache
 
 

@@ -10,13 +10,12 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from pytest_gpuleak.engine import trend
-from pytest_gpuleak.meters.base import Channel, Layer
+from pytest_gpuleak.meters.base import HEAP, Channel, Layer
 from pytest_gpuleak.settings import Settings
 from pytest_gpuleak.units import KIB
 
 Samples = Mapping[Channel, Sequence[int]]
 
-HEAP = "heap"
 _WANDER = 16 * KIB  # how far the resident set moves by itself while the heap is flat
 # Host bytes that come with growth on a device: the wrapper object and the driver's records.
 _BESIDE_DEVICE_LEAK, _BESIDE_POOL_GROWTH = 4 * KIB, 64 * KIB
@@ -68,7 +67,7 @@ def accounted_for(channel: Channel, channels: Iterable[Channel]) -> list[Channel
     if channel.layer is Layer.ALLOCATOR:
         return [o for o in others if o.drawn and o.api == channel.api]
     if channel.layer is Layer.SYSTEM and channel.api == HEAP:
-        return [o for o in others if o.layer is Layer.LIVE and o.api == HEAP]
+        return [o for o in others if o.is_live_heap]
     if channel.layer is Layer.SYSTEM:
         ledgers = [o for o in others if o.layer is Layer.ALLOCATOR]
         return ledgers + [o for o in others if o.drawn and all(o.api != k.api for k in ledgers)]
@@ -116,7 +115,7 @@ def compose(samples: Samples, settings: Settings, patience: int) -> list[Line]:
     lines = [line(c, settings.threshold(c.kind)) for c in samples if c.api != HEAP]
     allowed = settings.host_threshold + _host_side_effects(lines, patience)
     # One Python object has parts in both heaps, so they are judged as their sum.
-    if heaps := [c for c in samples if c.api == HEAP and c.layer is Layer.LIVE]:
+    if heaps := [c for c in samples if c.is_live_heap]:
         total = [sum(values) for values in zip(*(samples[heap] for heap in heaps), strict=True)]
         larger = max(heaps, key=lambda heap: samples[heap][-1] - samples[heap][0])
         lines.append(Line(larger, Role.EXACT, total, total, allowed))

@@ -34,7 +34,7 @@ def summarise(
     if live is not None:
         live += outside_pools
         reserved += [live, (total("device", Layer.RESERVED) or 0) + outside_pools]
-    heap = [high for c, high in highs.items() if c.api == layers.HEAP and c.layer is Layer.LIVE]
+    heap = [high for c, high in highs.items() if c.is_live_heap]
     return {
         "host": {
             "live": sum(heap) if layers.has_exact_heap(highs) else None,

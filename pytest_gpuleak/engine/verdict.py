@@ -9,9 +9,9 @@ from enum import Enum
 from statistics import median_low
 
 from pytest_gpuleak.engine import layers, trend
-from pytest_gpuleak.engine.layers import HEAP, Line, Role, Samples
+from pytest_gpuleak.engine.layers import Line, Role, Samples
 from pytest_gpuleak.engine.trend import Shape, Trend
-from pytest_gpuleak.meters.base import Channel, Layer
+from pytest_gpuleak.meters.base import HEAP, Channel, Layer
 from pytest_gpuleak.model import Finding, Growth, Verdict
 from pytest_gpuleak.settings import Settings
 from pytest_gpuleak.units import KIB, MIB, format_amount, format_size, plural

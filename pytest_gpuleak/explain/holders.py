@@ -9,7 +9,6 @@ import threading
 import tracemalloc
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import filterfalse
 from time import perf_counter
@@ -50,8 +49,8 @@ def _instance_tracebacks(objects: list[object]) -> Iterator[tuple[object, Any]]:
     if sys.version_info[:2] == (3, 11):
         lookup = ctypes.pythonapi["_PyTraceMalloc_GetTraceback"]
         lookup.argtypes, lookup.restype = (ctypes.c_uint, ctypes.c_size_t), ctypes.py_object
-        for item in objects:
-            if names.has_managed_dict(item) and (found := lookup(0, id(item) - _BEFORE_INSTANCE)):
+        for item in names.with_managed_dict(objects):
+            if found := lookup(0, id(item) - _BEFORE_INSTANCE):
                 yield item, found
 
 
@@ -76,12 +75,6 @@ def traced_objects(sites: Collection[Frame], home: str | None) -> Targets:
     tracemalloc must still be on.
     """
     gc.unfreeze()
-    # Each of our own allocations is traced too, at a cost that grows with the stack's depth.
-    with ThreadPoolExecutor(1) as shallow:
-        return shallow.submit(_traced_at, sites, home).result()
-
-
-def _traced_at(sites: Collection[Frame], home: str | None) -> Targets:
     found: list[tuple[object, Frame]] = []
     seen: set[int] = set()
     stacks: dict[Any, tuple[Frame | None, bool]] = {}

@@ -5,7 +5,9 @@ from __future__ import annotations
 import gc
 import sys
 from collections import deque
+from collections.abc import Iterator
 from contextlib import suppress
+from itertools import compress
 from types import (
     CellType,
     FunctionType,
@@ -47,8 +49,9 @@ def is_declared(cls: type) -> bool:
     return (home or {}).get(_of_type(cls, "__name__")) is cls
 
 
-def has_managed_dict(item: object) -> bool:
-    return bool(_of_type(type(item), "__flags__") & _MANAGED_DICT)
+def with_managed_dict(items: list[object]) -> Iterator[object]:
+    flags = map(type.__dict__["__flags__"].__get__, map(type, items))
+    return compress(items, map(_MANAGED_DICT.__and__, flags))
 
 
 def is_gpu_object(item: object) -> bool:

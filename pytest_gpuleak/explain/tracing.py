@@ -5,16 +5,18 @@ from __future__ import annotations
 import bisect
 import tracemalloc
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from pytest_gpuleak.explain import frames, holders, lines, names, native_heap
 from pytest_gpuleak.explain.tally import Tally, from_changes
-from pytest_gpuleak.meters.base import Block, Channel, Frame, Layer, Stamped, Trace
+from pytest_gpuleak.meters.base import HEAP, Block, Channel, Frame, Stamped, Trace
 from pytest_gpuleak.meters.panel import Panel
 from pytest_gpuleak.meters.support import stacks
 from pytest_gpuleak.model import Origin, Result
 
+_T = TypeVar("_T")
 _SECONDS_WANTED, _FEWEST_FRAMES = 10, 6
 _INSTALL_MEMRAY = "To see the native function too, pip install 'pytest-gpuleak[memray]'"
 
@@ -34,10 +36,6 @@ class Suspect(NamedTuple):
     per_run: float
     parts: Sequence[Channel]  # other channels' bytes, which this one's readings include
 
-    @property
-    def is_heap(self) -> bool:
-        return self.channel.api == "heap" and self.channel.layer is Layer.LIVE
-
 
 @contextmanager
 def _python_tracing(seconds_per_round: float) -> Iterator[None]:
@@ -53,6 +51,12 @@ def _python_tracing(seconds_per_round: float) -> Iterator[None]:
     finally:
         if not theirs:
             tracemalloc.stop()
+
+
+def _on_a_short_stack(work: Callable[..., _T], *arguments: object) -> _T:
+    """Our own allocations are traced too, at a cost that grows with the stack's depth."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(work, *arguments).result()
 
 
 def _python_survivors(home: str | None) -> Tally:
@@ -109,14 +113,14 @@ class _Tracing:
                         traces[channel] = trace
                         if trace.serial:
                             counters[channel] = lines.Counter(trace.serial)
-                    elif channel.api != "heap":
+                    elif channel.api != HEAP:
                         counters[channel] = _counter(self._panel, suspect)
 
                 def traced_round() -> tuple[Tally, dict[Channel, Tally]]:
                     with lines.following(list(counters.values()), home):
                         self._run()
                     found = {c: _survivors(t, counters.get(c), home) for c, t in traces.items()}
-                    return _python_survivors(home), found
+                    return _on_a_short_stack(_python_survivors, home), found
 
                 first_objects, first = traced_round()
                 if all(self._is_native(suspect, first_objects) for suspect in suspects):
@@ -142,12 +146,14 @@ class _Tracing:
             self._find_targets(objects, self.first_origin())
 
     def _is_native(self, suspect: Suspect, objects: Tally) -> bool:
-        return suspect.channel.api == "heap" and objects.total < suspect.per_run * self._runs / 2
+        return suspect.channel.api == HEAP and objects.total < suspect.per_run * self._runs / 2
 
     def _find_targets(self, objects: Tally, first_origin: Frame | None) -> None:
         self._kept_at = set(objects.amounts)
         if sites := self._kept_at | {first_origin} - {None}:
-            self._objects, self._saw_all = holders.traced_objects(sites, self._home)  # type: ignore[arg-type]
+            self._objects, self._saw_all = _on_a_short_stack(
+                holders.traced_objects, sites, self._home
+            )
 
     def first_origin(self) -> Frame | None:
         tops = (tally.amounts.most_common(1) for tally in self.tallies.values())
@@ -172,7 +178,7 @@ class _Tracing:
         """Host memory that Python did not allocate. tracemalloc's own tables would hide it."""
         found: list[Block] = []
         if native_heap.is_available():
-            with native_heap.recording(found, maps=not suspect.is_heap):
+            with native_heap.recording(found, maps=not suspect.channel.is_live_heap):
                 self._run()
         expected = suspect.per_run * self._runs
         found = [block for block in found if not frames.made_by_us(block.stack)]

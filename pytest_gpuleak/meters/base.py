@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 from pytest_gpuleak.model import Finding, Kind
 
+HEAP = "heap"  # the API of the channels that describe ordinary host memory
+
 
 class UnavailableError(Exception):
     """The meter cannot be read; the message says why, and what to do about it."""
@@ -49,6 +51,10 @@ class Channel(NamedTuple):
     @property
     def unit(self) -> str:
         return "count" if self.kind == "handles" else "bytes"
+
+    @property
+    def is_live_heap(self) -> bool:
+        return self.api == HEAP and self.layer is Layer.LIVE
 
 
 Reading = tuple[Channel, int]

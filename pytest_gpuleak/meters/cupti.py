@@ -28,6 +28,7 @@ def _handles(label: str, device: int | None, host_cost: int) -> Channel:
 
 # Once it is loaded, CUPTI itself loses about 14 MB of heap with every context that is created.
 _CONTEXTS_EVER = _handles("contexts created", None, 64 * MIB)._replace(accepted=True)
+_CONTEXTS_EVER_TYPE = 8
 
 
 @functools.cache
@@ -43,7 +44,7 @@ def _channels(device: int) -> dict[int, Channel]:
     if device == 0:  # where the ledger files what is on no device
         channels[2] = Channel("cupti", "pinned", "pinned", Layer.ALLOCATOR, "cuda", host_cost=1.5)
         channels[7] = _handles("cuda.context", None, 256 * MIB)
-        channels[8] = _CONTEXTS_EVER
+        channels[_CONTEXTS_EVER_TYPE] = _CONTEXTS_EVER
     return channels
 
 
@@ -108,7 +109,7 @@ class Cupti(Source):
         return dict(self._figures(self._ledger.peaks)) if self._subscribed else {}
 
     def blind_spot(self) -> str | None:
-        if self.peaks().get(_CONTEXTS_EVER):
+        if self._subscribed and self._ledger.totals()[_CONTEXTS_EVER_TYPE]:
             return (
                 "CUPTI's records of new CUDA contexts hide host leaks: try --gpuleak-meters=-cupti"
             )

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import ctypes
 import os
+import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
-from pytest_gpuleak.meters.base import Channel, Layer, Reading, Source, UnavailableError
+from pytest_gpuleak.meters.base import HEAP, Channel, Layer, Reading, Source, UnavailableError
 from pytest_gpuleak.meters.support import host_helper, process
+from pytest_gpuleak.meters.support.printout import Printout
 
-_IN_USE = Channel("malloc", "heap", "host", Layer.LIVE, "heap")
-_RESERVED = Channel("malloc", "heap", "host", Layer.RESERVED, "heap", drawn=True)
+_IN_USE = Channel("malloc", "heap", "host", Layer.LIVE, HEAP)
+_RESERVED = Channel("malloc", "heap", "host", Layer.RESERVED, HEAP, drawn=True)
 _FIELDS = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
+_WRITABLE = re.compile(rb'<aspace type="mprotect" size="(\d+)"/>\s*</malloc>')
 
 
 class _Info2(ctypes.Structure):
@@ -40,6 +43,8 @@ class Malloc(Source):
         self._info.restype = _Info2 if self._wide else _Info
         self._last = {_IN_USE: 0, _RESERVED: 0}
         self._peak = 0
+        self._print, self._printout = libc.malloc_info, Printout(1 << 19)
+        self._sizes, self._trimmed = (0, 0), 0
         libc.malloc.restype = ctypes.c_void_p
         # A preloaded allocator leaves glibc's counters still, or fills them its own way.
         size = 1 << 20
@@ -48,13 +53,31 @@ class Malloc(Source):
         seen = dict(self.read())[_IN_USE] - before
         libc.free(block)
         if seen < size // 2 or process.loaded_library("lib(tcmalloc)"):
+            self.close()
             raise UnavailableError("another malloc has replaced glibc's")
+
+    def close(self) -> None:
+        self._printout.close()
+
+    def _still_mapped(self, arenas: int) -> int:
+        """Bytes that threads' heaps have handed back to the system, but keep mapped."""
+        try:
+            sizes = arenas, process.page_counts().data
+        except OSError:  # without /proc, no meter sees the maps either
+            return 0
+        if sizes != self._sizes:
+            report = self._printout.of(lambda stream: self._print(0, stream))
+            match = _WRITABLE.search(report[-200:])
+            self._sizes, self._trimmed = sizes, max(int(match[1]) - arenas, 0) if match else 0
+        return self._trimmed
 
     def read(self) -> Iterable[Reading]:
         host_helper.fill_tcache()
         info = self._info()
         now = {_IN_USE: info.uordblks + info.hblkhd, _RESERVED: info.arena + info.hblkhd}
-        if not self._wide:  # these counters wrap at 4 GiB: take the nearest value
+        if self._wide:
+            now[_RESERVED] += self._still_mapped(info.arena)
+        else:  # these counters wrap at 4 GiB: take the nearest value
             for channel, last in self._last.items():
                 now[channel] = last + (now[channel] - last + (1 << 31)) % (1 << 32) - (1 << 31)
             self._last = now

@@ -9,6 +9,7 @@ import tracemalloc
 from collections.abc import Iterable
 
 from pytest_gpuleak.meters.base import (
+    HEAP,
     Channel,
     Layer,
     Reading,
@@ -16,9 +17,10 @@ from pytest_gpuleak.meters.base import (
     SuspendedError,
     UnavailableError,
 )
+from pytest_gpuleak.meters.support.printout import Printout
 
-_IN_USE = Channel("pymalloc", "heap", "host", Layer.LIVE, "heap")
-_RESERVED = Channel("pymalloc", "heap", "host", Layer.RESERVED, "heap", drawn=True)
+_IN_USE = Channel("pymalloc", "heap", "host", Layer.LIVE, HEAP)
+_RESERVED = Channel("pymalloc", "heap", "host", Layer.RESERVED, HEAP, drawn=True)
 _FIGURES = re.compile(
     rb"bytes/arena +=\s*([\d,]+).*?# bytes in allocated blocks +=\s*([\d,]+)", re.DOTALL
 )
@@ -30,21 +32,13 @@ class Pymalloc(Source):
     groups = ("host",)
 
     def open(self) -> None:
-        # The statistics are only ever printed, so print them into memory.
         if sys.platform == "win32" or sys.implementation.name != "cpython":
             raise UnavailableError("it needs CPython on Linux or macOS")
         try:
             self._print = ctypes.pythonapi["_PyObject_DebugMallocStats"]
         except AttributeError:
             raise UnavailableError("this Python does not export pymalloc's statistics") from None
-        self._libc = ctypes.PyDLL(None)
-        self._libc.fmemopen.restype = ctypes.c_void_p
-        self._text = ctypes.create_string_buffer(1 << 14)
-        self._file = ctypes.c_void_p(
-            self._libc.fmemopen(self._text, ctypes.c_size_t(len(self._text)), b"w")
-        )
-        if not self._file:
-            raise UnavailableError("fmemopen failed")
+        self._printout = Printout(1 << 14)
         try:
             self.read()
         except SuspendedError:
@@ -54,20 +48,15 @@ class Pymalloc(Source):
             raise
 
     def close(self) -> None:
-        if self._file:
-            self._libc.fclose(self._file)
-            self._file = ctypes.c_void_p()
+        self._printout.close()
 
     def read(self) -> Iterable[Reading]:
-        self._libc.rewind(self._file)
-        self._print(self._file)
-        self._libc.fflush(self._file)
-        match = _FIGURES.search(self._text)
+        match = _FIGURES.search(self._printout.of(self._print))
         if not match and tracemalloc.is_tracing():
             raise SuspendedError("pymalloc keeps its figures to itself while tracemalloc is on")
         if not match:
             raise UnavailableError("this Python does not allocate through pymalloc")
-        reserved, in_use = (int(bytes(figure).replace(b",", b"")) for figure in match.groups())
+        reserved, in_use = (int(figure.replace(b",", b"")) for figure in match.groups())
         return [(_IN_USE, in_use), (_RESERVED, reserved)]
 
 

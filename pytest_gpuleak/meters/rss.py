@@ -10,11 +10,11 @@ from contextlib import contextmanager
 
 import psutil
 
-from pytest_gpuleak.meters.base import Channel, Layer, Reading, Source
+from pytest_gpuleak.meters.base import HEAP, Channel, Layer, Reading, Source
 from pytest_gpuleak.meters.support import host_helper, process
 
-_RESIDENT = Channel("rss", "resident", "host", Layer.SYSTEM, "heap", resolution=mmap.PAGESIZE)
-_MAPPED = Channel("rss", "mapped", "host", Layer.ALLOCATOR, "heap", resolution=mmap.PAGESIZE)
+_RESIDENT = Channel("rss", "resident", "host", Layer.SYSTEM, HEAP, resolution=mmap.PAGESIZE)
+_MAPPED = Channel("rss", "mapped", "host", Layer.ALLOCATOR, HEAP, resolution=mmap.PAGESIZE)
 # Shared maps with no file behind them, which is what Python's mmap.mmap(-1, n) makes.
 _SHARED = re.compile(
     rb"^(\w+)-(\w+) r..s \S+ \S+ \S+ +(?:/dev/zero|/memfd:|/SYSV|/dev/shm/|\[anon_shmem)", re.M
@@ -38,7 +38,7 @@ class Rss(Source):
         if not _LINUX:
             return [(_RESIDENT, self._process.memory_info().rss)]
         # psutil opens files through builtins.open, which a wider fixture may have mocked.
-        size, resident, _, _, _, data, _ = map(int, process.read_file("/proc/self/statm").split())
+        size, resident, data = process.page_counts()
         # `data` covers private maps. The rest is slow to list, and seldom changes size.
         if self._shared[0] != size - data:
             spans = _SHARED.findall(process.read_file("/proc/self/maps"))

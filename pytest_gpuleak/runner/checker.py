@@ -107,7 +107,7 @@ class Checker:
         runs = Rerun(item, nextitem, self._has_ranks)
         check = Check(self.panel, given, runs, self._setup.fast, self._has_ranks)
         try:
-            runs.first(measured=self._setup.fast)
+            runs.first(check.measures_first_run)
             test.trouble = runs.trouble
             # A rank whose run failed still repeats: the others will wait for it.
             if not runs.trouble or self._has_ranks:

@@ -231,6 +231,12 @@ def test_thread_pool():
         assert sum(map(len, pool.map(bytes, [50_000] * 16))) == 800_000
 
 
+def test_thread_heap_with_a_rising_peak(counts=itertools.count(200, 2)):  # noqa: B008
+    """glibc hands a thread's heap back to the system, but leaves it mapped."""
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(lambda: len([bytearray(65536) for _ in range(next(counts))])).result()
+
+
 def test_random_sizes(sizes=random.Random(2)):  # noqa: B008
     assert all(np.ones(sizes.randrange(1, 3000)).all() for _ in range(5))
 

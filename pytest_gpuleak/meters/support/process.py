@@ -11,6 +11,7 @@ import subprocess
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from typing import NamedTuple
 
 from pytest_gpuleak.meters.base import UnavailableError
 
@@ -24,6 +25,17 @@ def read_file(path: str) -> bytes:
         return b"".join(iter(lambda: _read(descriptor, 1 << 15), b""))
     finally:
         _close(descriptor)
+
+
+class Pages(NamedTuple):
+    mapped: int
+    resident: int
+    data: int  # private and writable
+
+
+def page_counts() -> Pages:
+    mapped, resident, _, _, _, data, _ = map(int, read_file("/proc/self/statm").split())
+    return Pages(mapped, resident, data)
 
 
 def status_bytes(*keys: str) -> list[int | None]:
