@@ -10,13 +10,12 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
-from running import GPULEAK, pytest_run
+from running import CASES, GPULEAK, pytest_run
 
-sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
+sys.path.insert(0, str(CASES.parent))
 import needs
-from expectations import CASES, expected_leaks, name_of
+from expectations import expected_leaks, name_of
 
 OURS = {
     "pytest-gpuleak": (["--gpuleak"], [GPULEAK]),

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from xml.etree import ElementTree
 
 GPULEAK = "pytest_gpuleak.plugin"
+CASES = Path(__file__).resolve().parent.parent / "tests" / "cases"
 
 
 class Run(NamedTuple):

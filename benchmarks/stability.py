@@ -1,38 +1,62 @@
-"""Ten runs of the cases, in random order and under CPU load: how many verdicts ever differ?"""
+"""Ten runs of each suite of cases, in random order and under CPU load: do verdicts differ?
 
+python benchmarks/stability.py [--at-once N] [SUITE ...]
+"""
+
+import argparse
 import os
 import subprocess
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from contextlib import ExitStack, contextmanager
 
-from running import GPULEAK, pytest_run
+from running import CASES, GPULEAK, pytest_run
 
-CASES = Path(__file__).parent.parent / "tests" / "cases"
+RUNS = 10
+
+
+@contextmanager
+def every_processor_busy():
+    with ExitStack() as stack:
+        for _ in range(os.cpu_count()):
+            spinner = subprocess.Popen([sys.executable, "-c", "while True: pass"])
+            stack.enter_context(spinner)
+            stack.callback(spinner.kill)
+        yield
+
+
+def compare(suite, pool):
+    def shuffled(seed):
+        arguments = CASES / f"test_{suite}.py", "--gpuleak", f"--randomly-seed={seed}"
+        run = pytest_run(*arguments, plugins=[GPULEAK, "pytest_randomly"])
+        if not any(test["verdict"] != "unmeasured" for test in run.results):
+            raise SystemExit(f"No {suite} case was measured:\n{run.output[-2000:]}")
+        print(f"{suite}, seed {seed}: {run.seconds:.0f} s", file=sys.stderr, flush=True)
+        return run.results
+
+    seen = defaultdict(list)
+    for results in pool.map(shuffled, range(RUNS)):
+        for test in results:
+            seen[test["nodeid"]].append((test["verdict"], test["reason"]))
+    verdicts = {nodeid: {verdict for verdict, _ in runs} for nodeid, runs in seen.items()}
+    always = Counter(min(found) if len(found) == 1 else "differ" for found in verdicts.values())
+    print(f"| {suite} | {len(seen)} | {always['leak']} | {always['clean']} | {always['differ']} |")
+    for nodeid, found in verdicts.items():
+        if found not in ({"leak"}, {"clean"}):
+            print(nodeid, *enumerate(seen[nodeid]), sep="\n  ", file=sys.stderr)
+    sys.stdout.flush()
 
 
 def main():
-    paths = [os.path.abspath(path) for path in sys.argv[1:]] or [CASES / "test_host.py"]
-    seen = defaultdict(set)
-    load = [
-        subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(os.cpu_count())
-    ]
-
-    def shuffled(seed):
-        arguments = "--gpuleak", f"--randomly-seed={seed}"
-        return pytest_run(*paths, *arguments, plugins=[GPULEAK, "pytest_randomly"]).results
-
-    try:
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            for results in pool.map(shuffled, range(10)):
-                for test in results:
-                    seen[test["nodeid"]].add(test["verdict"])
-    finally:
-        for process in load:
-            process.kill()
-    unstable = {nodeid: verdicts for nodeid, verdicts in seen.items() if len(verdicts) > 1}
-    print(f"{len(unstable)} of {len(seen)} tests got more than one verdict", unstable or "")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suites", nargs="*", default=["host", "opencl"], help="of tests/cases")
+    parser.add_argument("--at-once", type=int, default=2, help="runs side by side")
+    options = parser.parse_args()
+    print("| Cases | Tests | Always leak | Always clean | Verdicts differ |\n" + "| --- " * 5 + "|")
+    with every_processor_busy(), ThreadPoolExecutor(options.at_once) as pool:
+        for suite in options.suites:
+            compare(suite, pool)
 
 
 if __name__ == "__main__":
