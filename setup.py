@@ -10,7 +10,7 @@ from setuptools.command.build_ext import build_ext
 LIBRARIES = {
     "cuda": ["cuda_ledger.c", "ledger.c"],
     "opencl": ["opencl_layer.c", "ledger.c"],
-    "host": ["host.c"],
+    "host": ["host.c", "termination.c"],
 }
 
 
@@ -32,7 +32,7 @@ setup(
             [f"pytest_gpuleak/native/{source}" for source in sources],
             extra_compile_args=["-std=gnu11", "-O2", "-fvisibility=hidden", "-pthread"],
             # nodelete: a driver may still call in after its loader has closed the library.
-            extra_link_args=["-pthread", "-Wl,-z,nodelete"],
+            extra_link_args=["-pthread", "-lrt", "-Wl,-z,nodelete"],
             optional=True,
         )
         for name, sources in LIBRARIES.items()

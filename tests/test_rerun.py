@@ -236,6 +236,28 @@ def test_an_interrupted_run_writes_its_reports(project, sent, status):
     assert "test_first" in (project.path / "r.html").read_text()
 
 
+def test_sigterm_still_ends_a_hang_in_native_code(project):
+    project.write("""
+        import ctypes
+        def test_hangs():
+            libc, mutex = ctypes.PyDLL(None), ctypes.create_string_buffer(64)
+            libc.pthread_mutex_lock(mutex)
+            libc.creat(b"waiting", 0o600)
+            libc.pthread_mutex_lock(mutex)
+    """).write("earlier", "report.json")
+    command = project.command("--gpuleak", "--gpuleak-json=report.json")
+    with subprocess.Popen(command, cwd=project.path, env=project.env) as process:
+        try:
+            while not (project.path / "waiting").exists() and process.poll() is None:
+                time.sleep(0.05)
+            time.sleep(0.5)
+            process.terminate()
+            assert process.wait(60) == -signal.SIGTERM
+        finally:
+            process.kill()
+    assert (project.path / "report.json").read_text() == "earlier"
+
+
 def test_a_child_process_is_noted(project):
     outcome = project.write("""
         import subprocess

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import os
-import signal
-import threading
 from collections.abc import Callable, Generator, Iterable
 from dataclasses import replace
 from typing import Any
@@ -15,7 +13,7 @@ from pytest_gpuleak.model import Finding, MeterStatus, Result
 from pytest_gpuleak.report import ci, files, html_report, json_report, terminal, text
 from pytest_gpuleak.report.baseline import Baseline
 from pytest_gpuleak.report.run import Run
-from pytest_gpuleak.runner import ranks, requirements
+from pytest_gpuleak.runner import ranks, requirements, termination
 from pytest_gpuleak.runner.setup import Setup
 
 
@@ -41,31 +39,11 @@ class Reporter:
             files.require_writable(setup.baseline, "--gpuleak-baseline")
             self._outputs[f"baseline: {setup.baseline}"] = lambda: baseline.update(self._run)
         if self._outputs:
-            self._write_on_termination()
+            termination.before_termination(config, self._write_interrupted)
 
-    def _write_on_termination(self) -> None:
-        """CI cancels a job with SIGTERM, which pytest does not catch."""
-        in_main_thread = threading.current_thread() is threading.main_thread()
-        if not in_main_thread or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
-            return
-
-        def restore() -> None:
-            if signal.getsignal(signal.SIGTERM) is handler:
-                signal.signal(signal.SIGTERM, signal.SIG_DFL)
-
-        def handler(number: int, frame: object) -> None:
-            signal.signal(signal.SIGTERM, signal.SIG_IGN)  # it often comes twice
-            try:
-                self._run.interrupted = True
-                self._write()
-            finally:
-                signal.signal(signal.SIGTERM, signal.SIG_DFL)
-                signal.raise_signal(signal.SIGTERM)
-
-        signal.signal(signal.SIGTERM, handler)
-        self._config.add_cleanup(restore)
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=restore)
+    def _write_interrupted(self) -> None:
+        self._run.interrupted = True
+        self._write()
 
     def expect(self, meters: Iterable[MeterStatus]) -> None:
         """The meters as this process finds them before any test."""
