@@ -19,7 +19,7 @@ RUNS = 10
 @contextmanager
 def every_processor_busy():
     with ExitStack() as stack:
-        for _ in range(os.cpu_count()):
+        for _ in os.sched_getaffinity(0):
             spinner = subprocess.Popen([sys.executable, "-c", "while True: pass"])
             stack.enter_context(spinner)
             stack.callback(spinner.kill)

@@ -61,6 +61,21 @@ def test_holders_are_named_without_running_users_code(project):
     assert holders["thread"].startswith("thread server, serve(): backlog (list)")
 
 
+def test_a_bounded_cache_that_shares_the_leak_is_not_its_holder(project):
+    outcome = project.write("""
+        import collections, functools
+        KEPT = {"a": {"b": {"c": []}}}
+        RECENT = collections.deque(maxlen=2)
+        @functools.lru_cache(maxsize=2)
+        def seen(item): return item
+        def test_it():
+            block = bytearray(4096), seen(object())
+            KEPT["a"]["b"]["c"].append(block)
+            RECENT.append(block)
+    """).check()
+    assert outcome["test_it"]["holders"][0].startswith("test_it.KEPT")
+
+
 def test_five_million_objects(project):
     outcome = project.write("""
         CROWD = [[] for _ in range(5_000_000)]

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 from pytest_gpuleak.explain import names
 
-_LRU_CACHE = type(functools.lru_cache(len))
 _SHARED = (ModuleType, FunctionType, BuiltinFunctionType, CodeType)
 _MOST_OBJECTS = 1_000_000
 
@@ -70,12 +69,12 @@ class Survey:
 
     def __init__(self, objects: Iterable[Any], others: Iterable[Keeper]) -> None:
         keepers = list(others)
-        for item in objects:
-            if type(item) is _LRU_CACHE and item.cache_info().maxsize:
-                keepers.append(_cache_keeper(item))
-            elif type(item) is deque and item.maxlen:
+        for item in filter(names.bound_of, objects):
+            if type(item) is deque:
                 contents = functools.partial(list[object], item)
                 keepers.append(Keeper("a deque", item.__len__, contents, item.maxlen))
+            else:
+                keepers.append(_cache_keeper(item))
         self._before = [(keeper, keeper.entered()) for keeper in keepers]
 
     def excuse(self, grown: float, runs: int, on_host: bool) -> str | None:

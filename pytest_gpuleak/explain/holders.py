@@ -23,6 +23,7 @@ _PACKAGE = "pytest_gpuleak"
 _CHUNK = 2000
 _HUGE = 100_000  # only the newest items of a larger container are followed
 _MOST_TARGETS = 2000
+_MOST_DETOURS = 3
 _NEWEST = 100_000
 _BEFORE_INSTANCE = 4 * ctypes.sizeof(ctypes.c_void_p)
 # The public function builds an object for each answer, which is too slow for millions of calls.
@@ -136,10 +137,11 @@ def _holder_in(level: list[Any], child: object) -> Any:
     raise _TimeIsUpError  # another thread has moved it
 
 
-def _path_to(targets: set[int], roots: list[object]) -> list[Any] | None:
+def _path_to(targets: set[int], roots: list[object], avoid: set[int]) -> list[Any] | None:
     """Breadth first, a level at a time, so that the loops run in C."""
     deadline = perf_counter() + _SECONDS
-    levels, seen, complete = [roots], set(map(id, roots)), True
+    levels = [[root for root in roots if id(root) not in avoid]]
+    seen, complete = avoid.union(map(id, roots)), True
     ours = [module for name, module in list(sys.modules.items()) if name.startswith(_PACKAGE)]
     seen.update(id(names.attributes_of(module)) for module in ours)
     while levels[-1]:
@@ -160,6 +162,19 @@ def _path_to(targets: set[int], roots: list[object]) -> list[Any] | None:
     return None
 
 
+def _best_path(targets: set[int], roots: list[object]) -> list[Any] | None:
+    """A bounded cache may share the leaked objects, but it is not what grows."""
+    avoid: set[int] = set()
+    shortest = path = _path_to(targets, roots, avoid)
+    with suppress(_TimeIsUpError):
+        for _ in range(_MOST_DETOURS):
+            if not (bounded := set(map(id, filter(names.bound_of, (path or [])[:-1])))):
+                break
+            avoid |= bounded
+            path = _path_to(targets, roots, avoid)
+    return path or shortest
+
+
 def describe(targets: list[object], complete: bool, fixtures: Iterable[tuple[str, object]]) -> str:
     """What holds one of the targets."""
     if not targets:
@@ -170,13 +185,12 @@ def describe(targets: list[object], complete: bool, fixtures: Iterable[tuple[str
     wanted = set(map(id, targets))
     with suppress(_TimeIsUpError):
         # A variable that names a target itself is rebound in each run: it is not what grows.
-        path = _path_to(wanted - set(named), [root for _, root in named.values()])
+        roots = [root for _, root in named.values()]
+        path = _best_path(wanted - set(named), roots)
         if path and names.is_gpu_library(named[id(path[0])][0]):
             # A pool lists the blocks that it has lent out; whoever borrowed one says more.
             others = {id(target) for target in targets if type(target) is not type(path[-1])}
-            path = (
-                others and _path_to(others - set(named), [r for _, r in named.values()])
-            ) or path
+            path = (others and _best_path(others - set(named), roots)) or path
         if path:
             start = f"{named[id(path[0])][0]} ({names.label(path[0])})"
             return " -> ".join([start, *names.describe_path(path)])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 import sys
 from collections import deque
@@ -22,6 +23,7 @@ _GPU_LIBRARIES = {"cupy", "cupy_backends", "cupyx", "torch", "jax", "jaxlib", "n
 _GPU_LIBRARIES |= {"rmm", "pyopencl", "pycuda", "pyamgx"}
 _MANAGED_DICT, _HEAP_TYPE = 1 << 4, 1 << 9
 _LONGEST_KEY = 60
+_LRU_CACHE = type(functools.lru_cache(len))
 
 
 def _of_type(cls: type, name: str) -> Any:
@@ -52,6 +54,13 @@ def is_declared(cls: type) -> bool:
 def with_managed_dict(items: list[object]) -> Iterator[object]:
     flags = map(type.__dict__["__flags__"].__get__, map(type, items))
     return compress(items, map(_MANAGED_DICT.__and__, flags))
+
+
+def bound_of(item: Any) -> int | None:
+    """The most entries that an lru_cache or a deque takes; None for anything else."""
+    if type(item) is _LRU_CACHE:
+        return item.cache_info().maxsize
+    return item.maxlen if type(item) is deque else None
 
 
 def is_gpu_object(item: object) -> bool:
