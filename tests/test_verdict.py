@@ -96,6 +96,20 @@ def test_fading_growth_is_inconclusive(step):
     assert "more and more slowly" in judgement.reason
 
 
+def test_growth_that_has_died_out_is_clean_when_time_runs_out():
+    """A library that loads code on demand: a late, rare load must not keep the verdict open."""
+
+    def judged(*loads):
+        samples = {STREAMS: series(lambda run: run in loads, 88)}
+        assert not is_settled(samples, Settings(), 6)
+        return judge(samples, Settings(), Stop.TIME, 6)
+
+    assert judged(0, 1, 2, 4, 7, 11, 16, 25, 36, 80).verdict == "clean"
+    rare = judged(3, 20, 30, 41, 80, 84)
+    assert rare.verdict == "inconclusive"
+    assert "growing by 0.0" in rare.reason
+
+
 @given(st.integers(0, 10**6), st.sampled_from([HEAP, LIVE]), st.integers(100, 10**7))
 def test_wandering_is_never_a_leak(seed, channel, spread):
     draw = random.Random(seed)

@@ -168,7 +168,8 @@ def assess(samples: Sequence[int], allowed: float, resolution: int, lenient: boo
     if runs >= _BLOCK_RUNS and length:
         blocks = _block_rates(steps, _BLOCKS, length)
         if _fades(steps, blocks, steady):
-            return Trend(Shape.FADING, rate, half)
+            faded = rate <= allowed and 4 * sum(steps[half:]) <= sum(steps[:half])
+            return Trend(Shape.FLAT if faded else Shape.FADING, rate, half)
         # Clean code can grow unevenly by a few kB for a hundred runs.
         floor = allowed if runs >= _LONG or not allowed else max(allowed, _LARGE)
         pairs = _block_rates(steps, _BLOCKS // 2, 2 * length)

@@ -156,7 +156,8 @@ def _growth(line: Line, found: Trend, exceeded: bool, settings: Settings) -> Gro
 def _still_growing(line: Line, found: Trend, stop: Stop) -> str:
     runs = len(line.raw) - 1
     how = ", more and more slowly," if found.shape is Shape.FADING else ", unevenly," * (runs > 3)
-    rate = format_amount(found.per_run, line.channel.unit)
+    overall = (line.raw[-1] - line.raw[0]) / runs  # rare steps leave the fitted rate at 0
+    rate = format_amount(found.per_run if found.per_run > 0 else overall, line.channel.unit)
     return (
         f"{describe(line.channel)} was still growing by {rate} per run{how} "
         f"after {plural(runs, 'measured run')} ({stop.value})"
