@@ -167,3 +167,17 @@ def test_without_pymalloc_figures(pair, env):
     outcome = pair.check(env=env)
     assert outcome.verdicts == {"test_leak": "leak", "test_clean": "clean"}
     assert not outcome.meters["pymalloc"]["available"]
+
+
+def test_spent_sqlite_cursors_do_not_convict_in_few_runs(project):
+    outcome = project.write("""
+        import pytest, sqlite3
+        @pytest.fixture(scope="module")
+        def database():
+            connection = sqlite3.connect(":memory:")
+            yield connection
+            connection.close()
+        def test_it(database):
+            for _ in range(30): database.execute("select 1")
+    """).run("--gpuleak", "--gpuleak-runs=4")
+    assert outcome["test_it"]["verdict"] in ("clean", "inconclusive")

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 import gc
 import sys
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -14,6 +13,7 @@ from pytest_gpuleak.explain import names
 
 _SHARED = (ModuleType, FunctionType, BuiltinFunctionType, CodeType)
 _MOST_OBJECTS = 1_000_000
+_CURSORS_PER_SWEEP = 200
 
 
 class Keeper(NamedTuple):
@@ -35,6 +35,23 @@ def _cache_keeper(cache: Any) -> Keeper:
         cache.cache_info().maxsize,
         lambda: cache.cache_info().misses,
     )
+
+
+def _sequence_keeper(name: str, items: Collection[object], bound: int | None) -> Keeper:
+    return Keeper(name, items.__len__, lambda: list(items), bound)
+
+
+def _keepers_among(objects: Iterable[Any]) -> Iterator[Keeper]:
+    connection = getattr(sys.modules.get("_sqlite3"), "Connection", ())
+    for item in objects:
+        if type(item) is deque and item.maxlen:
+            yield _sequence_keeper("a deque", item, item.maxlen)
+        elif names.bound_of(item):
+            yield _cache_keeper(item)
+        elif issubclass(type(item), connection):  # it lists even cursors that are long gone
+            for part in gc.get_referents(item):
+                if type(part) is list:
+                    yield _sequence_keeper("sqlite3's list of cursors", part, _CURSORS_PER_SWEEP)
 
 
 def _is_shared(item: Any) -> bool:
@@ -68,13 +85,7 @@ class Survey:
     """What every keeper had taken in, at one moment of a confirmation."""
 
     def __init__(self, objects: Iterable[Any], others: Iterable[Keeper]) -> None:
-        keepers = list(others)
-        for item in filter(names.bound_of, objects):
-            if type(item) is deque:
-                contents = functools.partial(list[object], item)
-                keepers.append(Keeper("a deque", item.__len__, contents, item.maxlen))
-            else:
-                keepers.append(_cache_keeper(item))
+        keepers = [*others, *_keepers_among(objects)]
         self._before = [(keeper, keeper.entered()) for keeper in keepers]
 
     def excuse(self, grown: float, runs: int, on_host: bool) -> str | None:

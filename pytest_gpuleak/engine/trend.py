@@ -179,7 +179,7 @@ def assess(samples: Sequence[int], allowed: float, resolution: int, lenient: boo
         earlier, later = _block_rates(steps, 2, runs * 3 // 8)
         steady = min(steps[runs // 4 :]) > max(allowed, _LARGE) and later >= 0.9 * earlier
     elif not lenient and runs < _BLOCK_RUNS and rate < 1.9 * allowed:
-        steady = False  # small lists that are emptied now and then, such as sqlite3's of cursors
+        steady = False  # small lists that are emptied now and then
     # A sawtooth is steady between its drops, but gets nowhere.
     kept = samples[-1] - samples[runs // 4]
     if steady and kept >= 0.5 * rate * (runs - runs // 4):
