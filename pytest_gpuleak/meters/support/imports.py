@@ -5,7 +5,6 @@ from __future__ import annotations
 import importlib.util
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -35,10 +34,6 @@ class AfterImport:
             action(sys.modules[name])
         else:
             sys.meta_path.insert(0, self)
-
-    def cancel(self) -> None:
-        with suppress(ValueError):
-            sys.meta_path.remove(self)
 
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
