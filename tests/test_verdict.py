@@ -110,6 +110,20 @@ def test_growth_that_has_died_out_is_clean_when_time_runs_out():
     assert "growing by 0.0" in rare.reason
 
 
+@pytest.mark.parametrize(("leak", "verdict"), [(0, "clean"), (MIB, "leak")])
+@pytest.mark.parametrize("entries", [1, 16])
+def test_a_full_cache_of_random_sizes_is_judged_alike_whenever_time_runs_out(
+    entries, leak, verdict
+):
+    draw = random.Random(0)
+    sizes = [draw.randrange(1 << 18) for _ in range(200)]
+    held = [sum(sizes[: run + 1][-entries:]) + leak * run for run in range(200)]
+    verdicts = {
+        judge({LEDGER: held[:count]}, Settings(), Stop.TIME, 6).verdict for count in range(80, 200)
+    }
+    assert verdicts == {verdict}
+
+
 @given(st.integers(0, 10**6), st.sampled_from([HEAP, LIVE]), st.integers(100, 10**7))
 def test_wandering_is_never_a_leak(seed, channel, spread):
     draw = random.Random(seed)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from enum import Enum, auto
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from math import inf
 from statistics import median, median_low
 from typing import NamedTuple
@@ -146,6 +146,17 @@ def _fades(steps: Sequence[int], blocks: Sequence[float], regular: bool) -> bool
     )
 
 
+def _wanders(steps: Sequence[int], allowed: float) -> bool:
+    """Whether it often falls, and has lately been back at a level that it had before."""
+    runs, levels = len(steps), list(accumulate(steps, initial=0))
+    falls = sum(step < -allowed for step in steps[runs // 2 :])
+    return (
+        runs >= _BLOCK_RUNS
+        and falls >= runs / 8
+        and min(levels[-(runs // 4) :]) <= max(levels[runs // 8 : runs // 2 + 1])
+    )
+
+
 def assess(samples: Sequence[int], allowed: float, resolution: int, lenient: bool) -> Trend:
     """Judge a series that will get no more samples.
 
@@ -164,12 +175,12 @@ def assess(samples: Sequence[int], allowed: float, resolution: int, lenient: boo
     regular = _regular(samples, allowed, resolution, lenient)
     rate, lag = regular or (rate, 1)
     length = runs // 8 // lag * lag
-    steady = regular is not None
+    steady, wanders = regular is not None, _wanders(steps, allowed)
     if runs >= _BLOCK_RUNS and length:
         blocks = _block_rates(steps, _BLOCKS, length)
         if _fades(steps, blocks, steady):
             faded = rate <= allowed and 4 * sum(steps[half:]) <= sum(steps[:half])
-            return Trend(Shape.FLAT if faded else Shape.FADING, rate, half)
+            return Trend(Shape.FLAT if faded or wanders else Shape.FADING, rate, half)
         # Clean code can grow unevenly by a few kB for a hundred runs.
         floor = allowed if runs >= _LONG or not allowed else max(allowed, _LARGE)
         pairs = _block_rates(steps, _BLOCKS // 2, 2 * length)
@@ -184,4 +195,4 @@ def assess(samples: Sequence[int], allowed: float, resolution: int, lenient: boo
     kept = samples[-1] - samples[runs // 4]
     if steady and kept >= 0.5 * rate * (runs - runs // 4):
         return Trend(Shape.STEADY, rate, half)
-    return Trend(Shape.UNCLEAR, rate, half)
+    return Trend(Shape.FLAT if wanders else Shape.UNCLEAR, rate, half)
