@@ -124,6 +124,33 @@ def test_a_full_cache_of_random_sizes_is_judged_alike_whenever_time_runs_out(
     assert verdicts == {verdict}
 
 
+def test_a_lucky_climb_of_a_full_cache_is_no_leak():
+    for seed in range(300):
+        draw = random.Random(seed)
+        sizes = [draw.randrange(1 << 18) for _ in range(130)]
+        held = [sum(sizes[run : run + 64]) for run in range(65)]
+        assert judge({LEDGER: held}, Settings(), Stop.TIME, 6).verdict != "leak", seed
+
+
+@pytest.mark.parametrize(
+    ("runs", "stop", "erratic", "verdict"),
+    [
+        (10, Stop.TIME, LIVE, "inconclusive"),
+        (10, Stop.TIME, HEAP, "leak"),
+        (10, Stop.FIXED, LIVE, "leak"),
+        (40, Stop.TIME, LIVE, "leak"),
+    ],
+)
+def test_few_regular_runs_do_not_convict_beside_erratic_device_growth(runs, stop, erratic, verdict):
+    samples = {
+        STREAMS: series(lambda run: 1, runs),
+        erratic: series(lambda run: 100 * MIB / (run + 1), runs),
+    }
+    judgement = judge(samples, Settings(), stop, 3)
+    assert judgement.verdict == verdict
+    assert any(growth.exceeded for growth in judgement.growth) == (verdict == "leak")
+
+
 @given(st.integers(0, 10**6), st.sampled_from([HEAP, LIVE]), st.integers(100, 10**7))
 def test_wandering_is_never_a_leak(seed, channel, spread):
     draw = random.Random(seed)

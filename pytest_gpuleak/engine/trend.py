@@ -157,6 +157,13 @@ def _wanders(steps: Sequence[int], allowed: float) -> bool:
     )
 
 
+def _outgrows_its_swings(steps: Sequence[int]) -> bool:
+    """What rises and falls at random can climb for a long while, but not far."""
+    levels = list(accumulate(steps[len(steps) // 4 :], initial=0))
+    deepest_fall = max(top - now for top, now in zip(accumulate(levels, max), levels, strict=True))
+    return levels[-1] >= deepest_fall * (8 if len(steps) >= _LONG else 16)
+
+
 def assess(samples: Sequence[int], allowed: float, resolution: int, lenient: bool) -> Trend:
     """Judge a series that will get no more samples.
 
@@ -185,7 +192,7 @@ def assess(samples: Sequence[int], allowed: float, resolution: int, lenient: boo
         floor = allowed if runs >= _LONG or not allowed else max(allowed, _LARGE)
         pairs = _block_rates(steps, _BLOCKS // 2, 2 * length)
         if not steady and min(pairs) > floor and sorted(blocks)[1] > floor:
-            steady, rate = True, median(pairs)
+            steady, rate = _outgrows_its_swings(steps), median(pairs)
     elif lenient and not steady and runs >= 8:
         earlier, later = _block_rates(steps, 2, runs * 3 // 8)
         steady = min(steps[runs // 4 :]) > max(allowed, _LARGE) and later >= 0.9 * earlier

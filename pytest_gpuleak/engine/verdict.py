@@ -18,6 +18,7 @@ from pytest_gpuleak.units import KIB, MIB, format_amount, format_size, plural
 
 _ORDER = ("device", "pinned", "handles", "host")  # the later ones come along with the earlier
 _WORTH_A_FINDING = 32 * KIB  # on the host, where small caches fill all the time
+_FEW_RUNS = 32  # twice the 16 plans that CuPy's FFT cache takes
 
 
 class Stop(Enum):
@@ -173,6 +174,13 @@ def _pool_growth(line: Line, found: Trend) -> Finding:
     )
 
 
+def _may_be_chance(leaks: Mapping[Channel, Growth], stop: Stop) -> bool:
+    """While a device cache takes in random entries, one figure may look regular for a few runs."""
+    return stop is Stop.TIME and all(
+        growth.kind != "host" and len(growth.samples) <= _FEW_RUNS for growth in leaks.values()
+    )
+
+
 def _exactness(line: Line) -> tuple[bool, int]:
     return line.role not in (Role.EXACT, Role.RESERVE), _ORDER.index(line.channel.kind)
 
@@ -183,7 +191,7 @@ def judge(
     """`alarming` is the growth that caused a safety stop."""
     judgement = Judgement("clean")
     growing: dict[Channel, tuple[Line, float]] = {}
-    bounded = None
+    bounded = erratic = None
     for line in sorted(layers.compose(samples, settings, patience), key=_exactness):
         channel, exceeded = line.channel, False
         found = _trend(line, stop, patience, alarming)
@@ -199,7 +207,10 @@ def judge(
         ):
             exceeded = found.shape is Shape.STEADY
             if not exceeded and line.role is not Role.BACKSTOP:
-                judgement.reason = judgement.reason or _still_growing(line, found, stop)
+                reason = _still_growing(line, found, stop)
+                judgement.reason = judgement.reason or reason
+                if line.role is Role.EXACT and channel.kind != "host":
+                    erratic = erratic or reason
         if exceeded or (found.shape is not Shape.FLAT and line.role in (Role.EXACT, Role.RESERVE)):
             growing[channel] = line, found.per_run
         shown = found if exceeded else trend.rate_of(line.raw)
@@ -210,7 +221,9 @@ def judge(
             judgement.leaks[channel] = growth
         if any(line.raw) or channel.kind == "device":
             judgement.growth.append(growth)
-    if judgement.leaks:
+    if erratic and _may_be_chance(judgement.leaks, stop):
+        judgement.withdraw(erratic)
+    elif judgement.leaks:
         judgement.verdict, judgement.reason = "leak", None
     elif judgement.reason:
         judgement.verdict = "inconclusive"
