@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 from importlib import import_module
+from importlib.machinery import ModuleSpec, PathFinder
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -19,3 +21,19 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+class _PlainImports:
+    """Keeps our modules from pytest's assertion rewriter, which ignores installed bytecode."""
+
+    @staticmethod
+    def find_spec(name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        return PathFinder.find_spec(name, path) if name.startswith(f"{__name__}.") else None
+
+
+if hasattr(__spec__.loader, "mark_rewrite"):  # pytest is about to load the plugin
+    sys.meta_path.insert(0, _finder := _PlainImports())
+    try:
+        import_module(f"{__name__}.plugin")
+    finally:
+        sys.meta_path.remove(_finder)

@@ -1,4 +1,4 @@
-"""Hooks that a project can implement in its conftest.py. PYTEST_DONT_REWRITE"""
+"""Hooks that a project can implement in its conftest.py."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Every setting's name, shape and help. Nothing here is costly to import. PYTEST_DONT_REWRITE"""
+"""Every setting's name, shape and help. Nothing here is costly to import."""
 
 from __future__ import annotations
 

@@ -34,12 +34,20 @@ def install(project, source, **env):
     )
     (packages / "shared.pth").write_text("\n".join(site.getsitepackages()))
     del project.env["PYTEST_DISABLE_PLUGIN_AUTOLOAD"], project.env["PYTEST_PLUGINS"]
-    project.write(f"import pytest_gpuleak as p\nassert '{home}' in p.__file__", "conftest.py")
+    conftest = f"""
+        import sys, pytest_gpuleak
+        assert "{home}" in pytest_gpuleak.__file__
+        def pytest_terminal_summary():
+            ours = [m for name, m in sys.modules.items() if name.startswith("pytest_gpuleak.")]
+            print("rewritten:", [m.__name__ for m in ours if hasattr(m.__loader__, "mark_rewrite")])
+    """
+    project.write(conftest, "conftest.py")
     python = home / "bin" / "python"
     arguments = "--gpuleak", "--gpuleak-max-runs=16", "--gpuleak-html=page.html", "test_it.py"
     outcome = project.execute([python, "-m", "pytest", *arguments])
     assert "1 failed, 1 passed" in outcome.last_line
     assert "KiB of host memory per run" in outcome.output
+    assert "rewritten: ['pytest_gpuleak.runner']" in outcome.output  # the rest use their bytecode
     return python, sorted(path.name for path in packages.glob("pytest_gpuleak/native/*.so"))
 
 

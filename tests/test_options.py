@@ -39,6 +39,7 @@ def test_unused_it_loads_and_hooks_nothing(project):
             ours = {name.partition(".")[2] for name in sys.modules if "gpuleak" in name}
             assert ours == {"", "plugin", "options", "hookspecs"}
             assert not {"pynvml", "psutil"} & set(sys.modules)
+            assert not [f for f in sys.meta_path if type(f).__module__.startswith("pytest_gpuleak")]
             for name, hook in vars(pytestconfig.hook).items():
                 if name.startswith("pytest_runtest"):
                     assert not [i for i in hook.get_hookimpls() if "gpuleak" in i.plugin_name]

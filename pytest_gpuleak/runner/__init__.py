@@ -1,1 +1,7 @@
-"""The pytest side."""
+"""The pytest side, which loads only when a check is wanted."""
+
+import sys
+
+from pytest_gpuleak import _PlainImports
+
+sys.meta_path.insert(0, _PlainImports())
