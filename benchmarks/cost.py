@@ -3,16 +3,20 @@
 python benchmarks/cost.py [linalg] [startup] [scale]
 """
 
+import math
 import os
 import re
 import statistics
+import subprocess
 import sys
 import tempfile
+import time
+from itertools import cycle, islice, permutations
 from pathlib import Path
 
 from running import GPULEAK, pytest_run
 
-ROUNDS = 2
+ROUNDS, STARTS = 2, 400
 HEAP_AT_END = """
 import gc
 from pytest_gpuleak.meters.malloc import Malloc
@@ -54,19 +58,41 @@ def suite_of(folder, count):
     return folder
 
 
+def environment_with(folder, package):
+    python = Path(folder, "bin", "python")
+    subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+    subprocess.run([python, "-m", "pip", "install", "-q", package], check=True)
+    return python
+
+
 def startup():
-    with tempfile.TemporaryDirectory() as folder:
-        suite_of(folder, 1)
-        loading = "env", f"PYTEST_PLUGINS={GPULEAK}"  # -p would add a search of entry points
-        pairs = [
-            (pytest_run(folder).seconds, pytest_run(folder, prefix=loading).seconds)
-            for _ in range(40)
-        ]
-    plain = statistics.median(without for without, _ in pairs)
-    added = statistics.median(loaded - without for without, loaded in pairs)
-    print(
-        f"installed and unused: {1 + added / plain:.3f} times, {added * 1000:+.1f} ms", flush=True
-    )
+    """Real installs, since pytest reads a plugin's metadata and list of files before loading it."""
+
+    def seconds(python, *arguments):
+        began = time.perf_counter()
+        command = python, "-m", "pytest", *arguments
+        subprocess.run(command, cwd=suite, capture_output=True, check=True)
+        return time.perf_counter() - began
+
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as suite:
+        suite_of(suite, 1)
+        ours = environment_with(Path(folder, "a"), Path(__file__).resolve().parent.parent)
+        ways = {
+            "unused": [ours],
+            "-p no:gpuleak": [ours, "-pno:gpuleak"],
+            "not installed": [environment_with(Path(folder, "b"), "pytest")],
+        }
+        turns = islice(cycle(permutations(ways)), STARTS)
+        rounds = [{way: seconds(*ways[way]) for way in turn} for turn in turns]
+    for way in list(ways)[1:]:
+        plain = statistics.median(times[way] for times in rounds)
+        added = sorted((times["unused"] - times[way]) * 1000 for times in rounds)
+        low, usual, high = (added[STARTS // 2 + side * math.isqrt(STARTS)] for side in (-1, 0, 1))
+        print(
+            f"unused, against {way}: {1 + usual / 1000 / plain:.3f} times {plain:.2f} s, "
+            f"{usual:+.1f} ms (95% interval: {low:.1f} to {high:.1f})",
+            flush=True,
+        )
 
 
 def processor_seconds():
