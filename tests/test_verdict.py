@@ -189,6 +189,20 @@ def test_few_runs_convict_only_of_identical_growth():
     )
 
 
+def test_small_growth_in_a_slow_test_convicts_only_if_it_does_not_jitter():
+    """The steps of a clean OpenCL sort, while small caches filled."""
+    steps = [2640, 2624, 2544, 2320, 2464, 7568, 1856, 2256, 2224, 2448, 2816, 1920, 1824, 2656]
+    steps += [1872, 2096, 1840, 1840, 2320, 38560, 1824, 1712]
+
+    def verdicts(steps):
+        samples = list(accumulate(steps, initial=0))
+        cuts = range(4, len(samples) + 1)
+        return {judge({HEAP: samples[:n]}, Settings(), Stop.TIME, 3).verdict for n in cuts}
+
+    assert verdicts(steps) == {"inconclusive"}
+    assert verdicts([2200 + 64 * (run % 8 == 0) for run in range(60)]) == {"leak"}
+
+
 def test_one_leak_on_every_layer_is_reported_once():
     live = series(lambda run: 1 << 16)
     samples = {LIVE: live, RESERVED: paged(live), LEDGER: paged(live), NVML: paged(live)}

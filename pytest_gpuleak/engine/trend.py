@@ -118,8 +118,8 @@ def _regular(
         if lenient and runs <= 4 and usual < rises[0] <= usual * (1.5 if runs == 2 else inf):
             rises[0] = usual  # the first repeat still warms up
         tolerance = usual / 10
-        if not (lenient or runs >= _SHORT or usual >= _LARGE):
-            tolerance = min(tolerance, 128)
+        if not (lenient or runs >= _LONG or usual >= _LARGE):
+            tolerance = min(tolerance, 64)
         if resolution > 1 and usual > 2 * resolution:
             tolerance = max(tolerance, resolution)
         share = sum(abs(rise - usual) <= tolerance for rise in rises) / len(rises)
