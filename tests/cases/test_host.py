@@ -235,6 +235,7 @@ def test_thread_heap_with_a_rising_peak(counts=itertools.count(200, 2)):  # noqa
     """glibc hands a thread's heap back to the system, but leaves it mapped."""
     with ThreadPoolExecutor(1) as pool:
         pool.submit(lambda: len([bytearray(65536) for _ in range(next(counts))])).result()
+    libc.malloc_trim(0)  # also where a stray block pins the top of the heap
 
 
 def test_random_sizes(sizes=random.Random(2)):  # noqa: B008
