@@ -40,6 +40,33 @@ def test_cases(project):
     assert "still waiting" in outcome["test_blocked_queue"]["notes"][0]
 
 
+def test_a_blocked_queue_hides_no_leak_and_shortens_no_other_wait(project):
+    outcome = project.write("""
+        import pyopencl as cl, pytest
+        KEPT, MARKERS = [], []
+        SLOW = "kernel void k(global int *a) { for (volatile int i = 0; i < 1 << 30; i++); }"
+        @pytest.fixture(scope="module")
+        def context():
+            context = cl.Context(cl.get_platforms()[0].get_devices()[:1])
+            first, second = cl.CommandQueue(context), cl.CommandQueue(context)
+            gate = cl.UserEvent(context)
+            cl.enqueue_marker(second, wait_for=[cl.enqueue_marker(first, wait_for=[gate])])
+            yield context
+            gate.set_status(cl.command_execution_status.COMPLETE)
+            second.finish()
+        @pytest.fixture(scope="module")
+        def slow(context):
+            kernel, queue = cl.Program(context, SLOW).build().k, cl.CommandQueue(context)
+            return lambda: kernel(queue, (1,), None, None)
+        def test_leak(context): KEPT.append(bytes(4096))
+        def test_slow(slow):
+            assert all(event.command_execution_status == 0 for event in MARKERS)
+            MARKERS[:] = [slow()]
+    """).check()
+    assert outcome.verdicts == {"test_leak": "leak", "test_slow": "clean"}
+    assert outcome["test_slow"]["notes"] == []
+
+
 @pytest.mark.parametrize(
     ("conftest", "arguments"),
     [

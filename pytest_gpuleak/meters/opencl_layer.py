@@ -52,7 +52,9 @@ class OpenclLayer(Source):
 
     def open(self) -> None:
         self._ledger = Ledger("opencl")
-        self._ledger.library.gpuleak_opencl_drain.argtypes = (ctypes.c_double, ctypes.c_double)
+        self._drain = self._ledger.library.gpuleak_opencl_drain
+        self._drain.argtypes = ctypes.c_double, ctypes.c_double, ctypes.POINTER(ctypes.c_int)
+        self._parked = ctypes.c_int()
         self._watching = False
         opencl.request_layer()
 
@@ -72,6 +74,7 @@ class OpenclLayer(Source):
 
     def begin(self) -> None:
         self._ledger.library.gpuleak_reset_peaks()
+        self._parked.value = 0
         self._watch(True)
 
     def stop(self) -> None:
@@ -83,7 +86,7 @@ class OpenclLayer(Source):
 
     def settle(self) -> str | None:
         self._require_layer()
-        busy = self._ledger.library.gpuleak_opencl_drain(waiting.SECONDS, _WAIT_BEHIND_UNSET_EVENT)
+        busy = self._drain(waiting.SECONDS, _WAIT_BEHIND_UNSET_EVENT, self._parked)
         return f"work was still waiting in {plural(busy, 'OpenCL queue')}" if busy else None
 
     def read(self) -> Iterable[Reading]:
@@ -103,10 +106,14 @@ class OpenclLayer(Source):
 
     def blind_spot(self) -> str | None:
         loader = opencl.blind_loader() if opencl.layer_is_active() else None
-        return loader and (
-            f"OpenCL calls made through {loader} are not counted, because that loader has no "
-            "layers: put ocl-icd's libOpenCL.so.1 first in LD_LIBRARY_PATH"
-        )
+        if loader:
+            return (
+                f"OpenCL calls made through {loader} are not counted, because that loader has no "
+                "layers: put ocl-icd's libOpenCL.so.1 first in LD_LIBRARY_PATH"
+            )
+        if self._parked.value:
+            return "work was still waiting in an OpenCL queue, for a user event that is not set"
+        return None
 
     def advice(self, channel: Channel) -> str | None:
         caches = getattr(sys.modules.get("pyopencl.tools"), "_first_arg_dependent_caches", ())

@@ -62,6 +62,7 @@ typedef struct queue {
     P marker; /* enqueued by a drain, and not complete yet */
     unsigned references;
     int used; /* work was enqueued since the last marker */
+    int gated; /* some of its unfinished work waits for a user event, perhaps for ever */
 } queue;
 
 static pthread_mutex_t queues_mutex = PTHREAD_MUTEX_INITIALIZER, drain_mutex = PTHREAD_MUTEX_INITIALIZER;
@@ -130,6 +131,21 @@ static int completes_by(P event, double deadline) {
     }
 }
 
+/* Notes whether a command waits for an unset user event, directly or through another queue. */
+static void note_gates(P handle, U waits, const P *list) {
+    for (U i = 0; i < waits && __atomic_load_n(&unset_events, __ATOMIC_RELAXED); i++) {
+        P source;
+        if (completes_by(list[i], 0) || !INFO(clGetEventInfo, list[i], GL_CL_EVENT_COMMAND_QUEUE, &source)) continue;
+        int gated = !source;
+        pthread_mutex_lock(&queues_mutex);
+        for (queue *q = queues; q; q = q->next) gated |= q->handle == source && q->gated;
+        for (queue *q = queues; q; q = q->next) q->gated |= q->handle == handle && gated;
+        pthread_mutex_unlock(&queues_mutex);
+    }
+}
+
+static int is_gated(const queue *q) { return q->gated && __atomic_load_n(&unset_events, __ATOMIC_RELAXED); }
+
 /* clFinish could block for ever, so poll a marker. */
 static int drain_queue(queue *q, double deadline) {
     if (q->marker) BELOW(clReleaseEvent, status, (P))(q->marker);
@@ -147,14 +163,14 @@ static int drain_queue(queue *q, double deadline) {
 
 /* Lets go of the markers that complete in time, or with `all` of the others too. A marker
  * keeps its context alive, so none is held for longer than needed. */
-static int drain_released(double deadline, int all) {
+static int drain_released(double deadline, double deadline_if_gated, int all) {
     int busy = 0;
     pthread_mutex_lock(&queues_mutex);
     queue *list = released;
     released = NULL;
     pthread_mutex_unlock(&queues_mutex);
     for (queue *q = list, *next; q; q = next) {
-        int done = completes_by(q->marker, deadline);
+        int done = completes_by(q->marker, is_gated(q) ? deadline_if_gated : deadline);
         next = q->next;
         busy += !done;
         if (done || all) {
@@ -172,12 +188,13 @@ static int drain_released(double deadline, int all) {
 
 /* Called with 1 before a checked test, and with -1 after it. */
 GL_EXPORT void gpuleak_opencl_watch(int change) {
-    if (!__atomic_add_fetch(&watchers, change, __ATOMIC_RELAXED)) drain_released(0, 1);
+    if (!__atomic_add_fetch(&watchers, change, __ATOMIC_RELAXED)) drain_released(0, 0, 1);
 }
 
-/* Waits for the work enqueued since the last drain; returns how many queues have not done it. */
-GL_EXPORT int gpuleak_opencl_drain(double seconds, double seconds_with_unset_event) {
-    double deadline = now() + (__atomic_load_n(&unset_events, __ATOMIC_RELAXED) ? seconds_with_unset_event : seconds);
+/* Waits for the work enqueued since the last drain; returns how many queues have not done it.
+ * One that has just stopped at a user event counts in `parked` instead: nothing piles up in it yet. */
+GL_EXPORT int gpuleak_opencl_drain(double seconds, double seconds_if_gated, int *parked) {
+    double deadline = now() + seconds, deadline_if_gated = now() + seconds_if_gated;
     size_t count = 0, capacity = 0;
     int busy = 0;
     queue **work;
@@ -200,13 +217,22 @@ GL_EXPORT int gpuleak_opencl_drain(double seconds, double seconds_with_unset_eve
     pthread_mutex_unlock(&queues_mutex);
     for (size_t i = 0; i < count; i++) {
         P handle = work[i]->handle;
-        busy += !drain_queue(work[i], deadline);
+        pthread_mutex_lock(&queues_mutex);
+        int gated = is_gated(work[i]);
+        work[i]->gated = 0;
+        pthread_mutex_unlock(&queues_mutex);
+        if (!drain_queue(work[i], gated ? deadline_if_gated : deadline)) {
+            ++*(gated ? parked : &busy);
+            pthread_mutex_lock(&queues_mutex);
+            work[i]->gated |= gated;
+            pthread_mutex_unlock(&queues_mutex);
+        }
         update_queue(handle, -1, 0);
         BELOW(clReleaseCommandQueue, status, (P))(handle);
     }
     pthread_mutex_unlock(&drain_mutex);
     free(work);
-    return busy + drain_released(deadline, 1);
+    return busy + drain_released(deadline, deadline_if_gated, 1);
 }
 
 /* ---- Hooks ---- */
@@ -286,7 +312,7 @@ static void clSVMFree(P context, P pointer) {
     static status clRelease##noun(P handle) {                         \
         gl_release(key(space, handle));                               \
         if (space == QUEUE) update_queue(handle, -1, 0);              \
-        if (space == CONTEXT || space == QUEUE) drain_released(0, 0); \
+        if (space == CONTEXT || space == QUEUE) drain_released(0, 0, 0); \
         return BELOW(clRelease##noun, status, (P))(handle);           \
     }
 
@@ -298,8 +324,9 @@ COUNTS_REFERENCES(Program, PROGRAM)
 COUNTS_REFERENCES(Kernel, KERNEL)
 COUNTS_REFERENCES(Event, EVENT)
 
-static status enqueued(status result, P q, P *event) {
+static status enqueued(status result, P q, U waits, P list, P *event) {
     if (result) return result;
+    note_gates(q, waits, list);
     update_queue(q, 0, 1);
     if (event) add_handle(EVENT, *event, QUEUE, q);
     return result;
@@ -309,14 +336,14 @@ static status enqueued(status result, P q, P *event) {
 /* Most commands end in a wait list and an event; `params` and `args` are the ones before. */
 #define ENQUEUES(name, params, args)                                                               \
     static status name(SPREAD params, U waits, P list, P *event) {                                 \
-        return enqueued(BELOW(name, status, (SPREAD params, U, P, P *))(SPREAD args, waits, list, event), q, event); \
+        return enqueued(BELOW(name, status, (SPREAD params, U, P, P *))(SPREAD args, waits, list, event), q, waits, list, event); \
     }
 #define MAPS(name, params, args)                                                                   \
     static P name(SPREAD params, U waits, P list, P *event, status *error) {                       \
         status result = 0;                                                                         \
         P mapped = BELOW(name, P, (SPREAD params, U, P, P *, status *))(SPREAD args, waits, list, event, &result); \
         if (error) *error = result;                                                                \
-        enqueued(result, q, event);                                                                \
+        enqueued(result, q, waits, list, event);                                                   \
         return mapped;                                                                             \
     }
 
@@ -351,14 +378,14 @@ MAPS(clEnqueueMapBuffer, (P q, P a, U b, L c, Z d, Z e), (q, a, b, c, d, e))
 MAPS(clEnqueueMapImage, (P q, P a, U b, L c, P d, P e, P f, P g), (q, a, b, c, d, e, f, g))
 
 static status clEnqueueMarker(P q, P *event) {
-    return enqueued(BELOW(clEnqueueMarker, status, (P, P *))(q, event), q, event);
+    return enqueued(BELOW(clEnqueueMarker, status, (P, P *))(q, event), q, 0, NULL, event);
 }
 
 static status clEnqueueSVMFree(P q, U count, P *pointers, P callback, P data, U waits, P list, P *event) {
     /* With a callback the application frees them itself, through clSVMFree. */
     for (U i = 0; pointers && !callback && i < count; i++) gl_release(key(SVM_SPACE, pointers[i]));
     return enqueued(BELOW(clEnqueueSVMFree, status, (P, U, P *, P, P, U, P, P *))(
-                        q, count, pointers, callback, data, waits, list, event), q, event);
+                        q, count, pointers, callback, data, waits, list, event), q, waits, list, event);
 }
 
 /* ---- What the loader calls ---- */
