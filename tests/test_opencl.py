@@ -44,7 +44,7 @@ def test_a_blocked_queue_hides_no_leak_and_shortens_no_other_wait(project):
     outcome = project.write("""
         import pyopencl as cl, pytest
         KEPT, MARKERS = [], []
-        SLOW = "kernel void k(global int *a) { for (volatile int i = 0; i < 1 << 30; i++); }"
+        SLOW = "kernel void k(global int *a) { for (volatile int i = 0; i < 1 << 28; i++); }"
         @pytest.fixture(scope="module")
         def context():
             context = cl.Context(cl.get_platforms()[0].get_devices()[:1])
