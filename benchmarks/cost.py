@@ -16,7 +16,7 @@ from pathlib import Path
 
 from running import GPULEAK, pytest_run
 
-ROUNDS, STARTS = 2, 400
+ROUNDS, STARTS = 2, 240
 HEAP_AT_END = """
 import gc
 from pytest_gpuleak.meters.malloc import Malloc

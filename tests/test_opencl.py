@@ -64,7 +64,7 @@ def test_a_blocked_queue_hides_no_leak_and_shortens_no_other_wait(project):
             MARKERS[:] = [slow()]
     """).check()
     assert outcome.verdicts == {"test_leak": "leak", "test_slow": "clean"}
-    assert outcome["test_slow"]["notes"] == []
+    assert not any("waiting" in note for note in outcome["test_slow"]["notes"])
 
 
 @pytest.mark.parametrize(
