@@ -5,13 +5,18 @@ from __future__ import annotations
 import inspect
 import warnings
 from collections.abc import Callable, Iterable
+from contextlib import closing
 
 from pytest_gpuleak import settings, units
+from pytest_gpuleak.engine import repeats
 from pytest_gpuleak.engine.check import Check
-from pytest_gpuleak.engine.subject import RepeatError, Subject
+from pytest_gpuleak.engine.repeats import RepeatError
+from pytest_gpuleak.engine.session import Session
+from pytest_gpuleak.engine.subject import Subject
+from pytest_gpuleak.explain.roots import Root
 from pytest_gpuleak.meters import built_in
 from pytest_gpuleak.meters.custom import CustomSource, Meter
-from pytest_gpuleak.meters.panel import Panel, Selection, check_names
+from pytest_gpuleak.meters.meter_set import MeterSet, Selection, check_names
 from pytest_gpuleak.model import Result
 from pytest_gpuleak.report import text
 
@@ -29,18 +34,20 @@ class _Function(Subject):
         self.name = getattr(function, "__qualname__", type(function).__name__)
         self.file = getattr(getattr(function, "__code__", None), "co_filename", None)
 
-    def repeat(self, traced: bool = False) -> None:
+    def repeat(self, traced: bool) -> None:
         try:
             self._function()
         except Exception as error:
             raise RepeatError(f"failed: {type(error).__name__}: {error}") from None
 
-    def roots(self) -> Iterable[tuple[str, object]]:
-        return [(self.name, self._function)]
+    def roots(self) -> Iterable[Root]:
+        module = getattr(self._function, "__module__", None)
+        dotted = ".".join(filter(None, [module, self.name.replace(".<locals>", "")]))
+        return [Root(dotted, self.name, self._function)]
 
 
-def _panel(wanted: object) -> Panel:
-    given = wanted if isinstance(wanted, (list, tuple)) else [wanted]
+def _meters(wanted: str | Meter | Iterable[str | Meter]) -> MeterSet:
+    given = [wanted] if isinstance(wanted, (str, Meter)) else list(wanted)
     own = [CustomSource(meter) for meter in given if isinstance(meter, Meter)]
     names = units.parse_list([name for name in given if not isinstance(name, Meter)])
     sources = [*built_in(), *own]
@@ -48,14 +55,14 @@ def _panel(wanted: object) -> Panel:
     selection = Selection(names)
     if selection.included:
         selection.included |= {source.name for source in own}
-    panel = Panel(selection)
+    meters = MeterSet(selection)
     try:
         for source in sources:
-            panel.add(source)
+            meters.add(source)
     except BaseException:
-        panel.close()
+        meters.close()
         raise
-    return panel
+    return meters
 
 
 def check(
@@ -69,16 +76,13 @@ def check(
     if not callable(fn):
         raise TypeError(f"check() takes a function to call, not {type(fn).__name__}")
     resolved = settings.resolve(settings.parse(keywords), marked=True)
-    panel = _panel(meters if isinstance(meters, (str, Meter)) else list(meters))
-    try:
-        running = Check(panel, resolved, _Function(fn))
-        try:
-            _call_first(fn)
-            return Outcome(**vars(running.finish()))
-        finally:
-            running.close()
-    finally:
-        panel.close()
+    subject = _Function(fn)
+    with (
+        closing(_meters(meters)) as opened,
+        closing(Check(Session(opened), resolved, subject)) as running,
+    ):
+        _call_first(fn)
+        return Outcome(**vars(repeats.finish(running, subject.repeat)))
 
 
 def _call_first(fn: Callable[[], object]) -> None:

@@ -72,6 +72,7 @@ class Growth(Record):
     resolution: int = 1
     reserved: bool = False  # a pool's reserve, not live memory
     fitted_from: int = 0  # the first sample that `per_run` rests on
+    resident: int | None = None  # for mapped memory, the bytes per run that are not only addresses
 
 
 @dataclass
@@ -85,6 +86,8 @@ class Origin(Record):
     meter: str = ""
     native: str | None = None
     stack: list[str] = field(default_factory=list)  # innermost first
+    library: str | None = None  # the installed library's function that allocated, with its place
+    what: str = ""  # the kind of memory or type of handle
 
 
 @dataclass
@@ -94,11 +97,37 @@ class Finding(Record):
 
 
 @dataclass
+class Cause(Record):
+    """One reason for growth, as one test shows it or summed up over all that do."""
+
+    _NESTED: ClassVar[dict[str, type[Record]]] = {"origins": Origin}
+
+    id: str
+    kind: str = "test"  # what the id names: a "container", a "function" or the "test"
+    amounts: dict[str, float] = field(default_factory=dict)  # per run, by `Origin.what`
+    holder: str = ""  # in words
+    path: str = ""  # from a root to one leaked object
+    origins: list[Origin] = field(default_factory=list)
+    baseline: str | None = None  # "known", "worse" or "new"
+    ignored: bool = False
+
+    @property
+    def accepted(self) -> bool:
+        return self.ignored or self.baseline == "known"
+
+    def rank(self) -> tuple[bool, float, float, str]:
+        """Sorts the worst first: what is not accepted, then bytes, then handles."""
+        size = sum(n for what, n in self.amounts.items() if what in KINDS)
+        return self.accepted, -size, -sum(self.amounts.values()), self.id
+
+
+@dataclass
 class Result(Record):
     _NESTED: ClassVar[dict[str, type[Record]]] = {
         "growth": Growth,
         "origins": Origin,
         "findings": Finding,
+        "shares": Cause,
     }
 
     nodeid: str
@@ -116,6 +145,9 @@ class Result(Record):
     failed: bool = False  # the check, not the test itself, made it fail
     file: str | None = None
     line: int | None = None
+    rule: str | None = None  # of the decision, that gave the verdict
+    causes: list[str] = field(default_factory=list)  # their ids
+    shares: list[Cause] = field(default_factory=list)  # this test's part in each
 
     @property
     def leaks(self) -> list[Growth]:

@@ -15,6 +15,7 @@ PER_TEST: dict[str, tuple[str | None, str]] = {
     "max_time": ("SECONDS", "time for one test's confirmation (default: 20)"),
     "max_growth": ("SIZE", "stop repeating at this much growth (default: 1/4 of what is free)"),
     "allow": ("LIST", "handle types whose growth is accepted, such as amgx.Config"),
+    "max_cache": ("SIZE", "a slow-filling cache that would hold more is a leak (default: 256 MiB)"),
 }
 
 PER_SESSION: dict[str, tuple[str | None, str]] = {

@@ -24,6 +24,8 @@ class SettingError(ValueError):
 
 @dataclass(frozen=True)
 class Settings:
+    """docs/reference.md gives the meaning of each."""
+
     host_threshold: int = units.KIB
     device_threshold: int = 0
     warmup: int = 1
@@ -33,6 +35,12 @@ class Settings:
     max_time: float = 20.0
     max_growth: int | None = None
     allow: frozenset[str] = frozenset()
+    max_cache: int = 256 * units.MIB
+    max_host_peak: int | None = None
+    max_device_peak: int | None = None
+    max_host_kept: int | None = None
+    max_device_kept: int | None = None
+    may_run_long: bool = True  # no count of runs was given, so a cache may be outlasted
 
     def threshold(self, kind: str) -> int:
         if kind == "handles":
@@ -68,6 +76,7 @@ _PARSERS: dict[str, Callable[[object], Any]] = {
     "max_time": units.parse_seconds,
     "max_growth": units.parse_size,
     "allow": _parse_allow,
+    "max_cache": units.parse_size,
 }
 
 
@@ -106,4 +115,5 @@ def resolve(*places: Mapping[str, Any], marked: bool = False) -> Settings:
         if "max_runs" in place:
             merged["min_runs"] = min(merged["min_runs"], merged["max_runs"])
         merged["max_runs"] = max(merged["min_runs"], merged["max_runs"])
-    return Settings(**merged)
+    counted = any("max_runs" in place for place in places) or "runs" in merged
+    return Settings(**merged, may_run_long=not counted)

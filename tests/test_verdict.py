@@ -7,8 +7,8 @@ from itertools import accumulate
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-
 from pytest_gpuleak.engine.verdict import Stop, is_settled, judge
+
 from pytest_gpuleak.meters.base import Channel, Layer
 from pytest_gpuleak.settings import Settings
 
@@ -18,7 +18,7 @@ settings.load_profile("seeded")
 MIB = 1 << 20
 HEAP = Channel("malloc", "heap", "host", Layer.LIVE, "heap")
 LIVE = Channel("pool", "live", "device", Layer.LIVE, "cuda", 0)
-RESERVED = Channel("pool", "reserved", "device", Layer.RESERVED, "cuda", 0, drawn=True)
+RESERVED = Channel("pool", "reserved", "device", Layer.RESERVED, "cuda", 0, in_allocator=True)
 LEDGER = Channel("cupti", "driver calls", "device", Layer.ALLOCATOR, "cuda", 0)
 NVML = Channel("nvml", "process", "device", Layer.SYSTEM, "cuda", 0, 2 * MIB)
 SHARED = Channel("hip", "all processes", "device", Layer.SHARED, "rocm", 0)

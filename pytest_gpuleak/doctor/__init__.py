@@ -6,9 +6,9 @@ import subprocess
 import sys
 import textwrap
 
-from pytest_gpuleak.doctor.plants import PLANTS
+from pytest_gpuleak.doctor.self_tests import SELF_TESTS
 from pytest_gpuleak.meters import built_in
-from pytest_gpuleak.meters.panel import Panel
+from pytest_gpuleak.meters.meter_set import MeterSet
 from pytest_gpuleak.units import format_size
 
 _SECONDS = 300
@@ -25,9 +25,13 @@ _REMEDIES = {
 
 def _self_test(name: str) -> tuple[bool, str]:
     """In a process of its own: a plant starts frameworks and drivers, and leaks."""
-    if name not in PLANTS:
+    if name not in SELF_TESTS:
         return True, "no self-test"
-    command = [sys.executable, "-c", f"from {PLANTS[name].__module__} import run; run({name!r})"]
+    command = [
+        sys.executable,
+        "-c",
+        f"from {SELF_TESTS[name].__module__} import run; run({name!r})",
+    ]
     try:
         done = subprocess.run(command, capture_output=True, text=True, timeout=_SECONDS)
     except subprocess.TimeoutExpired:
@@ -39,13 +43,13 @@ def _self_test(name: str) -> tuple[bool, str]:
 
 
 def run(self_test: bool) -> int:
-    panel = Panel()
+    meters = MeterSet()
     for source in built_in():
-        panel.add(source)
+        meters.add(source)
     healthy = True
     print(f"{'meter':<13}{'kind':<9}{'resolution':<12}status")
-    for name, source in panel.sources.items():
-        if problem := panel.probe(name):
+    for name, source in meters.sources.items():
+        if problem := meters.probe(name):
             remedy = next((fix for cause, fix in _REMEDIES.items() if cause in problem), None)
             resolution, status = "-", f"unavailable: {problem}{f'; {remedy}' if remedy else ''}"
         else:
@@ -56,5 +60,5 @@ def run(self_test: bool) -> int:
         row = f"{name:<13}{source.kind:<9}{resolution:<12}"
         print(textwrap.fill(status, 140, initial_indent=row, subsequent_indent=" " * len(row)))
         sys.stdout.flush()
-    panel.close()
+    meters.close()
     return 0 if healthy else 1

@@ -1,304 +1,347 @@
-"""One check: repeat, sample, and decide when to stop."""
+"""One check: it takes the steps that the decision asks for, until there is a verdict."""
 
 from __future__ import annotations
 
-import gc
-from contextlib import suppress
+from collections.abc import Generator, Iterator
+from contextlib import nullcontext
 from dataclasses import replace
-from functools import partial
-from time import perf_counter, sleep
+from time import perf_counter
 
 from pytest_gpuleak.engine import (
-    collection,
-    explanation,
-    first_run,
+    decision,
     garbage,
+    gc_dependent,
     layers,
+    outcome,
     peaks,
-    verdict,
+    replay,
+    trend,
 )
-from pytest_gpuleak.engine.children import Children
-from pytest_gpuleak.engine.headroom import Danger, Headroom
-from pytest_gpuleak.engine.keepers import Survey
-from pytest_gpuleak.engine.sampler import Column, Sampler
-from pytest_gpuleak.engine.subject import RepeatError, Subject
-from pytest_gpuleak.engine.verdict import Judgement, Stop
-from pytest_gpuleak.meters.base import Channel, Layer
-from pytest_gpuleak.meters.panel import Panel
+from pytest_gpuleak.engine.allowance import resource_of
+from pytest_gpuleak.engine.case import Case
+from pytest_gpuleak.engine.decision import Decision, Step
+from pytest_gpuleak.engine.recorder import Recorder
+from pytest_gpuleak.engine.recording import Recording, Stop
+from pytest_gpuleak.engine.session import Session
+from pytest_gpuleak.engine.subject import Subject
+from pytest_gpuleak.explain import native_heap, tracing
+from pytest_gpuleak.explain.scene import Suspect
+from pytest_gpuleak.meters.base import HEAP, Advisor, Layer, Source
 from pytest_gpuleak.model import Result
 from pytest_gpuleak.settings import Settings
-from pytest_gpuleak.units import MIB, format_amount, format_size
 
-_PATIENCE, _PATIENCE_IF_SLOW, _SLOW_SECONDS = 6, 3, 0.25  # flat runs asked for after growth
-# A leak first fills memory that is resident already, so RSS alone gets more runs, if quick.
-_RSS_RUNS, _RSS_SECONDS = 48, 0.25
-_LATE_FREE_SECONDS = 0.5  # a driver's thread can take this long to unmap a large block
-_NO_METER = "no meter can read this process"
-_SURVEY_AT_RUN, _SURVEY_AT_GROWTH = 8, 256 * MIB
+_MOST_RUNS_IN_A_ROUND = 8  # of tracing, for a leak on every few calls
+_RUNS_PER_LOOK = 16  # a decision costs more as runs add up, so it is made after a 16th more
+_FEW_RUNS = 8  # a safety stop before so many may be due to frees that come late
+_RUNS_BEFORE_DISKS = 3  # a test that is clean sooner has written little
+_LATEST = 8  # samples that the allowance looks at
+BUDGET_SPENT = "the time budget for repeats (--gpuleak-budget) was spent"
 
 
 class Check:
-    """Create it just before the subject's first run, then call `finish`, then `close`.
+    """Create it just before the subject's own run. Then go through `runs`, and call `close`.
 
-    With `lockstep`, other processes repeat along with this one, so no run is added or left out.
+    `runs` is a generator, so that a driver can be a loop that calls a test, or the user's own loop.
     """
 
     _repeating = 0  # checks that are in a repeat now: a test can call check() itself
 
     def __init__(
-        self,
-        panel: Panel,
-        settings: Settings,
-        subject: Subject,
-        fast: bool = False,
-        lockstep: bool = False,
+        self, session: Session, settings: Settings, subject: Subject, fast: bool = False
     ) -> None:
-        self._panel, self._settings, self._subject = panel, settings, subject
-        self._fast = fast and settings.runs is None and settings.warmup > 0
-        self._lockstep = lockstep
-        self._limit = settings.runs or settings.max_runs
-        self._sampler = Sampler(panel, self._limit + settings.warmup + 2)
-        self._headroom = Headroom(panel, settings.max_growth)
-        self._children = Children()
-        self._survey: tuple[Survey, int] | None = None
-        self._danger: Danger | None = None
+        self._session, self._settings, self._subject = session, settings, subject
+        self._meters = session.meters
+        self._recorder = Recorder(session, subject, settings.warmup)
+        recording = self._recording = self._recorder.recording
+        recording.fast = fast and settings.runs is None and settings.warmup > 0
+        # Python 3.11's tracemalloc loses memory, which an outer check would put on its test.
+        recording.can_trace = not subject.lockstep and not Check._repeating
+        recording.alone = subject.alone
+        recording.can_search_later = bool(session.memory.watches or session.known)
+        recording.knows_functions = session.knows_functions
+        self.executions = 1
+        self._notes: list[str] = []
         self._failure: str | None = None
-        self._highs: dict[Channel, int] = {}
-        self._thorough = False  # collect everything for each sample
-        self._frees_are_late = False
-        self._patience = _PATIENCE
-        self._runs, self._seconds = 1, 0.0  # so far; of the last repeat
-        self._first = max(settings.warmup - 1, 0)  # the sample that the fit starts from
-        panel.begin()
-        self._before = panel.read(s for s in panel.awake() if s.kind != "host" or s.resolution > 1)
-        self.measures_first_run = self._fast or not settings.warmup
-        if self.measures_first_run:
-            self._start_meters()
-            self._sampler.take(garbage.freeze)
-            gc.unfreeze()  # the first run is the test's own, and may look for old objects
-            self._first += self._fast
-        self._began = perf_counter()
+        self._disks: dict[str, list[int]] = {}
+        self._began = self._confirming_since = 0.0
+        self.judges_first_run = recording.fast or not settings.warmup
+        self._meters.begin()
+        if self.judges_first_run:
+            self._recorder.start_meters()
+        self._recorder.before_first_run()
+        self._last_run_began = perf_counter()
 
     def close(self) -> None:
-        self._panel.each(lambda source: source.stop(), self._panel.awake())
-        gc.unfreeze()
+        self._meters.each(self._meters.awake(Source), lambda source: source.stop())
+        garbage.thaw()
 
-    def _start_meters(self) -> None:
-        self._panel.each(lambda source: source.start(), self._panel.awake())
+    def fail(self, how: str) -> None:
+        """The run that was last asked for did not go as the first did."""
+        self._failure = self._failure or f"run {self.executions} {how}"
+
+    def runs(self) -> Generator[bool, None, Result]:
+        """Yields whenever the subject must run again: whether that run is traced."""
+        recorder, recording = self._recorder, self._recording
+        self._began = perf_counter()
+        recording.seconds_per_run = self._began - self._last_run_began
+        recorder.after_first_run()
+        recording.can_run_elsewhere = self._subject.can_run_elsewhere
+        recording.first_run = recorder.first_run() if recording.fast else None
+        try:
+            while not isinstance(step := self._next_step(), Decision):
+                if step is Step.RUN:
+                    yield from self._measured_runs()
+                elif step is Step.RUN_ELSEWHERE:
+                    self._run_elsewhere()
+                else:
+                    yield from self._traced_runs(step)
+            return self._result(step)
+        finally:
+            self._session.budget -= perf_counter() - self._began
+            self._session.allowance.charge({r: grown for r, (_, grown, _) in self._usage().items()})
+
+    def end(self, stop: Stop, detail: str = "") -> None:
+        """There will be no further run."""
+        recording = self._recording
+        recording.stop, recording.stop_detail = stop, detail
+        recording.can_trace &= stop not in (Stop.FAILURE, Stop.BUDGET, Stop.END)
+
+    def _decide(self) -> Decision:
+        self._recording.seconds_left = min(self._seconds_left(), self._budget_left())
+        return decision.decide(self._recorder.snapshot(), self._settings)
+
+    def _next_step(self) -> Step | Decision:
+        """Only a final decision is kept: any other would be on the heap at the next sample."""
+        self._check_limits()
+        if self._subject.lockstep and self._measured < (self._settings.runs or 0):
+            return Step.RUN
+        if self._measured < 0 and not self._recording.stop:
+            return Step.RUN
+        found = self._decide()
+        if found.rule == "no-meter" and self._may_wake():
+            return Step.RUN
+        return found.outcome if isinstance(found.outcome, Step) else found
+
+    def _may_wake(self) -> bool:
+        """A library's pool is found only when a watched run allocates from it."""
+        waiting = any(source.module for source in self._meters.awake(Source))
+        return waiting and self.executions == 1 and not self._recording.stop
 
     @property
     def _measured(self) -> int:
-        return self._sampler.count - 1 - self._first
+        return self._recorder.sampler.count - 1 - self._recorder.first
 
-    def _samples(self) -> layers.Samples:
-        return self._sampler.samples(self._first if self._measured > 0 else 0)
+    def _seconds_left(self) -> float:
+        spent = perf_counter() - self._confirming_since if self._confirming_since else 0
+        return self._settings.max_time - spent
 
-    def finish(self) -> Result:
-        if perf_counter() - self._began > _SLOW_SECONDS:
-            self._patience = _PATIENCE_IF_SLOW
-        self._start_meters()
-        # Freeze once: at each sample, a cycle that every run replaces would look like a leak.
-        # If the first run is measured, older garbage must not be set against it.
-        self._sampler.take(partial(garbage.freeze, may_collect_all=not self._sampler.count))
-        started_children = self._children.were_started()
-        self._headroom.note_first_run(self._before, self._sampler.samples())
+    def _budget_left(self) -> float:
+        return self._session.budget - (perf_counter() - self._began)
 
-        may_wake = any(source.module for source in self._panel.awake())  # a pool found in a repeat
-        if not (self._measures_anything() or may_wake or self._lockstep):
-            judgement = Judgement("unmeasured", _NO_METER)
-        elif self._fast and (
-            clean := first_run.judge(self._sampler, self._settings, self._subject)
-        ):
-            judgement = clean
-        else:
-            judgement = self._confirm()
-        result = self._result(judgement)
-        if started_children:
-            result.notes.append("The test started a child process, whose memory is not watched")
-        # Python 3.11's tracemalloc loses memory, which an outer check would put on its test.
-        if judgement.leaks and not self._lockstep and not Check._repeating:
-            leaks, room = judgement.leaks, self._headroom
-            explanation.add(
-                result, leaks, self._panel, self._sampler, room, self._subject, self._seconds
-            )
-        return result
+    def _usage(self) -> dict[str, tuple[list[int], int, int]]:
+        """For each resource: its samples, what the repeats added, and what the first run did."""
+        sampler = self._recorder.sampler
+        usage = {folder: (used, used[-1] - used[0], 0) for folder, used in self._disks.items()}
+        for channel, column in sampler.columns.items():
+            if (resource := resource_of(channel)) and sampler.count > 1:
+                grown, first = (
+                    sampler.reading(channel) - column.values[1],
+                    column.values[1] - column.values[0],
+                )
+                if resource not in usage or (grown, first) > usage[resource][1:]:
+                    usage[resource] = (
+                        column.values[max(1, sampler.count - _LATEST) : sampler.count].tolist(),
+                        grown,
+                        first,
+                    )
+        return usage
 
-    def _measures_anything(self) -> bool:
-        return any(channel.layer is not Layer.SHARED for channel in self._sampler.columns)
+    def _check_limits(self) -> None:
+        """End the runs if another would be unsafe, or take more time than there is."""
+        settings, recording = self._settings, self._recording
+        if self._failure and (not self._subject.lockstep or self._measured >= (settings.runs or 0)):
+            self.end(Stop.FAILURE, self._failure)
+        if recording.stop or self._subject.lockstep:
+            return
+        if self._budget_left() < recording.seconds_per_run:
+            self.end(Stop.BUDGET, BUDGET_SPENT)
+        elif self._measured >= settings.min_runs and not settings.runs:
+            self._confirming_since = self._confirming_since or perf_counter()
+            if self._seconds_left() < 0:
+                self.end(Stop.TIME)
+        for resource, usage in self._usage().items():
+            if danger := self._session.allowance.danger(resource, *usage, settings.max_growth):
+                self.end(danger.stop, danger.detail)
+                recording.runaway = danger.runaway
+                if danger.stop is Stop.SAFETY:
+                    return
 
-    def _confirm(self) -> Judgement:
-        while True:
-            stop = self._repeat_until_decided()
-            self._note_peaks()
-            if self._failure:
-                return replace(self._judge(stop), verdict="inconclusive", reason=self._failure)
-            judgement = self._judge(stop)
-            if not judgement.leaks or self._survives_second_look(judgement, stop):
-                return self._cross_examine(judgement, stop)
-            if self._settings.runs or self._thorough:
-                judgement.withdraw("most of the growth was freed by a pause or a full collection")
-                return judgement
-            # Frozen garbage or a late free passed for growth: measure again, with more care.
-            self._thorough, self._danger = True, None
-            self._first = self._sampler.count - 1
+    def _note_disks(self) -> None:
+        """Only the first and the latest few levels are kept, and only once runs add up."""
+        if self._measured >= _RUNS_BEFORE_DISKS:
+            is_first = not self._disks
+            for folder, level in self._session.allowance.disk_levels().items():
+                levels = self._disks.setdefault(folder, [level] * _LATEST)
+                levels[1:] = *levels[2:], level
+            if is_first:
+                self._recorder.resume()
 
-    def _repeat(self) -> None:
-        self._runs += 1
-        Check._repeating += 1
+    def _run(self, traced: bool) -> Iterator[bool]:
+        self.executions += 1
+        Check._repeating += self._subject.caller is None
         began = perf_counter()
         try:
-            if self._runs == 2:
-                with self._panel.observing():
-                    self._subject.repeat()
-            else:
-                self._subject.repeat()
-        except RepeatError as error:
-            self._failure = self._failure or f"run {self._runs} {error}"
+            with self._meters.observing() if self.executions == 2 else nullcontext():
+                yield traced
         finally:
-            Check._repeating -= 1
-            self._seconds = perf_counter() - began
+            Check._repeating -= self._subject.caller is None
+        if not traced:
+            self._recording.seconds_per_run = perf_counter() - began
 
-    def _repeat_until_decided(self) -> Stop:
+    def _measured_runs(self) -> Iterator[bool]:
         settings = self._settings
-        fewest, coarse = settings.min_runs, not layers.has_exact_heap(self._sampler.columns)
-        coarse = coarse and any(channel.meter == "rss" for channel in self._sampler.columns)
-        began, next_look = perf_counter(), 1
-        confirming_since = None
-        while True:
-            measured = self._measured
-            if measured >= self._limit:
-                return Stop.FIXED if settings.runs else Stop.RUNS
-            if not self._lockstep:
-                if self._failure:
-                    return Stop.RUNS
-                if measured >= next_look:
-                    next_look = measured + 1 + measured // 16  # a look costs more as runs add up
-                    if self._fast and measured == 1 and verdict.is_still(self._samples(), settings):
-                        return Stop.FLAT
-                    if not verdict.is_settled(self._samples(), settings, self._patience):
-                        self._survey_if_due(perf_counter() - began)
-                    elif measured < fewest:
-                        next_look = min(next_look, fewest)
-                    elif not settings.runs and not (
-                        coarse and measured < _RSS_RUNS and perf_counter() - began < _RSS_SECONDS
-                    ):
-                        return Stop.FLAT
-                self._danger = self._headroom.danger(self._sampler.samples())
-                if self._danger:
-                    return Stop.SAFETY
-                if measured >= fewest and not settings.runs:
-                    confirming_since = confirming_since or perf_counter()
-                    if perf_counter() - confirming_since > settings.max_time:
-                        return Stop.TIME
-            self._subject.progress(self._runs, perf_counter() - began)
-            self._repeat()
-            if not self._failure or self._lockstep:
-                self._wait_for_late_frees()
-                collect = garbage.collect_all if self._thorough else garbage.collect
-                self._sampler.take(collect, after_repeat=True)
+        most = 1 + max(self._measured, 0) // _RUNS_PER_LOOK
+        for _ in range(most):
+            self._subject.progress(self.executions, perf_counter() - self._began)
+            yield from self._run(traced=False)
+            if self._recording.stop is Stop.END or (self._failure and not self._subject.lockstep):
+                return
+            self._recorder.mark()
+            self._note_disks()
+            if most > 1:
+                self._check_limits()
+            if self._recording.stop or self._measured in (
+                settings.runs,
+                settings.max_runs,
+                settings.min_runs,
+            ):
+                return
 
-    def _survey_if_due(self, seconds: float) -> None:
-        """Look once at all objects: for bounded caches, missed pools and frozen garbage."""
-        grown = max(samples[-1] - samples[0] for samples in self._samples().values())
-        if self._survey is None and (
-            self._measured >= min(_SURVEY_AT_RUN, self._limit // 2)
-            or seconds > self._settings.max_time / 4
-            or grown > min(_SURVEY_AT_GROWTH, (self._settings.max_growth or 1 << 62) // 8)
-        ):
-            garbage.collect_all()
-            objects = gc.get_objects()
-            self._panel.each(lambda source: source.rescan(objects), self._panel.awake())
-            self._survey = Survey(objects, self._subject.keepers()), self._sampler.count
-            del objects
-            self._sampler.retake(
-                garbage.collect if self._thorough else garbage.freeze, hide_change=True
-            )
+    def _suspects(self, case: Case) -> list[Suspect]:
+        columns = self._recorder.sampler.columns
+        suspects = []
+        for account in case.accounts:
+            channel = account.series.channel
+            if channel.is_live_heap:  # only a native heap is cheap to read after every line
+                channel = next((c for c in columns if c.native_heap and c.is_live_heap), channel)
+            rate = account.unheld if channel.api == HEAP else account.trend.per_run
+            if rate > account.series.allowed and not account.is_settled:
+                suspects.append(Suspect(channel, rate, layers.accounted_for(channel, columns)))
+        return suspects
 
-    def _judge(self, stop: Stop) -> Judgement:
-        if not self._measures_anything():
-            return Judgement("unmeasured", _NO_METER)
-        danger = self._danger
-        if self._sampler.count < 2:
-            judgement = Judgement("inconclusive")
+    def _traced_runs(self, step: Step) -> Iterator[bool]:
+        recorder, recording = self._recorder, self._recording
+        case = self._decide().case
+        suspects = self._suspects(case)
+        rising = [account for account in case.accounts if account.trend.per_run > 0]
+        period = min((trend.runs_per_rise(a.series.own) for a in rising), default=1)
+        period = min(period, _MOST_RUNS_IN_A_ROUND)
+        rates = {resource_of(a.series.channel) or "host": a.trend.per_run for a in rising}
+        leaks = [account.series.channel for account in case.leaking]
+        sudden = recording.stop is Stop.SAFETY and case.measured < _FEW_RUNS
+        del case, rising
+        if (step is Step.SEARCH or sudden) and recorder.growth_goes_away(leaks, sudden):
+            self._measure_again()
+            return
+        runs = (tracing.ROUNDS if step is Step.TRACE else tracing.SEARCH_ROUNDS) * period
+        if not self._session.allowance.fits(rates, runs):
+            recording.can_trace = False
+            self._notes.append("Too little is free to run it again and find the origin")
+            return
+        if self._budget_left() < runs * recording.seconds_per_run:
+            self.end(Stop.BUDGET, BUDGET_SPENT)
+            return
+        if step is Step.LOCATE:
+            on_host = [suspect for suspect in suspects if suspect.channel.api == HEAP]
+            steps = recorder.locate(on_host[:1], period)
+            self._notes += [native_heap.INSTALL_MEMRAY] * (not native_heap.has_memray())
         else:
-            alarming = danger.grown if danger and danger.repeated else 0
-            judgement = verdict.judge(
-                self._samples(), self._settings, stop, self._patience, alarming
+            steps = recorder.trace(suspects, step is Step.SEARCH, period)
+        began, executions = perf_counter(), self.executions
+        yield from self._whatever_happens(steps)
+        if self._confirming_since:  # our own work takes nothing from the test's time
+            untraced = (self.executions - executions) * recording.seconds_per_run
+            self._confirming_since += max(0, perf_counter() - began - untraced)
+        del steps, suspects
+        recorder.resume()
+
+    def _whatever_happens(self, steps: Iterator[None]) -> Iterator[bool]:
+        """Traced runs that fail leave the counters to judge alone."""
+        problem = None
+        try:
+            for _ in steps:
+                yield from self._run(traced=True)
+                if self._failure or self._recording.stop is Stop.END:
+                    problem, self._failure = self._failure, None
+                    break
+        except Exception as error:
+            problem = f"{type(error).__name__}: {error}"
+        finally:
+            steps.close()  # type: ignore[attr-defined]
+        if problem:
+            self._recording.can_trace = False
+            self._notes.append(f"Tracing failed, so the origin may be missing: {problem}")
+
+    def _measure_again(self) -> None:
+        recording = self._recording
+        if self._settings.runs:
+            recording.can_trace = False
+            self.end(Stop.FAILURE, "most of the growth was freed by a pause or a full collection")
+        else:
+            self._recorder.start_afresh()
+            recording.stop, recording.runaway = None, 0
+
+    def _run_elsewhere(self) -> None:
+        long_run = self._subject.run_elsewhere(min(self._settings.max_time, self._budget_left()))
+        self._recording.long_run = long_run
+        self._confirming_since = perf_counter()
+        self.executions += long_run.runs
+        self._recorder.resume()
+
+    def _remember(self, final: Decision, result: Result) -> None:
+        """Tell later tests what is settled, and fill in what a search once found."""
+        session, recording = self._session, final.case.recording
+        settled = outcome.settled(final)
+        session.known |= settled
+        session.knows_functions |= any(site.id in settled for site in recording.sites)
+        for index, share in enumerate(result.shares):
+            first = session.first_seen.setdefault(share.id, share)
+            if not recording.searched and first is not share:
+                holder, origins = first.holder, share.origins or first.origins
+                result.shares[index] = replace(
+                    share, holder=holder, path=first.path, origins=origins
+                )
+        result.holders = [share.path for share in result.shares if share.path]
+        result.origins = result.origins or [o for share in result.shares for o in share.origins]
+
+    def _result(self, final: Decision) -> Result:
+        meters, sampler = self._meters, self._recorder.sampler
+        result, recording = outcome.result(final), final.case.recording
+        replay.save_if_asked(recording, self._settings, result)
+        self._remember(final, result)
+        if self.executions > 1 or result.verdict == "clean":
+            meters.credit({c.meter for c in sampler.columns if c.layer is not Layer.SHARED})
+        result.runs = self.executions
+        result.warmup = recording.runs_before if self.executions > 1 else 0
+        result.findings[:0] = gc_dependent.findings(sampler, recording.measured)
+        result.peak = peaks.summarise(meters, sampler)
+        result.notes = [*meters.notes, *self._notes_on(result, recording)]
+        return result
+
+    def _notes_on(self, result: Result, recording: Recording) -> list[str]:
+        advisors = self._meters.awake(Advisor)
+        notes = [
+            self._recorder.sampler.unsettled,
+            *self._meters.each(advisors, lambda m: m.blind_spot()),
+        ]
+        for growth in result.leaks:
+            channels = (
+                c for c in recording.samples if (c.meter, c.label) == (growth.meter, growth.label)
             )
-        if self._failure:
-            judgement.withdraw(self._failure)
-        elif danger and not judgement.leaks and not danger.repeated:
-            judgement.withdraw(
-                f"another run might not fit in the {format_size(danger.free)} that is free"
-            )
-        return judgement
-
-    def _wait_for_late_frees(self) -> None:
-        if self._frees_are_late:
-            self._panel.settle()
-            sleep(_LATE_FREE_SECONDS)
-
-    def _survives_second_look(self, judgement: Judgement, stop: Stop) -> bool:
-        if stop is Stop.SAFETY and self._measured < _SURVEY_AT_RUN:
-            self._frees_are_late = True
-            self._wait_for_late_frees()
-        elif self._thorough:
-            return True
-        before = self._samples()
-        self._sampler.retake(garbage.collect_all, hide_change=False)
-        after = self._samples()
-        return any(
-            after[channel][-1] - after[channel][0] >= (before[channel][-1] - before[channel][0]) / 2
-            for channel in judgement.leaks
-            if channel in after
-        )
-
-    def _cross_examine(self, judgement: Judgement, stop: Stop) -> Judgement:
-        """Withdraw a conviction whose growth is known to have a bound."""
-        excuses = [self._excuse(channel, g.per_run) for channel, g in judgement.leaks.items()]
-        if excuses and all(excuses):
-            channel, growth = next(iter(judgement.leaks.items()))
-            amount = format_amount(growth.per_run, channel.unit)
-            judgement.withdraw(
-                f"{verdict.describe(channel)} grew by {amount} per run, but {excuses[0]}"
-            )
-        elif judgement.leaks and stop in (Stop.TIME, Stop.SAFETY):
-            judgement.reason = f"the runs were ended by {stop.value}"
-        return judgement
-
-    def _excuse(self, channel: Channel, per_run: float) -> str | None:
-        if self._sampler.unsettled and channel.kind == "host":
-            return self._sampler.unsettled
-        if self._survey:
-            survey, at = self._survey
-            runs = self._sampler.count - at
-            if runs and (excuse := survey.excuse(per_run * runs, runs, channel.kind == "host")):
-                return excuse
-        with suppress(Exception):
-            source = self._panel.sources[channel.meter]
-            return source.excuse(channel, per_run * self._measured, self._measured)
-        return None
-
-    def _note_peaks(self) -> None:
-        for found in self._panel.each(lambda source: source.peaks(), self._panel.awake()):
-            self._highs.update(found)
-
-    def _result(self, judgement: Judgement) -> Result:
-        if self._runs == 1:
-            self._note_peaks()
-        columns = self._sampler.columns
-        if self._runs > 1 or judgement.verdict == "clean":
-            self._panel.credit({c.meter for c in columns if c.layer is not Layer.SHARED})
-        blind_spots = self._panel.each(lambda source: source.blind_spot(), self._panel.awake())
-        highs = {c: max(k.figures[Column.HIGH], self._highs.get(c, 0)) for c, k in columns.items()}
-        return Result(
-            self._subject.name,
-            judgement.verdict,
-            judgement.reason,
-            self._runs,
-            judgement.growth,
-            findings=[*collection.findings(self._sampler, self._measured), *judgement.findings],
-            notes=[*self._panel.notes, *filter(None, [self._sampler.unsettled, *blind_spots])],
-            peak=peaks.summarise(highs, {c: column.values[0] for c, column in columns.items()}),
-            warmup=max(0, self._runs - max(self._measured, 0)) if self._runs > 1 else 0,
-        )
+            channel, own = next(channels), [m for m in advisors if m.name == growth.meter]
+            notes += self._meters.each(own, lambda meter: meter.advice(channel))  # noqa: B023
+        if result.verdict == "leak":
+            notes += self._notes
+            if not result.origins and recording.can_trace:
+                notes.append("The traced runs did not show where it was allocated")
+        return list(dict.fromkeys(filter(None, notes)))

@@ -4,15 +4,21 @@ from __future__ import annotations
 
 import gc
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from time import perf_counter
 
 _AFFORDABLE = 100  # a full collection is worth it after this many times its own cost
 _clear_type_cache = getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache
 
 
-class _Full:
-    seconds = 0.02
-    last = perf_counter()
+_FROZEN_BY_PYTHON = 5000  # Python 3.12 keeps a few hundred immortal objects frozen
+
+
+class _State:
+    full_seconds = 0.02  # that a full collection takes
+    last_full = perf_counter()
+    froze = False  # whether what is frozen is our doing
 
 
 def _ignore(unraisable: object) -> None:
@@ -28,12 +34,23 @@ def collect(generation: int = 2) -> int:
         sys.unraisablehook = hook
 
 
+def _caller_froze() -> bool:
+    return not _State.froze and gc.get_freeze_count() > _FROZEN_BY_PYTHON
+
+
+def thaw() -> None:
+    """Undo `freeze`. What the tests froze themselves stays frozen."""
+    if _State.froze:
+        _State.froze = False
+        gc.unfreeze()
+
+
 def collect_all() -> int:
-    gc.unfreeze()
+    thaw()
     began = perf_counter()
     found = collect()
-    _Full.last = perf_counter()
-    _Full.seconds = _Full.last - began
+    _State.last_full = perf_counter()
+    _State.full_seconds = _State.last_full - began
     return found
 
 
@@ -43,10 +60,25 @@ def freeze(may_collect_all: bool = True) -> int:
     Our collections keep resetting the counters that would trigger a full one, so from time to
     time this makes that one instead.
     """
-    due = may_collect_all and perf_counter() - _Full.last > _AFFORDABLE * _Full.seconds
+    if _caller_froze():
+        return collect()
+    due = may_collect_all and perf_counter() - _State.last_full > _AFFORDABLE * _State.full_seconds
     found = collect_all() if due else collect(1)
     gc.freeze()
+    _State.froze = True
     return found + collect()  # only the oldest generation's collection empties the free lists
+
+
+@contextmanager
+def lent() -> Iterator[None]:
+    """Let other code freeze and unfreeze. Afterwards everything is frozen, as it was."""
+    theirs = _caller_froze()
+    try:
+        yield
+    finally:
+        collect()
+        gc.freeze()
+        _State.froze = not theirs
 
 
 def clear_caches() -> None:

@@ -5,6 +5,7 @@ Each layer is judged only on what the more exact layers do not account for.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
@@ -12,16 +13,21 @@ from typing import NamedTuple
 from pytest_gpuleak.engine import trend
 from pytest_gpuleak.meters.base import HEAP, Channel, Layer
 from pytest_gpuleak.settings import Settings
-from pytest_gpuleak.units import KIB
+from pytest_gpuleak.units import KIB, MIB
 
 Samples = Mapping[Channel, Sequence[int]]
 
 _WANDER = 16 * KIB  # how far the resident set moves by itself while the heap is flat
 # Host bytes that come with growth on a device: the wrapper object and the driver's records.
 _BESIDE_DEVICE_LEAK, _BESIDE_POOL_GROWTH = 4 * KIB, 64 * KIB
+_BESIDE_CONVICTED_LEAK = 16 * KIB, 256 * KIB  # the least and the most; between them, its own size
+_ROUNDING = MIB  # by which an allocator may outgrow what was asked of it, beside doubling it
+_SAME_RATE = 0.01
 
 
 class Role(Enum):
+    """How much a series can prove."""
+
     EXACT = auto()
     COARSE = auto()  # convicts only of what nothing exact explains
     BACKSTOP = auto()  # the same, and wanders by itself
@@ -29,21 +35,36 @@ class Role(Enum):
     SHOWN = auto()  # reported, never judged
 
 
-class Line(NamedTuple):
+class Series(NamedTuple):
+    """A channel's samples as they are judged."""
+
     channel: Channel
     role: Role
     raw: Sequence[int]
-    own: Sequence[int]  # less what other lines account for
-    allowed: float
+    own: Sequence[int]  # less what other series account for
+    allowed: float  # growth per run
 
-    def is_flat(self, patience: int) -> bool:
+    def is_still(self, patience: int) -> bool:
         if self.role is Role.SHOWN:
             return True
-        # A remainder also rises when the part taken from it falls, so both must grow.
+        # A remainder also moves when the part taken from it does, so both must move.
         both = (self.raw,) if self.own is self.raw else (self.raw, self.own)
         if self.role is Role.BACKSTOP:
-            return any(trend.is_quiet(samples, self.allowed) for samples in both)
-        return any(trend.is_flat(samples, self.allowed, patience) for samples in both)
+            return any(trend.is_quiet(samples, self.allowed, patience) for samples in both)
+        if self.role is not Role.EXACT and any(
+            max(trend.steps_of(samples), default=0) <= self.allowed for samples in both
+        ):
+            return True  # a pool or a heap that only shrank; an exact meter would show the leak
+        return any(trend.is_still(samples, self.allowed, patience) for samples in both)
+
+    @property
+    def name(self) -> str:
+        return describe(self.channel)
+
+
+def describe(channel: Channel) -> str:
+    name = channel.label if channel.kind == "handles" else f"{channel.meter} {channel.label}"
+    return name if channel.device is None else f"{name} on device {channel.device}"
 
 
 def _less(samples: Sequence[int], parts: Iterable[Sequence[int]]) -> Sequence[int]:
@@ -65,12 +86,14 @@ def accounted_for(channel: Channel, channels: Iterable[Channel]) -> list[Channel
     if channel.layer is Layer.RESERVED:
         return [o for o in others if o.layer is Layer.LIVE and o.meter == channel.meter]
     if channel.layer is Layer.ALLOCATOR:
-        return [o for o in others if o.drawn and o.api == channel.api]
+        return [o for o in others if o.in_allocator and o.api == channel.api]
     if channel.layer is Layer.SYSTEM and channel.api == HEAP:
         return [o for o in others if o.is_live_heap]
     if channel.layer is Layer.SYSTEM:
         ledgers = [o for o in others if o.layer is Layer.ALLOCATOR]
-        return ledgers + [o for o in others if o.drawn and all(o.api != k.api for k in ledgers)]
+        return ledgers + [
+            o for o in others if o.in_allocator and all(o.api != k.api for k in ledgers)
+        ]
     return []
 
 
@@ -84,43 +107,88 @@ def _role(channel: Channel, settings: Settings, exact_heap: bool) -> Role:
     return Role.COARSE if channel.layer is Layer.SYSTEM else Role.EXACT
 
 
-def _host_side_effects(lines: Iterable[Line], patience: int) -> float:
+def _host_side_effects(found: Iterable[Series], patience: int) -> float:
     """Host growth per run that is only the shadow of growth elsewhere."""
     total, records = 0.0, 0
-    for line in lines:
-        rate = trend.recent_rate(line.raw, patience)
-        if rate > 0 and line.channel.layer is not Layer.SHARED:
-            total += rate * line.channel.host_cost
-            if line.role is Role.RESERVE and trend.recent_rate(line.own, patience) > 0:
+    for series in found:
+        rate = trend.recent_rate(series.raw, patience)
+        if rate > 0 and series.channel.layer is not Layer.SHARED:
+            total += rate * series.channel.host_cost
+            if series.role is Role.RESERVE and trend.recent_rate(series.own, patience) > 0:
                 records = _BESIDE_POOL_GROWTH
-            elif line.channel.kind in ("device", "pinned"):
+            elif series.channel.kind in ("device", "pinned"):
                 records = max(records, _BESIDE_DEVICE_LEAK)
     return total + records
 
 
 def has_exact_heap(channels: Iterable[Channel]) -> bool:
-    return any(channel.meter == "malloc" for channel in channels)
+    return any(channel.native_heap for channel in channels)
 
 
-def compose(samples: Samples, settings: Settings, patience: int) -> list[Line]:
+def compose(samples: Samples, settings: Settings, patience: int) -> list[Series]:
     exact_heap = has_exact_heap(samples)
 
-    def line(channel: Channel, allowed: float) -> Line:
+    def one(channel: Channel, allowed: float) -> Series:
         role, raw = _role(channel, settings, exact_heap), samples[channel]
         if channel.api == HEAP and channel.layer is Layer.SYSTEM:
             allowed = max(allowed, _WANDER if exact_heap else channel.resolution / 2)
         own = _less(raw, (samples[part] for part in accounted_for(channel, samples)))
-        return Line(channel, role, raw, own, allowed)
+        return Series(channel, role, raw, own, allowed)
 
-    lines = [line(c, settings.threshold(c.kind)) for c in samples if c.api != HEAP]
-    allowed = settings.host_threshold + _host_side_effects(lines, patience)
+    found = [one(c, settings.threshold(c.kind)) for c in samples if c.api != HEAP]
+    allowed = settings.host_threshold + _host_side_effects(found, patience)
     # One Python object has parts in both heaps, so they are judged as their sum.
     if heaps := [c for c in samples if c.is_live_heap]:
         total = [sum(values) for values in zip(*(samples[heap] for heap in heaps), strict=True)]
         larger = max(heaps, key=lambda heap: samples[heap][-1] - samples[heap][0])
-        lines.append(Line(larger, Role.EXACT, total, total, allowed))
+        found.append(Series(larger, Role.EXACT, total, total, allowed))
     outer = [c for c in samples if c.api == HEAP and c.layer in (Layer.ALLOCATOR, Layer.SYSTEM)]
     # Another malloc maps its memory in leaps, so there the resident set is the better guide.
     outer.sort(key=lambda channel: (channel.layer is Layer.SYSTEM) == exact_heap)
-    lines += [line(channel, allowed) for channel in outer]
-    return lines
+    found += [one(channel, allowed) for channel in outer]
+    return sorted(found, key=_exactness)
+
+
+def _exactness(series: Series) -> tuple[bool, int]:
+    # A device leak also grows handles and host memory, so judge the device first.
+    order = ("device", "pinned", "handles", "host")
+    return series.role not in (Role.EXACT, Role.RESERVE), order.index(series.channel.kind)
+
+
+def comes_with(series: Series, rate: float, leaks: Mapping[Channel, float]) -> bool:
+    """Whether this growth is only what comes with the leaks found elsewhere."""
+    channel = series.channel
+    elsewhere = {other: size for other, size in leaks.items() if other.kind != "host"}
+    size = sum(size for other, size in elsewhere.items() if other.unit == "bytes")
+    if channel.incidental:
+        return size > 0
+    if channel.api == HEAP and elsewhere:  # wrappers, graphs, and addresses that a driver maps
+        least, most = _BESIDE_CONVICTED_LEAK
+        return series.role is not Role.EXACT or rate <= min(max(size, least), most)
+    return False
+
+
+def is_explained(
+    series: Series, rate: float, growing: Sequence[tuple[Series, float]], steady: bool
+) -> bool:
+    """Whether a more exact series that grows, as a leak or not, accounts for this one."""
+    channel = series.channel
+    if series.role is Role.EXACT:  # two libraries may count the same block
+        return channel.kind != "handles" and any(
+            other.role is Role.EXACT
+            and other.channel.meter != channel.meter
+            and overlaps(channel, other.channel)
+            and math.isclose(rate, other_rate, rel_tol=_SAME_RATE)
+            for other, other_rate in growing
+        )
+    related = [(o, r) for o, r in growing if channel.kind == "host" or o.channel.kind != "host"]
+    coarse = [o.channel for o, _ in related if o.role in (Role.COARSE, Role.BACKSTOP)]
+    if same_kind := [other for other in coarse if other.kind == channel.kind]:
+        # Several coarse meters read one figure; only another device or region adds to it.
+        return channel.api == HEAP or any(other.meter != channel.meter for other in same_kind)
+    if steady and series.role is Role.COARSE and all(o.channel.api == HEAP for o, _ in related):
+        return False  # nothing else grows, or only the heap, which was taken out exactly
+    if any(other.channel.kind == "handles" for other, _ in related):
+        return True  # a handle's footprint is the driver's secret
+    explained = sum(other_rate for _, other_rate in related)
+    return bool(related) and rate <= 2 * explained + max(_ROUNDING, channel.resolution)

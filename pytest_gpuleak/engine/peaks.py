@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-
 from pytest_gpuleak.engine import layers
-from pytest_gpuleak.meters.base import Channel, Layer
+from pytest_gpuleak.engine.sampler import Column, Sampler
+from pytest_gpuleak.meters.base import Channel, Layer, Peaks
+from pytest_gpuleak.meters.meter_set import MeterSet
 
 
-def summarise(
-    highs: Mapping[Channel, int], firsts: Mapping[Channel, int]
-) -> dict[str, dict[str, int | None]]:
+def summarise(meters: MeterSet, sampler: Sampler) -> dict[str, dict[str, int | None]]:
     """Live and reserved bytes for host and device; None where no meter could tell."""
+    marks: dict[Channel, int] = {}
+    meters.each(meters.awake(Peaks), lambda meter: marks.update(meter.peaks()))
+    columns = sampler.columns
+    highs = {c: max(column.figures[Column.HIGH], marks.get(c, 0)) for c, column in columns.items()}
+    firsts = {channel: column.values[0] for channel, column in columns.items()}
 
     def total(kind: str, layer: Layer, meter: str | None = None) -> int | None:
         found = [

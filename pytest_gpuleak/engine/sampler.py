@@ -3,52 +3,59 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from pytest_gpuleak.engine import garbage
 from pytest_gpuleak.explain import cycles
-from pytest_gpuleak.meters.base import Channel, Layer
-from pytest_gpuleak.meters.panel import Panel
+from pytest_gpuleak.meters.base import Channel, Layer, Source
+from pytest_gpuleak.meters.meter_set import MeterSet
 
-_MOST_PREALLOCATED = 4096
+_FIRST_CAPACITY, _GROWTH_FACTOR = 16, 8  # most checks take four samples
 
 
 class Column:
     """One channel's samples, and what was seen of it just before each collection."""
 
     __slots__ = ("figures", "since", "values")
-    OFFSET, HIGH, FREED, TIMES_FREED = range(4)
+    OFFSET, HIGH, FREED, TIMES_FREED, SAVED = range(5)
 
     def __init__(self, first: int, capacity: int, since: int) -> None:
         self.since = since  # earlier samples only repeat the first real one
         self.values = array("q", [first]) * capacity
-        self.figures = array("q", [0, first, 0, 0])
+        self.figures = array("q", [0, first, 0, 0, first])
+
+    def shift(self, index: int, value: int) -> None:
+        """Make a sample this value, and move all later ones by as much."""
+        self.figures[Column.OFFSET] += value - self.values[index]
+        self.values[index] = value
 
 
 class Sampler:
-    def __init__(self, panel: Panel, capacity: int) -> None:
-        self._panel = panel
-        self._capacity = min(capacity, _MOST_PREALLOCATED)
+    """Takes samples of all meters, and keeps them in a column for each channel."""
+
+    def __init__(self, meters: MeterSet) -> None:
+        self._meters = meters
         self._columns: dict[Channel, Column] = {}
-        self.count = 0
+        self.capacity, self.count = _FIRST_CAPACITY, 0
+        self._retaking = False
         self.unsettled: str | None = None
         self.cycle: str | None = None  # one that held device memory until a collection
 
     @property
     def columns(self) -> dict[Channel, Column]:
-        broken = self._panel.broken
+        broken = self._meters.broken
         return {c: column for c, column in self._columns.items() if c.meter not in broken}
 
-    def samples(self, start: int = 0) -> dict[Channel, Sequence[int]]:
-        return {c: column.values[start : self.count] for c, column in self.columns.items()}
+    def samples(self, start: int = 0) -> dict[Channel, list[int]]:
+        return {c: column.values[start : self.count].tolist() for c, column in self.columns.items()}
 
-    def _read(self, host: bool) -> dict[Channel, int]:
-        sources = [source for source in self._panel.awake() if (source.kind == "host") == host]
-        return self._panel.read(sources)
+    def _read(self, on_device: bool) -> dict[Channel, int]:
+        sources = [source for source in self._meters.awake(Source) if source.on_device == on_device]
+        return self._meters.read(sources)
 
     def _settled_devices(self) -> dict[Channel, int]:
-        self.unsettled = self._panel.settle() or self.unsettled
-        return self._read(host=False)
+        self.unsettled = self._meters.settle() or self.unsettled
+        return self._read(on_device=True)
 
     def _collect(self, collect: Callable[[], int], after_repeat: bool) -> dict[Channel, int]:
         """Read the devices on both sides of a collection, to see what only it frees."""
@@ -57,14 +64,14 @@ class Sampler:
             c for c in before if c.layer in (Layer.LIVE, Layer.ALLOCATOR) and c in self._columns
         ]
         cycle = None
-        if after_repeat and self.cycle is None and any(before[c] > self._last(c) for c in exact):
+        if after_repeat and self.cycle is None and any(before[c] > self.reading(c) for c in exact):
             found, cycle = cycles.collect_and_describe(collect)
         else:
             found = collect()
-        if not found or all(channel.meter == "locked" for channel in before):
+        if not found or not before:
             return before
         after = self._settled_devices()
-        for channel in exact:
+        for channel in () if self._retaking else exact:
             figures = self._columns[channel].figures
             figures[Column.HIGH] = max(figures[Column.HIGH], before[channel])
             if (freed := before[channel] - after.get(channel, before[channel])) > 0:
@@ -73,7 +80,8 @@ class Sampler:
                 self.cycle = self.cycle or cycle
         return after
 
-    def _last(self, channel: Channel) -> int:
+    def reading(self, channel: Channel) -> int:
+        """The latest, with whatever the samples leave out."""
         column = self._columns[channel]
         return column.values[max(self.count - 1, 0)] - column.figures[Column.OFFSET]
 
@@ -82,34 +90,34 @@ class Sampler:
         allocated = False
         for channel, value in readings.items():
             if (column := self._columns.get(channel)) is None:
-                column = self._columns[channel] = Column(value, self._capacity, self.count)
+                column = self._columns[channel] = Column(value, self.capacity, self.count)
                 allocated = True
             column.values[self.count] = value + column.figures[Column.OFFSET]
             column.figures[Column.HIGH] = max(column.figures[Column.HIGH], value)
         return allocated
 
     def take(self, collect: Callable[[], int], after_repeat: bool = False) -> None:
-        if self.count == self._capacity:
-            self._capacity *= 2
-            for column in self._columns.values():
-                column.values *= 2
         for column in self._columns.values():  # a channel that falls silent has not changed
             column.values[self.count] = column.values[max(self.count - 1, 0)]
         self._store(self._collect(collect, after_repeat))
         garbage.clear_caches()
-        while self._store(self._read(host=True)):
+        while self._store(self._read(on_device=False)):
             pass  # read again, now that the new storage is part of the heap
         self.count += 1
+
+    def enlarge(self) -> None:
+        """Make room for more samples. That moves the heap, so `retake` must follow."""
+        self.capacity *= _GROWTH_FACTOR
+        for column in self._columns.values():
+            column.values *= _GROWTH_FACTOR
 
     def retake(self, collect: Callable[[], int], hide_change: bool) -> None:
         """Read the last sample again, after work of ours that may have moved the meters."""
         self.count -= 1
-        before = {c: column.values[self.count] for c, column in self._columns.items()}
-        freed = {c: column.figures[Column.FREED :] for c, column in self._columns.items()}
+        for column in self._columns.values():  # kept in place: a copy would be on the heap
+            column.figures[Column.SAVED] = column.values[self.count]
+        self._retaking = True
         self.take(collect)
-        for channel, value in before.items():
-            column = self._columns[channel]
-            column.figures[Column.FREED :] = freed[channel]
-            if hide_change:
-                column.figures[Column.OFFSET] += value - column.values[self.count - 1]
-                column.values[self.count - 1] = value
+        self._retaking = False
+        for column in self._columns.values() if hide_change else ():
+            column.shift(self.count - 1, column.figures[Column.SAVED])

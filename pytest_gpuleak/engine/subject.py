@@ -3,32 +3,36 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from types import FrameType
 
-from pytest_gpuleak.engine.keepers import Keeper
-
-
-class RepeatError(Exception):
-    """A repeat did not go as the first run did; the message says how."""
+from pytest_gpuleak.engine.recording import LongRun
+from pytest_gpuleak.explain.roots import Root, Tools
 
 
 class Subject:
+    """A test, a function or the body of a loop."""
+
     name: str
     file: str | None = None  # counts as the user's own code, wherever it is installed
+    caller: FrameType | None = None  # the frame whose loop makes the runs
+    lockstep = False  # other processes repeat along with this one, so no run may be added
+    alone = True  # no other test shares the process
+    can_run_elsewhere = False
 
-    def repeat(self, traced: bool = False) -> None:
-        """Run once more, or raise `RepeatError`."""
-        raise NotImplementedError
-
-    def roots(self) -> Iterable[tuple[str, object]]:
+    def roots(self) -> Iterable[Root]:
         """Named objects, beside modules and threads, that may hold what leaked."""
         return ()
 
-    def keepers(self) -> Iterable[Keeper]:
-        return ()
+    def tools(self) -> Tools:
+        return Tools()
 
     def overhead(self) -> int:
         """Host bytes that the first run left behind on our own account."""
         return 0
+
+    def run_elsewhere(self, seconds: float) -> LongRun:
+        """Check it in a fresh process, with about this much time for its repeats."""
+        raise NotImplementedError
 
     def progress(self, runs: int, seconds: float) -> None:
         """Called between the runs of a confirmation."""

@@ -1,31 +1,37 @@
-"""The shape of one series of samples. Pure functions: docs/verdicts.md gives the reasons."""
+"""What one series of samples shows, as pure functions. docs/verdicts.md has examples."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from enum import Enum, auto
-from itertools import accumulate, pairwise
-from math import inf
-from statistics import median, median_low
+from itertools import pairwise
+from math import inf, sqrt
+from statistics import median_low
 from typing import NamedTuple
 
-from pytest_gpuleak.units import KIB
-
-_BLOCKS = 6
-_SHORT, _BLOCK_RUNS, _LONG = 12, 24, 100  # measured runs
-_LARGE = 16 * KIB  # growth per run that allocators' small caches do not reach
+_BLOCKS = 12  # stretches whose slopes are compared: enough to estimate their scatter
+# Student's t by degrees of freedom, one-sided, for 1 false alarm in 10,000. Two slopes are judged
+# as three, or no jitter at all would be allowed.
+_T_VALUES = (70.7, 70.7, 22.2, 13.0, 9.7, 8.0, 7.1, 6.4, 6.0, 5.7, 5.5)
+_DWARFS = 4  # a step this many times as far from the usual as any other stands alone
+_SLOWER = 0.93  # than the stretch before; noise seldom does that twice in a row
+_CONSTANT = 0.02  # slopes this close together are the same
+RUNS_TO_SEE_SWINGS = 24  # a leak of a tenth of the swings has outgrown them by then
 
 
 class Shape(Enum):
-    FLAT = auto()
-    STEADY = auto()
-    FADING = auto()
+    LEVEL = auto()  # it has stopped, or swings around a level
+    STEADY = auto()  # it grows, beyond doubt
+    FADING = auto()  # it grows more and more slowly
     UNCLEAR = auto()
 
 
 class Trend(NamedTuple):
     shape: Shape
     per_run: float
+    at_most: float = inf  # the upper confidence bound of `per_run`
+    scatter: float = 0  # the standard deviation of single steps
+    falls: bool = False
     fitted_from: int = 0
 
 
@@ -33,53 +39,60 @@ def steps_of(samples: Sequence[int]) -> list[int]:
     return [after - before for before, after in pairwise(samples)]
 
 
-def _without_lone_step(steps: Sequence[int], drops_only: bool = False) -> list[int]:
-    """Level the one step that dwarfs all others. A staircase has several, and keeps them."""
-    levelled = list(steps)
-    if len(steps) >= 3:
-        usual = median_low(steps)
-        *_, second, first = sorted(range(len(steps)), key=lambda i: abs(steps[i] - usual))
-        lone = abs(steps[first] - usual) > 4 * abs(steps[second] - usual)
-        if lone and not (drops_only and steps[first] > usual):
-            levelled[first] = usual
-    return levelled
+def _mean(values: Sequence[float]) -> float:
+    return sum(values) / len(values) if values else 0.0
 
 
-def rate_of(samples: Sequence[int]) -> Trend:
-    """How fast a series grows, with no judgement of whether it will go on."""
-    return Trend(Shape.FLAT, _rate(_without_lone_step(steps_of(samples))), (len(samples) - 1) // 2)
+def _deviation(values: Sequence[float]) -> float:
+    mean = _mean(values)
+    return sqrt(sum((value - mean) ** 2 for value in values) / max(len(values) - 1, 1))
+
+
+def _without_lone_step(steps: list[int]) -> list[int]:
+    """Level the one step that dwarfs all others: a table that doubles once is no leak."""
+    if len(steps) < 3:
+        return steps
+    usual = median_low(steps)
+    *_, second, first = sorted(range(len(steps)), key=lambda i: abs(steps[i] - usual))
+    if abs(steps[first] - usual) > _DWARFS * abs(steps[second] - usual):
+        return [*steps[:first], usual, *steps[first + 1 :]]
+    return steps
 
 
 def _gaps(steps: Sequence[int], above: float) -> list[int]:
     return steps_of([index for index, step in enumerate(steps) if step > above])
 
 
-def _period(samples: Sequence[int]) -> int:
-    """The usual number of runs from one large step to the next."""
-    steps = _without_lone_step(steps_of(samples))
-    return median_low(_gaps(steps, max(steps, default=0) / 2) or [1])
-
-
 def runs_per_rise(samples: Sequence[int]) -> int:
-    """How many runs it takes to be sure of seeing the growth."""
+    """1 if most runs grow. For a staircase, the usual number of runs from one step to the next."""
+    steps = _without_lone_step(steps_of(samples))
+    if not steps or median_low(steps) >= _mean(steps) / 2 or min(steps) < -max(steps) / _DWARFS:
+        return 1
+    return median_low(_gaps(steps, max(steps) / 2) or [1])
+
+
+def is_still(samples: Sequence[int], allowed: float, patience: int) -> bool:
+    """Whether the latest samples stay together, within `allowed` for each run. A fall is a move.
+
+    A series that never moved needs two runs to show it. One that did needs `patience` runs, and
+    twice its longest pause.
+    """
     steps = steps_of(samples)
-    return 1 if median_low(steps) >= _rate(steps) / 2 else _period(samples)
+    if all(abs(step) <= allowed for step in steps):
+        # Two swings can be small by chance, so with only two they must be smaller still.
+        return len(steps) != 2 or max(samples) - min(samples) <= allowed / 2
+    fewest = max(patience, 2 * max(_gaps(steps, allowed), default=0))
+    low = high = samples[-1]
+    for runs, value in enumerate(reversed(samples[:-1]), start=1):
+        low, high = min(low, value), max(high, value)
+        if runs >= fewest and high - low <= allowed * runs:
+            return True
+    return False
 
 
-def is_flat(samples: Sequence[int], allowed: float, patience: int) -> bool:
-    """Whether growth has stopped. Once a run has grown, `patience` flat runs are asked for."""
-    steps = steps_of(samples)
-    telling = [max(step, 0) for step in steps if step >= -allowed]  # a drop may hide a rise
-    if sum(telling) <= allowed * len(telling):
-        return True
-    stretch = max(patience, 2 * max(_gaps(steps, allowed), default=0), len(steps) // 4)
-    tail = _without_lone_step(steps, drops_only=True)[-stretch:]
-    return len(steps) >= stretch and sum(tail) <= allowed * stretch
-
-
-def is_quiet(samples: Sequence[int], allowed: float) -> bool:
-    """`is_flat` for a figure that wanders by itself: only growth in most runs counts."""
-    steps = steps_of(samples[-7:])
+def is_quiet(samples: Sequence[int], allowed: float, patience: int) -> bool:
+    """`is_still` for a figure that wanders by itself: only growth in most runs counts."""
+    steps = steps_of(samples[-patience - 1 :])
     return sum(step > allowed for step in steps) < max(2, len(steps) / 2)
 
 
@@ -88,118 +101,63 @@ def recent_rate(samples: Sequence[int], runs: int) -> float:
     return (samples[-1] - samples[-1 - runs]) / runs if runs > 0 else 0.0
 
 
-def _block_rates(steps: Sequence[int], blocks: int, length: int) -> list[float]:
-    """Growth per run in each of the last `blocks` stretches."""
-    starts = range(len(steps) - blocks * length, len(steps), length)
-    return [sum(steps[start : start + length]) / length for start in starts]
+def _slopes(steps: Sequence[int], period: int) -> list[float]:
+    """The growth per run in equal stretches, each a whole number of a staircase's steps."""
+    length = max(1, len(steps) // _BLOCKS)
+    if 3 * period <= len(steps):
+        length = max(period, length - length % period)
+    starts = range(len(steps) % length, len(steps), length)
+    return [_mean(steps[start : start + length]) for start in starts]
 
 
-def _rate(steps: Sequence[int]) -> float:
-    """Growth per run over the later half."""
-    if len(steps) >= _SHORT:
-        return median(_block_rates(steps, 3, len(steps) // 6))
-    tail = steps[len(steps) // 2 :]
-    return sum(tail) / len(tail) if tail else 0.0
-
-
-def _regular(
-    samples: Sequence[int], allowed: float, resolution: int, lenient: bool
-) -> tuple[float, int] | None:
-    """The rate and period of growth that is the same in every run, or every few runs."""
-    runs = len(samples) - 1
-    mean = _rate(_without_lone_step(steps_of(samples)))
-    best, best_share = None, 0.74
-    for lag in (*range(1, 13), _period(samples)):
-        if best_share >= 0.95 or (lag > 1 and 3 * lag > runs):
-            continue
-        window = samples[-1 - min(runs, max(runs // 2, 3 * lag, 4)) :]
-        rises = [after - before for before, after in zip(window, window[lag:], strict=False)]
-        usual = median_low(rises)
-        if lenient and runs <= 4 and usual < rises[0] <= usual * (1.5 if runs == 2 else inf):
-            rises[0] = usual  # the first repeat still warms up
-        tolerance = usual / 10
-        if not (lenient or runs >= _LONG or usual >= _LARGE):
-            tolerance = min(tolerance, 64)
-        if resolution > 1 and usual > 2 * resolution:
-            tolerance = max(tolerance, resolution)
-        share = sum(abs(rise - usual) <= tolerance for rise in rises) / len(rises)
-        if (
-            usual > allowed * lag
-            and share > best_share
-            and rises[-1] >= usual - tolerance
-            and (lag > 1 or mean <= 1.1 * usual or runs < _SHORT)
-        ):
-            best, best_share = (usual / lag, lag), share
-    return best
-
-
-def _fades(steps: Sequence[int], blocks: Sequence[float], regular: bool) -> bool:
-    earlier, later = blocks[: _BLOCKS // 2], blocks[_BLOCKS // 2 :]
-    before, now = median(earlier), median(later)
-    if regular and max(later) - min(later) <= now / 50:
-        return False  # whatever stopped before, this part is constant
-    first = sum(steps[: len(steps) // 4]) / (len(steps) // 4)
-    return (
-        now < 0.75 * before
-        or (now < 0.92 * before and max(later) < min(earlier))
-        or (not regular and first > 1.5 * now and before > now)
+def _fades(first: float, slopes: Sequence[float]) -> bool:
+    """Whether each third is slower than the one before, or the last far slower than the start."""
+    third = len(slopes) // 3
+    early, middle, late = (
+        _mean(part) for part in (slopes[:third], slopes[third:-third], slopes[-third:])
+    )
+    if max(slopes[-third:]) - min(slopes[-third:]) <= _CONSTANT * late:
+        return False  # whatever stopped before, this part goes on
+    return late < _SLOWER * middle < _SLOWER**2 * early or late < min(
+        _SLOWER**2 * early, _SLOWER**4 * first
     )
 
 
-def _wanders(steps: Sequence[int], allowed: float) -> bool:
-    """Whether it often falls, and has lately been back at a level that it had before."""
-    runs, levels = len(steps), list(accumulate(steps, initial=0))
-    falls = sum(step < -allowed for step in steps[runs // 2 :])
-    return (
-        runs >= _BLOCK_RUNS
-        and falls >= runs / 8
-        and min(levels[-(runs // 4) :]) <= max(levels[runs // 8 : runs // 2 + 1])
-    )
+def _came_back(samples: Sequence[int], allowed: float) -> bool:
+    """Whether the last quarter has been as low as the second was."""
+    quarter = len(samples) // 4
+    return min(samples[-quarter:]) - min(samples[quarter : 2 * quarter]) <= allowed * 2 * quarter
 
 
-def _outgrows_its_swings(steps: Sequence[int]) -> bool:
-    """What rises and falls at random can climb for a long while, but not far."""
-    levels = list(accumulate(steps[len(steps) // 4 :], initial=0))
-    deepest_fall = max(top - now for top, now in zip(accumulate(levels, max), levels, strict=True))
-    return levels[-1] >= deepest_fall * (8 if len(steps) >= _LONG else 16)
+def fit(samples: Sequence[int], allowed: float, final: bool) -> Trend:
+    """The one statistical test: a slope with confidence bounds, over the last three quarters.
 
-
-def assess(samples: Sequence[int], allowed: float, resolution: int, lenient: bool) -> Trend:
-    """Judge a series that will get no more samples.
-
-    `lenient`: the user chose to have so few, or more would fill the machine.
+    Growth is steady if the slope is above `allowed`, and its lower bound above half of that.
+    With `final`, no more samples will come.
     """
     raw = steps_of(samples)
     steps, runs = _without_lone_step(raw), len(raw)
-    rate, half = _rate(steps), runs // 2
-    if is_flat(samples, allowed, 2) or (
-        runs >= 3 and sum(steps) <= allowed * runs and (raw[-1] <= allowed or runs >= _SHORT)
-    ):
-        return Trend(Shape.FLAT, rate, half)
-    if runs < (2 if lenient else 3):
-        return Trend(Shape.UNCLEAR, rate, half)
-
-    regular = _regular(samples, allowed, resolution, lenient)
-    rate, lag = regular or (rate, 1)
-    length = runs // 8 // lag * lag
-    steady, wanders = regular is not None, _wanders(steps, allowed)
-    if runs >= _BLOCK_RUNS and length:
-        blocks = _block_rates(steps, _BLOCKS, length)
-        if _fades(steps, blocks, steady):
-            faded = rate <= allowed and 4 * sum(steps[half:]) <= sum(steps[:half])
-            return Trend(Shape.FLAT if faded or wanders else Shape.FADING, rate, half)
-        # Clean code can grow unevenly by a few kB for a hundred runs.
-        floor = allowed if runs >= _LONG or not allowed else max(allowed, _LARGE)
-        pairs = _block_rates(steps, _BLOCKS // 2, 2 * length)
-        if not steady and min(pairs) > floor and sorted(blocks)[1] > floor:
-            steady, rate = _outgrows_its_swings(steps), median(pairs)
-    elif lenient and not steady and runs >= 8:
-        earlier, later = _block_rates(steps, 2, runs * 3 // 8)
-        steady = min(steps[runs // 4 :]) > max(allowed, _LARGE) and later >= 0.9 * earlier
-    elif not lenient and runs < _BLOCK_RUNS and rate < 1.9 * allowed:
-        steady = False  # small lists that are emptied now and then
-    # A sawtooth is steady between its drops, but gets nowhere.
-    kept = samples[-1] - samples[runs // 4]
-    if steady and kept >= 0.5 * rate * (runs - runs // 4):
-        return Trend(Shape.STEADY, rate, half)
-    return Trend(Shape.FLAT if wanders else Shape.UNCLEAR, rate, half)
+    skipped = (runs + 1) // 4
+    window = steps[skipped:]
+    slopes = _slopes(window, runs_per_rise(samples))
+    rate, error = _mean(slopes), inf
+    if len(slopes) > 1:
+        t_value = _T_VALUES[min(len(slopes) - 2, len(_T_VALUES) - 1)]
+        error = t_value * _deviation(slopes) / sqrt(len(slopes))
+    shape = Shape.STEADY if rate > allowed and rate - error > allowed / 2 else Shape.UNCLEAR
+    if shape is Shape.STEADY:
+        if samples[-1] - samples[skipped] < rate * len(window) / 2:
+            shape = Shape.UNCLEAR  # one fall gave most of it back: it may be a sawtooth
+    elif runs >= RUNS_TO_SEE_SWINGS / (2 if final else 1) and _came_back(samples, allowed):
+        # A staircase stays level too, between its steps.
+        if final or min(raw) < -allowed:
+            shape = Shape.LEVEL
+    elif final and runs >= 3 and sum(steps) <= allowed * runs and raw[-1] <= allowed:
+        shape = Shape.LEVEL
+    long_enough = runs >= RUNS_TO_SEE_SWINGS and len(slopes) >= _BLOCKS // 2
+    if shape is not Shape.LEVEL and long_enough and _fades(_mean(steps[:skipped]), slopes):
+        died_out = final and median_low(slopes[len(slopes) // 2 :]) <= allowed
+        died_out = died_out and _DWARFS * sum(steps[runs // 2 :]) <= sum(steps[: runs // 2])
+        shape = Shape.LEVEL if died_out else Shape.FADING
+    falls = min(window, default=0) < -allowed
+    return Trend(shape, rate, rate + error, _deviation(window), falls, skipped)

@@ -1,5 +1,1 @@
-"""After a conviction: where the leak was allocated, and what holds it."""
-
-from pytest_gpuleak.explain.tracing import Rounds, Suspect, explain
-
-__all__ = ["Rounds", "Suspect", "explain"]
+"""Evidence about growth: what survived a run, where it was allocated, and what holds it."""

@@ -7,7 +7,7 @@ import sys
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 
-from pytest_gpuleak.explain import names
+from pytest_gpuleak.explain import graph, known_types, names
 
 _MOST_OBJECTS, _MOST_TRIES = 50_000, 200
 _NOT_THE_USERS = (
@@ -52,17 +52,18 @@ def _describe(garbage: list[object]) -> str | None:
     holds: dict[int, list[int]] = defaultdict(list)
     held_by: dict[int, list[int]] = defaultdict(list)
     owners: dict[int, object] = {}
+    payloads = known_types.Payloads()
     for key, item in objects.items():
-        parts = gc.get_referents(item)
+        parts = graph.parts([item])
         for part in parts:
             if id(part) in objects:
                 holds[key].append(id(part))
                 held_by[id(part)].append(key)
-        if on_gpu := [p for p in parts if names.is_gpu_object(p) and not issubclass(type(p), type)]:
+        if on_gpu := [p for p in parts if payloads.of(p).opaque or payloads.of(p).on_device]:
             owners[key] = min(on_gpu, key=sys.getrefcount)  # the one that little else holds
     # With a project's own meter, the best guess is an instance of the project's own classes.
     starts = owners or [
-        k for k, item in objects.items() if names.library_of(item) not in _NOT_THE_USERS
+        k for k, item in objects.items() if names.package_of(type(item)) not in _NOT_THE_USERS
     ]
     for tries, upward in enumerate(_search(starts, held_by)):
         member = upward[-1]
@@ -70,7 +71,9 @@ def _describe(garbage: list[object]) -> str | None:
         if loop:
             path = [objects[key] for key in loop]
             # Start from an instance, not from its __dict__ or a list.
-            start = next((i for i, x in enumerate(path) if names.library_of(x) != "builtins"), 0)
+            start = next(
+                (i for i, x in enumerate(path) if names.package_of(type(x)) != "builtins"), 0
+            )
             path = [*path[start:], *path[: start + 1]]
             text = " -> ".join([names.label(path[0]), *names.describe_path(path)])
             owned = owners.get(upward[0])

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import glob
-import linecache
 import os
 import re
 import sys
@@ -94,20 +93,8 @@ def short_stack(stack: Stack, home: str | None) -> list[str]:
     return [f"{display_path(frame.file)}:{frame.line}" for frame in shown]
 
 
-def source_of(frame: Frame) -> tuple[str, str]:
-    """The enclosing function's name and the line's text."""
-    lines = linecache.getlines(frame.file)[: frame.line]
-    if len(lines) < frame.line or not lines:
-        return "", ""
-    indent = len(lines[-1]) - len(lines[-1].lstrip())
-    for line in reversed(lines):
-        depth = len(line) - len(line.lstrip())
-        if line.strip() and not line.lstrip().startswith((")", "#")) and depth < indent:
-            if match := re.match(r"\s*(?:async\s+)?def\s+(\w+)", line):
-                return match[1], lines[-1].strip()
-            indent = depth
-    return "", lines[-1].strip()
-
-
-def in_one_function(one: Frame, other: Frame) -> bool:
-    return one.file == other.file and source_of(one)[0] == source_of(other)[0] != ""
+def innermost(stack: Stack) -> Frame | None:
+    """The Python function that allocated, a library's too. Generated code has no name to keep."""
+    trimmed = trim(stack)
+    named = (frame for frame in trimmed if not frame.file.startswith("<"))
+    return next(named, trimmed[0] if trimmed else None)

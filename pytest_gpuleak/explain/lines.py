@@ -1,4 +1,4 @@
-"""Finding the line that moved a counter, by reading it between the user's lines."""
+"""Finding the line that moved a counter, by reading it between lines."""
 
 from __future__ import annotations
 
@@ -6,15 +6,16 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from time import perf_counter
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from pytest_gpuleak.explain import frames
 from pytest_gpuleak.meters.base import Frame, Stack
 from pytest_gpuleak.meters.support.stacks import current_stack
 
-_SECONDS = 10.0  # spent reading counters, before a long test is left to finish untraced
+# Lines after which the counters are read. A long test finishes untraced, and before that its
+# libraries do.
+_MOST_LINES, _MOST_LIBRARY_LINES = 100_000, 5_000
 
 
 class Change(NamedTuple):
@@ -24,6 +25,8 @@ class Change(NamedTuple):
 
 
 class Counter:
+    """A figure to follow, and the changes seen in it."""
+
     def __init__(self, read: Callable[[], int]) -> None:
         self.read = read
         self.value = 0
@@ -31,34 +34,50 @@ class Counter:
 
 
 class _Tracer:
-    def __init__(self, counters: Sequence[Counter], home: str | None) -> None:
-        self._counters, self._home = counters, home
+    def __init__(
+        self, counters: Sequence[Counter], home: str | None, called: set[CodeType] | None
+    ) -> None:
+        self._counters, self._home, self._called = counters, home, called
         self._running: tuple[FrameType, int] | None = None
-        self._lock = threading.Lock()
-        self.spent = 0.0
+        self._lock = threading.RLock()
+        self._lines_left = _MOST_LINES if counters else 0
+        self._library_lines_left = _MOST_LIBRARY_LINES
 
     def stop(self) -> None:
-        self.spent, self._running = _SECONDS, None
+        self._lines_left, self._running, self._called = 0, None, None
+
+    def _is_users(self, frame: FrameType) -> bool:
+        return frames.is_users(frame.f_code.co_filename, self._home)
+
+    def _follows(self, frame: FrameType) -> bool:
+        """The user's code, and for a while the libraries that it calls."""
+        return self._is_users(frame) or bool(
+            self._library_lines_left > 0
+            and frame.f_back
+            and frame.f_back.f_trace == self.on_event
+            and not frames.is_machinery(frame.f_code.co_filename)
+        )
 
     def on_call(self, frame: FrameType, event: str, _: object) -> Any:
-        wanted = self.spent < _SECONDS and frames.is_users(frame.f_code.co_filename, self._home)
-        return self._on_event if wanted else None
+        if self._called is not None:
+            self._called.add(frame.f_code)
+        return self.on_event if self._lines_left > 0 and self._follows(frame) else None
 
-    def _on_event(self, frame: FrameType, event: str, _: object) -> Any:
-        if self.spent >= _SECONDS:
+    def on_event(self, frame: FrameType, event: str, _: object) -> Any:
+        if self._lines_left <= 0 or not self._follows(frame):
             return None
-        began = perf_counter()
         with self._lock:
+            self._lines_left -= 1
+            self._library_lines_left -= not self._is_users(frame)
             try:
                 self._poll()
             except Exception:  # an error here would be raised inside the test
                 self.stop()
             current: FrameType | None = frame.f_back if event == "return" else frame
-            while current and not frames.is_users(current.f_code.co_filename, self._home):
+            while current and not self._follows(current):
                 current = current.f_back
-            self._running = (current, current.f_lineno) if current else None
-        self.spent += perf_counter() - began
-        return self._on_event
+            self._running = (current, current.f_lineno) if current and self._lines_left else None
+        return self.on_event
 
     def _poll(self) -> None:
         for counter in self._counters:
@@ -71,19 +90,29 @@ class _Tracer:
 
 
 @contextmanager
-def following(counters: Sequence[Counter], home: str | None) -> Iterator[None]:
-    if not counters:
+def following(
+    counters: Sequence[Counter],
+    home: str | None,
+    caller: FrameType | None = None,
+    called: set[CodeType] | None = None,
+) -> Iterator[None]:
+    """Follow new frames, and `caller`, which is running already. Note in `called` what runs."""
+    if not counters and called is None:
         yield
         return
-    tracer = _Tracer(counters, home)
+    tracer = _Tracer(counters, home, called)
     for counter in counters:
         counter.value = counter.read()
-    ours, theirs = sys.gettrace(), threading.gettrace()
+    earlier = sys.gettrace(), threading.gettrace(), caller.f_trace if caller else None
     threading.settrace(tracer.on_call)
     sys.settrace(tracer.on_call)
+    if caller:
+        caller.f_trace = tracer.on_event
     try:
         yield
     finally:
-        sys.settrace(ours)
-        threading.settrace(theirs)
+        sys.settrace(earlier[0])
+        threading.settrace(earlier[1])
+        if caller:
+            caller.f_trace = earlier[2]
         tracer.stop()

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 import gc
-import sys
 from collections import deque
-from collections.abc import Iterator
 from contextlib import suppress
-from itertools import compress
+from functools import partial
+from itertools import pairwise
 from types import (
     CellType,
     FunctionType,
+    GeneratorType,
     GetSetDescriptorType,
     MemberDescriptorType,
     MethodType,
@@ -19,81 +18,80 @@ from types import (
 )
 from typing import Any
 
-_GPU_LIBRARIES = {"cupy", "cupy_backends", "cupyx", "torch", "jax", "jaxlib", "numba", "cuda"}
-_GPU_LIBRARIES |= {"rmm", "pyopencl", "pycuda", "pyamgx"}
-_MANAGED_DICT, _HEAP_TYPE = 1 << 4, 1 << 9
 _LONGEST_KEY = 60
-_LRU_CACHE = type(functools.lru_cache(len))
+_TABLES_OF_ATTRIBUTES = ("_buffers", "_modules", "_parameters")  # of a torch.nn.Module
 
 
-def _of_type(cls: type, name: str) -> Any:
+def of_type(cls: type, name: str) -> Any:
     return type.__dict__[name].__get__(cls)  # past any metaclass
 
 
 def type_name(item: object) -> str:
-    return str(_of_type(type(item), "__name__"))
+    return str(of_type(type(item), "__name__"))
 
 
-def library_of(item: object) -> str:
+def module_of(cls: type) -> str:
     with suppress(AttributeError):
-        module = _of_type(type(item), "__module__")
+        module = of_type(cls, "__module__")
         if type(module) is str:
-            return module.partition(".")[0]
+            return module
     return ""
 
 
-def is_declared(cls: type) -> bool:
-    """Whether a class is built in, or stands in its module under its name."""
-    if not _of_type(cls, "__flags__") & _HEAP_TYPE:
-        return True
-    module = _of_type(cls, "__dict__").get("__module__")
-    home = attributes_of(sys.modules.get(module)) if type(module) is str else None
-    return (home or {}).get(_of_type(cls, "__name__")) is cls
+def package_of(cls: type) -> str:
+    return module_of(cls).partition(".")[0]
 
 
-def with_managed_dict(items: list[object]) -> Iterator[object]:
-    flags = map(type.__dict__["__flags__"].__get__, map(type, items))
-    return compress(items, map(_MANAGED_DICT.__and__, flags))
-
-
-def bound_of(item: Any) -> int | None:
-    """The most entries that an lru_cache or a deque takes; None for anything else."""
-    if type(item) is _LRU_CACHE:
-        return item.cache_info().maxsize
-    return item.maxlen if type(item) is deque else None
-
-
-def is_gpu_object(item: object) -> bool:
-    return library_of(item) in _GPU_LIBRARIES
-
-
-def is_gpu_library(dotted_name: str) -> bool:
-    return dotted_name.partition(".")[0] in _GPU_LIBRARIES
-
-
-def _class_attributes(item: object) -> list[tuple[str, Any]]:
-    bases = _of_type(type(item), "__mro__")
-    return [entry for base in bases for entry in _of_type(base, "__dict__").items()]
+def class_attribute(cls: type, name: str) -> Any:
+    for base in of_type(cls, "__mro__"):
+        if name in (attributes := of_type(base, "__dict__")):
+            return attributes[name]
+    return None
 
 
 def attributes_of(item: object) -> dict[Any, Any] | None:
-    """An object's own __dict__, unless a property stands in front of it."""
+    """An object's own __dict__, past any property that stands in front of it."""
     if issubclass(type(item), type):
-        return gc.get_referents(_of_type(item, "__dict__"))[0]  # type: ignore[arg-type, no-any-return]
-    for name, descriptor in _class_attributes(item):
-        if name == "__dict__" and type(descriptor) in (GetSetDescriptorType, MemberDescriptorType):
+        return gc.get_referents(of_type(item, "__dict__"))[0]  # type: ignore[arg-type, no-any-return]
+    for base in of_type(type(item), "__mro__"):
+        descriptor = of_type(base, "__dict__").get("__dict__")
+        if type(descriptor) in (GetSetDescriptorType, MemberDescriptorType):
             with suppress(AttributeError, TypeError):
                 found = descriptor.__get__(item)
                 return found if type(found) is dict else None
     return None
 
 
-def key_of(mapping: dict[Any, Any], child: object) -> object:
-    """The key under which a dict holds `child`; raises KeyError if it is not a value."""
-    for key, value in reversed(dict.items(mapping)):
-        if value is child:
-            return key
-    raise KeyError
+def slot_value(item: object, class_value: Any) -> Any:
+    """What the item has in this slot; anything but a slot is returned as it is."""
+    if type(class_value) is not MemberDescriptorType:
+        return class_value
+    with suppress(AttributeError, TypeError):
+        return class_value.__get__(item)
+    return None
+
+
+def _keys_of(mapping: dict[Any, Any], child: object) -> list[object]:
+    return [key for key, value in list(dict.items(mapping)) if value is child]
+
+
+def key_of(table: dict[Any, Any], child: object) -> str | None:
+    return next((key for key in _keys_of(table, child) if type(key) is str), None)
+
+
+def member_name(parent: Any, child: object) -> str | None:
+    """The attribute, slot or generator's variable by which `parent` refers to `child`."""
+    if name := key_of(attributes_of(parent) or {}, child):
+        return name
+    if type(parent) is GeneratorType and parent.gi_frame:
+        return next(map(str, _keys_of(dict(parent.gi_frame.f_locals), child)), None)
+    if type(parent) is FunctionType and child is parent.__defaults__:
+        return "__defaults__"
+    for base in of_type(type(parent), "__mro__"):
+        for name, descriptor in of_type(base, "__dict__").items():
+            if type(descriptor) is MemberDescriptorType and slot_value(parent, descriptor) is child:
+                return str(name)
+    return None
 
 
 def _key_text(key: object) -> str:
@@ -101,58 +99,73 @@ def _key_text(key: object) -> str:
     return repr(key)[:_LONGEST_KEY] if plain else f"<{type_name(key)}>"
 
 
-def edge(parent: Any, child: object, as_attribute: bool = False) -> str:
+def _edge(parent: Any, child: object) -> str:
     """How `parent` refers to `child`: `[3]`, `['key']`, `.name`; empty if it cannot be told."""
-    kind = type(parent)
-    attributes = parent if as_attribute else attributes_of(parent)
-    with suppress(KeyError):
-        key = key_of(attributes or {}, child)
-        return f".{key}" if type(key) is str else f"[{_key_text(key)}]"
-    if issubclass(kind, dict):
-        with suppress(KeyError):
-            return f"[{_key_text(key_of(parent, child))}]"
-        return "a key"
+    if name := member_name(parent, child):
+        return f".{name}"
+    if issubclass(type(parent), dict):
+        keys = _keys_of(parent, child)
+        return f"[{_key_text(keys[-1])}]" if keys else "a key"
     for sequence in (list, tuple, deque):
-        if issubclass(kind, sequence):
-            for index, item in enumerate(sequence.__iter__(parent)):
+        if issubclass(type(parent), sequence):
+            for index, item in enumerate(list(sequence.__iter__(parent))):
                 if item is child:
                     return f"[{index}]"
-    if kind is CellType:
-        return ".cell_contents"
-    if kind is FunctionType and child is parent.__defaults__:
-        return ".__defaults__"
-    for name, descriptor in _class_attributes(parent):
-        if type(descriptor) is MemberDescriptorType:
-            with suppress(AttributeError, TypeError):
-                if descriptor.__get__(parent) is child:
-                    return f".{name}"
-    return ""
+    return ".cell_contents" if type(parent) is CellType else ""
 
 
 def label(item: Any) -> str:
     if issubclass(type(item), type):
-        return f"class {_of_type(item, '__name__')}"
+        return f"class {of_type(item, '__name__')}"
     if type(item) is FunctionType:
         return f"function {item.__qualname__}"
     if type(item) is MethodType and type(item.__func__) is FunctionType:
         return f"method {item.__func__.__qualname__}"
+    if type(item) is partial:
+        return f"partial {label(item.func)}"
     return "module" if type(item) is ModuleType else type_name(item)
 
 
+def without_own_dicts(path: list[Any]) -> list[Any]:
+    """An object and its __dict__ are one, unless the path ends there."""
+    inner = [item for parent, item in pairwise(path[:-1]) if item is not attributes_of(parent)]
+    return path if len(path) < 3 else [path[0], *inner, path[-1]]
+
+
 def describe_path(path: list[Any]) -> list[str]:
-    """A step for each reference along the path. An object and its __dict__ are one."""
+    """A step for each reference along the path."""
     steps: list[str] = []
-    for index in range(1, len(path)):
-        parent, child = path[index - 1], path[index]
-        last = index == len(path) - 1
-        if not last and type(child) is dict and child is attributes_of(parent):
-            continue
-        in_own_dict = (
-            index > 1 and type(parent) is dict and parent is attributes_of(path[index - 2])
+    path = without_own_dicts(path)
+    for parent, child in pairwise(path[:-1]):
+        name = _edge(parent, child)
+        steps.append(f"{name} ({label(child)})" if name else label(child))
+    return [*steps, *filter(None, [_edge(*path[-2:]), label(path[-1])])] if path[1:] else []
+
+
+def _variable(function: Any, group: Any, member: object) -> str | None:
+    """The name of a function's default value, or of a cell of its closure."""
+    code = function.__code__
+    if group is function.__closure__:
+        named = zip(code.co_freevars, function.__closure__, strict=True)
+    elif group is function.__defaults__:
+        named = zip(
+            code.co_varnames[: code.co_argcount][::-1], function.__defaults__[::-1], strict=False
         )
-        name = edge(parent, child, in_own_dict)
-        if last:
-            steps += filter(None, [name, label(child)])
-        else:
-            steps.append(f"{name} ({label(child)})" if name else label(child))
-    return steps
+    elif group is function.__kwdefaults__:
+        named = zip(function.__kwdefaults__, function.__kwdefaults__.values(), strict=True)
+    else:
+        return None
+    return next((name for name, value in named if value is member), None)
+
+
+def step_names(path: list[Any]) -> list[str | None]:
+    """For each object after the first, its name in the source code. An index or key has none."""
+    found: list[str | None] = []
+    for index, (parent, child) in enumerate(pairwise(path)):
+        name = member_name(parent, child)
+        if index and type(path[index - 1]) is FunctionType:
+            name = _variable(path[index - 1], parent, child) or name
+        if found and found[-1] in _TABLES_OF_ATTRIBUTES and issubclass(type(parent), dict):
+            found[-1], name = None, key_of(parent, child)
+        found.append(name if name and not name.endswith("__") and name.isidentifier() else None)
+    return found

@@ -2,67 +2,95 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 
-from pytest_gpuleak.explain import frames
+from pytest_gpuleak.explain import frames, source
+from pytest_gpuleak.explain.evidence import Site
 from pytest_gpuleak.explain.lines import Change
-from pytest_gpuleak.meters.base import Block, Channel, Frame
+from pytest_gpuleak.meters.base import Block, Channel, Frame, Stack
 from pytest_gpuleak.model import Origin
 
 _MOST_ORIGINS = 5
+_NEGLIGIBLE = 1 / 20  # of the whole
 
 
-class Tally:
-    def __init__(self, blocks: Iterable[Block], home: str | None) -> None:
-        self._home = home
-        self.amounts: Counter[Frame] = Counter()
-        self.largest: dict[Frame, Block] = {}
-        for block in blocks:
-            if site := frames.lead(block.stack, home):
-                self.amounts[site] += block.amount
-                if site not in self.largest or block.amount > self.largest[site].amount:
-                    self.largest[site] = block
+def _by_line(blocks: Iterable[Block], home: str | None) -> dict[Frame, list[Block]]:
+    lines = defaultdict(list)
+    for block in blocks:
+        if line := frames.lead(block.stack, home):
+            lines[line].append(block)
+    return lines
 
-    @property
-    def total(self) -> int:
-        return sum(self.amounts.values())
 
-    def since(self, earlier: Tally) -> Tally:
-        """Leave out what each run only replaces."""
-        self.amounts -= earlier.amounts
-        return self
+def total(blocks: Iterable[Block]) -> float:
+    return sum(block.amount for block in blocks)
 
-    def fit(self, expected: float) -> None:
-        """Drop what is too large to be the leak: a full cache's new entries replace unseen ones."""
-        possible = Counter({site: n for site, n in self.amounts.items() if n <= 1.5 * expected})
-        if possible.total() >= expected / 2:
-            self.amounts = possible
 
-    def origins(self, channel: Channel, per_run: float, runs: int) -> list[Origin]:
-        found = []
-        for site, amount in self.amounts.most_common(_MOST_ORIGINS):
-            if amount / runs >= per_run / 20:
-                block = self.largest[site]
-                found.append(
-                    Origin(
-                        frames.display_path(site.file),
-                        site.line,
-                        *frames.source_of(site),
-                        per_run=round(amount / runs, 3),
-                        unit=channel.unit,
-                        meter=channel.meter,
-                        native=block.native,
-                        stack=frames.short_stack(block.stack, self._home),
-                    )
-                )
-        return found
+def since(later: Iterable[Block], earlier: Iterable[Block], home: str | None) -> list[Block]:
+    """What was added between two lists of survivors. A block that each run replaces was not."""
+    before = _by_line(earlier, home)
+    found = []
+    for line, blocks in _by_line(later, home).items():
+        if (added := total(blocks) - total(before.get(line, ()))) > 0:
+            found += [b._replace(amount=b.amount * added / total(blocks)) for b in blocks]
+    return found
+
+
+def _origin(line: Frame, blocks: list[Block], channel: Channel, home: str | None) -> Origin:
+    by_stack: Counter[tuple[Stack, str | None]] = Counter()
+    for block in blocks:
+        by_stack[block.stack, block.native] += block.amount  # type: ignore[assignment]
+    (stack, native), _ = by_stack.most_common(1)[0]
+    function, inner = source.function_at(line), frames.innermost(stack)
+    library = None
+    if inner and not frames.is_users(inner.file, home) and inner != line:
+        library = f"{source.dotted_name(inner)} ({frames.display_path(inner.file)}:{inner.line})"
+    return Origin(
+        frames.display_path(line.file),
+        line.line,
+        function.name if function else "",
+        source.line_at(line),
+        per_run=round(total(blocks), 3),
+        unit=channel.unit,
+        meter=channel.meter,
+        native=native,
+        stack=frames.short_stack(stack, home),
+        library=library,
+        what=channel.what,
+    )
+
+
+def origins(blocks: Sequence[Block], channel: Channel, home: str | None) -> list[Origin]:
+    """The lines that allocated most of these blocks, whose amounts are per run."""
+    lines = sorted(_by_line(blocks, home).items(), key=lambda entry: -total(entry[1]))
+    return [
+        _origin(line, found, channel, home)
+        for line, found in lines[:_MOST_ORIGINS]
+        if total(found) >= total(blocks) * _NEGLIGIBLE or line == lines[0][0]
+    ]
+
+
+def sites(blocks: Sequence[Block], channel: Channel, home: str | None) -> list[Site]:
+    """The blocks by the innermost Python function that allocated them, most bytes first."""
+    by_frame = defaultdict(list)
+    for block in blocks:
+        if frames.lead(block.stack, home) and (frame := frames.innermost(block.stack)):
+            by_frame[frame].append(block)
+    ranked = sorted(by_frame.items(), key=lambda entry: -total(entry[1]))
+    by_function: dict[str, list[Block]] = defaultdict(list)
+    for frame, found in ranked[: 4 * _MOST_ORIGINS]:
+        by_function[source.dotted_name(frame)] += found
+    return [
+        Site(name, channel.key, total(found), origins=origins(found, channel, home))
+        for name, found in sorted(by_function.items(), key=lambda entry: -total(entry[1]))
+    ]
 
 
 def from_changes(
     changes: Sequence[Change], expected: float, kept_objects: Collection[Frame], home: str | None
-) -> Tally:
-    """The rises of a counter that no fall undid.
+) -> list[Block]:
+    """The rises of a counter that no fall undid, as far as they add up to `expected`.
 
     A counter does not say which block a fall freed. Falls are matched with rises of their size,
     and where that leaves a choice, a line whose Python objects also survived is preferred.
@@ -72,21 +100,21 @@ def from_changes(
     rises.sort(key=lambda block: frames.lead(block.stack, home) in kept_objects)
     unmatched = []
     for block in rises:
-        if falls[block.amount]:
-            falls[block.amount] -= 1
+        if falls[int(block.amount)]:
+            falls[int(block.amount)] -= 1
         else:
             unmatched.append(block)
-    tally = Tally(unmatched or rises, home)
     ranked = sorted(
-        tally.amounts.items(),
+        _by_line(unmatched or rises, home).items(),
         key=lambda entry: (
-            entry[1] < expected / 20,
+            total(entry[1]) < expected * _NEGLIGIBLE,
             entry[0] not in kept_objects,
-            abs(entry[1] - expected),
+            abs(total(entry[1]) - expected),
         ),
     )
-    tally.amounts = Counter()
-    for site, amount in ranked:
-        if (left := round(expected) - tally.total) > expected / 10:
-            tally.amounts[site] = min(amount, left)
-    return tally
+    found: list[Block] = []
+    for _, blocks in ranked:
+        if (left := expected - total(found)) > 2 * expected * _NEGLIGIBLE:
+            scale = min(1, left / total(blocks))
+            found += [block._replace(amount=block.amount * scale) for block in blocks]
+    return found

@@ -1,48 +1,76 @@
-"""Two traced rounds of a convicted test, and what they show."""
+"""A few traced runs, and the evidence that they give."""
 
 from __future__ import annotations
 
-import bisect
+import gc
+import sys
 import tracemalloc
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from typing import NamedTuple, TypeVar
+from dataclasses import dataclass, field, replace
+from itertools import filterfalse
+from types import CodeType
+from typing import Any, NamedTuple, TypeVar
 
-from pytest_gpuleak.explain import frames, holders, lines, names, native_heap
-from pytest_gpuleak.explain.tally import Tally, from_changes
-from pytest_gpuleak.meters.base import HEAP, Block, Channel, Frame, Stamped, Trace
-from pytest_gpuleak.meters.panel import Panel
+from pytest_gpuleak.explain import (
+    containers,
+    devices,
+    frames,
+    graph,
+    known_types,
+    lines,
+    native_holders,
+    piles,
+    runtime,
+    sizes,
+    source,
+    survivors,
+    tally,
+)
+from pytest_gpuleak.explain.containers import Watch
+from pytest_gpuleak.explain.evidence import Container, Site
+from pytest_gpuleak.explain.piles import Pile
+from pytest_gpuleak.explain.roots import Route
+from pytest_gpuleak.explain.scene import Scene, Suspect
+from pytest_gpuleak.explain.survivors import Survivors, Traceback, stack_of
+from pytest_gpuleak.meters.base import HEAP, Block, Channel, Layer
 from pytest_gpuleak.meters.support import stacks
-from pytest_gpuleak.model import Origin, Result
 
 _T = TypeVar("_T")
-_SECONDS_WANTED, _FEWEST_FRAMES = 10, 6
-_INSTALL_MEMRAY = "To see the native function too, pip install 'pytest-gpuleak[memray]'"
+# The first round only replaces what every run replaces. A search adds one, to see a rise twice.
+ROUNDS, SEARCH_ROUNDS = 2, 3
+_FEWEST_FRAMES = 10  # enough to tell lines apart; each one slows every allocation
+_SECONDS_WANTED = 10  # for a round of a search: a slow test gets fewer frames
+_MOST_WATCHES, _MOST_LINES = 200, 20_000  # remembered, so that no test costs more than the last
+_WRAPPER_BYTES = 32  # per run: no object is smaller
+_HEAP = Channel("", "heap", "host", Layer.LIVE, HEAP)
 
 
-class Rounds(NamedTuple):
-    """How to run the convicted test again."""
+@dataclass
+class Memory:
+    """What earlier searches in this process found."""
 
-    run: Callable[[], None]  # one round, ending settled and collected
-    runs: int  # of the test, in one round
-    seconds: float  # that a round takes untraced
-    home: str | None  # the test's own file
-    roots: Callable[[], Iterable[tuple[str, object]]]
+    watches: dict[tuple[str, str], Watch] = field(default_factory=dict)  # by id and policy
+    unheld_lines: set[int] = field(default_factory=set)  # hashes of those that fill no container
+
+    def remember(self, watch: Watch) -> None:
+        key = watch.container.id, watch.container.policy
+        self.watches.pop(key, None)
+        self.watches[key] = watch
+        if len(self.watches) > _MOST_WATCHES:
+            del self.watches[next(iter(self.watches))]
 
 
-class Suspect(NamedTuple):
-    channel: Channel
-    per_run: float
-    parts: Sequence[Channel]  # other channels' bytes, which this one's readings include
+class Evidence(NamedTuple):
+    containers: list[tuple[Container, Watch | None]]
+    sites: list[Site]
+    unsearched: float  # bytes per run of Python objects that no search has looked for
 
 
 @contextmanager
-def _python_tracing(seconds_per_round: float) -> Iterator[None]:
-    # Each frame recorded adds up to a round's own time again, so a slow test gets fewer.
-    depth = min(
-        stacks.DEPTH, max(_FEWEST_FRAMES, int(_SECONDS_WANTED / (seconds_per_round + 1e-6)))
-    )
+def _python_tracing(depth: int) -> Iterator[None]:
     theirs = tracemalloc.is_tracing()
     if not theirs:
         tracemalloc.start(depth)
@@ -53,164 +81,255 @@ def _python_tracing(seconds_per_round: float) -> Iterator[None]:
             tracemalloc.stop()
 
 
-def _on_a_short_stack(work: Callable[..., _T], *arguments: object) -> _T:
+def _on_a_short_stack(work: Callable[[], _T]) -> _T:
     """Our own allocations are traced too, at a cost that grows with the stack's depth."""
     with ThreadPoolExecutor(1) as thread:
-        return thread.submit(work, *arguments).result()
+        return thread.submit(work).result()
 
 
-def _python_survivors(home: str | None) -> Tally:
-    blocks = (
-        Block(tuple(Frame(f.filename, f.lineno) for f in reversed(entry.traceback)), entry.size)
-        for entry in tracemalloc.take_snapshot().statistics("traceback")
-    )
-    return Tally((b for b in blocks if not frames.made_by_us(b.stack)), home)
+class Tracing:
+    """Traces a few runs, and finds where their survivors pile up.
 
+    A search looks at every live object. Without one, only the containers that earlier searches
+    found are looked at, which is much quicker, and the evidence says how much they leave over.
+    """
 
-def _counter(panel: Panel, suspect: Suspect) -> lines.Counter:
-    sources = [panel.sources[name] for name in {c.meter for c in (suspect.channel, *suspect.parts)}]
+    def __init__(
+        self, scene: Scene, suspects: Sequence[Suspect], memory: Memory, search: bool, runs: int
+    ) -> None:
+        """`runs` make a round: more than one for a leak on every few calls."""
+        self._scene, self._memory, self._search, self._runs = scene, memory, search, runs
+        self._suspects = [suspect for suspect in suspects if suspect.channel.api != HEAP]
+        self._rounds = SEARCH_ROUNDS if search else ROUNDS
+        self._all_runs = self._rounds * runs
+        self._called: set[tuple[str, int]] = set()  # the files and first lines of functions
+        self._environment = runtime.Environment()
+        self._graph_sizes: list[int] = []
+        self._untracked: list[Any] = []
 
-    def read() -> int:
-        now = {channel: value for source in sources for channel, value in source.read()}
-        return now.get(suspect.channel, 0) - sum(now.get(part, 0) for part in suspect.parts)
+    def _known(self) -> dict[Route, Any]:
+        own = list(self._scene.roots())
+        routes = (route for watch in self._memory.watches.values() for route in watch.routes)
+        return {route: item for route in routes if (item := route.follow(own)) is not None}
 
-    return lines.Counter(read)
+    def _census(self) -> dict[int, int]:
+        """The lengths of the containers that will be looked at."""
+        if not self._search:
+            return {id(route): sizes.length(x) or 0 for route, x in self._known().items()}
+        gc.unfreeze()
+        tracked = gc.get_objects()
+        self._untracked = graph.untracked_containers(tracked)
+        return sizes.census(tracked + self._untracked)
 
+    def _known_piles(self, found: Survivors, lengths: dict[int, int]) -> dict[Pile, Watch]:
+        watches, items, seen = {}, self._known(), set()
+        for watch in self._memory.watches.values():
+            for route in watch.routes:
+                if (item := items.get(route)) is not None and id(item) not in seen:
+                    seen.add(id(item))
+                    longer = (sizes.length(item) or 0) - lengths.get(id(route), 0)
+                    gain, is_slot = max(longer, 0) / self._all_runs, id(item) in found.objects
+                    entries = [part for part in graph.parts([item]) if id(part) in found.objects]
+                    pile = Pile(found, item, entries, gain)
+                    pile = Pile(found, item, [item], 0, is_slot=True) if is_slot else pile
+                    pile.container, watches[pile] = watch.container, watch
+        return watches
 
-def _survivors(trace: Trace, serials: lines.Counter | None, home: str | None) -> Tally:
-    changes = serials.changes if serials else []
-    ends = [change.after for change in changes]
+    def runs(self, seconds_per_run: float) -> Generator[None, None, Evidence]:
+        """Yields whenever the code must run once more. It freezes and unfreezes all objects."""
+        scene, depth = self._scene, _FEWEST_FRAMES
+        if self._search:
+            affordable = int(_SECONDS_WANTED / (seconds_per_run * self._runs + 1e-6))
+            depth = min(stacks.DEPTH, max(depth, affordable))
+        lengths = self._census()
+        gc.freeze()  # from here on, the collector lists only what the traced runs made
+        with ExitStack() as undo:
+            followers = [devices.Follower(scene, suspect, undo) for suspect in self._suspects]
+            undo.enter_context(_python_tracing(depth))
+            snapshots = []
+            for number in range(self._rounds):
+                yield from self._round(followers, number)
+                snapshots.append(survivors.snapshot())
+            older, found = _on_a_short_stack(self._survivors)
+        found.weigh(survivors.growth(snapshots, self._runs))
+        nodes = self._graph_sizes
+        graph_nodes = nodes[-1] if nodes == sorted(set(nodes)) else None
+        if self._search:
+            older = [item for item in older if id(item) not in found.objects]
+            gains = {
+                key: (length - lengths[key]) / self._all_runs
+                for key, length in sizes.census(older).items()
+                if length > lengths.get(key, length)
+            }
+            heaviest = piles.heaviest(piles.among(older, found, gains), graph_nodes)
+            del older, lengths
+            watches = self._named(heaviest, found)
+        else:
+            known = self._known_piles(found, lengths)
+            watches = {pile: known[pile] for pile in piles.heaviest(list(known), graph_nodes)}
+        return self._evidence(watches, found, followers)
 
-    def located(block: Block | Stamped) -> Block:
-        if isinstance(block, Block):
-            return block
-        index = bisect.bisect_left(ends, block.serial)
-        known = index < len(changes) and changes[index].before < block.serial
-        return Block(changes[index].stack if known else (), block.amount, block.native)
+    def _round(self, followers: list[devices.Follower], number: int) -> Iterator[None]:
+        scene = self._scene
+        counters = [counter for follower in followers for counter in follower.counters]
+        called: set[CodeType] | None = set() if self._search and not number else None
+        if number == 1:
+            self._environment.kept = 0
+        with (
+            self._environment.counting(),
+            lines.following(counters, scene.home, scene.caller, called),
+        ):
+            yield from [None] * self._runs
+            scene.settle()
+        for follower in followers:
+            follower.end_round()
+        self._called |= {(code.co_filename, code.co_firstlineno) for code in called or ()}
+        young = graph.instances(gc.get_objects(), known_types.tensors())
+        self._graph_sizes.append(known_types.graph_size(young))
 
-    return Tally(map(located, trace.survivors()), home)
+    def _survivors(self) -> tuple[list[Any], Survivors]:
+        young = gc.get_objects()
+        if self._search:
+            gc.unfreeze()
+            older = gc.get_objects()
+            older += filterfalse(gc.is_tracked, self._untracked)
+            self._untracked.clear()
+        else:
+            older = list(self._known().values())
+        found = Survivors(young, older)
+        young.clear()  # or it would pass for the holder of them all
+        return older, found
 
+    def _has_run(self, found: Survivors) -> Callable[[source.Function], bool]:
+        lines_by_file = defaultdict(set)  # of threads that were running already
+        for file, line in {frame for birth in found.growth for frame in birth}:
+            lines_by_file[file].add(line)
+        return lambda function: (
+            (function.file, function.first) in self._called
+            or any(function.first < n <= function.last for n in lines_by_file[function.file])
+        )
 
-class _Tracing:
-    def __init__(self, panel: Panel, rounds: Rounds) -> None:
-        self._panel = panel
-        self._run, self._runs, self._seconds, self._home, _ = rounds
-        self.tallies: dict[Channel, Tally] = {}
-        self._kept_at: set[Frame] = set()  # lines whose Python objects survived
-        self._objects: list[tuple[object, Frame]] = []
-        self._saw_all = True
+    def _named(self, found_piles: list[Pile], found: Survivors) -> dict[Pile, Watch]:
+        """Name the piles. Those that are parts of one cause share a watch."""
+        scene = self._scene
+        by_cause: dict[tuple[str, str], Watch] = {}
+        watches = {}
+        ran = self._has_run(found)
+        for pile in containers.name_all(found_piles, scene.roots(), scene.tools(), scene.home, ran):
+            container = pile.container
+            watch = by_cause.setdefault((container.id, container.policy), Watch(container))
+            if pile.route:
+                watch.routes.insert(0 if pile.gain else len(watch.routes), pile.route)
+                file = getattr(sys.modules.get(pile.route.module or ""), "__file__", None)
+                watch.of_a_library = bool(file) and not frames.is_users(str(file), scene.home)
+            watches[pile] = watch
+        return watches
 
-    def with_python(self, suspects: Sequence[Suspect]) -> None:
-        """Trace Python's objects, and each meter's own allocations or counter."""
-        home = self._home
-        with _python_tracing(self._seconds):
-            with ExitStack() as stack:
-                traces, counters = {}, {}
-                for suspect in suspects:
-                    channel = suspect.channel
-                    trace = stack.enter_context(self._panel.sources[channel.meter].trace(channel))
-                    if trace:
-                        traces[channel] = trace
-                        if trace.serial:
-                            counters[channel] = lines.Counter(trace.serial)
-                    elif channel.api != HEAP:
-                        counters[channel] = _counter(self._panel, suspect)
+    def _evidence(
+        self, watches: dict[Pile, Watch], found: Survivors, followers: list[devices.Follower]
+    ) -> Evidence:
+        home = self._scene.home
+        standing = piles.share_out(list(watches), self._all_runs)
+        weighed = {pile: containers.weigh(pile) for pile in standing}
+        for pile, container in weighed.items():
+            container.origins = tally.origins(containers.births(pile), _HEAP, home)
+        unclaimed = piles.unclaimed(standing, found)
+        unheld = self._unheld_lines(found, unclaimed)
+        sites, interned = self._sites(found, unclaimed, unheld)
+        sites += self._share_devices(followers, weighed, watches, found, sites)
 
-                def traced_round() -> tuple[Tally, dict[Channel, Tally]]:
-                    with lines.following(list(counters.values()), home):
-                        self._run()
-                    found = {c: _survivors(t, counters.get(c), home) for c, t in traces.items()}
-                    return _on_a_short_stack(_python_survivors, home), found
+        merged: dict[int, tuple[Container, Watch | None]] = {}
+        for pile in sorted(weighed, key=lambda pile: not pile.gain):
+            if id(watch := watches[pile]) in merged:
+                containers.merge(merged[id(watch)][0], weighed[pile])
+            else:
+                merged[id(watch)] = weighed[pile], watch
+        kept = self._environment.kept / (self._all_runs - self._runs) + interned
+        tables = Container("the runtime", "table", "", "tool", gain=1, per_run={HEAP: kept})
+        evidence = [*merged.values(), *[(tables, None)] * bool(kept)]
+        if not self._search:
+            seen = self._memory.unheld_lines
+            new = (n for birth, n in unheld.items() if hash(birth[:_FEWEST_FRAMES]) not in seen)
+            return Evidence(evidence, sites, sum(new))
+        self._remember(evidence, unheld)
+        return Evidence(evidence, sites, 0)
 
-                first_objects, first = traced_round()
-                if all(self._is_native(suspect, first_objects) for suspect in suspects):
-                    self._find_targets(first_objects, None)
-                    return
-                for channel in counters.keys() - traces.keys():
-                    counters[channel].changes.clear()
-                objects, second = traced_round()
-            objects.since(first_objects)
-            for suspect in suspects:
-                channel = suspect.channel
-                if channel in traces:
-                    self.tallies[channel] = second[channel].since(first[channel])
-                elif channel in counters:
-                    expected = suspect.per_run * self._runs
-                    changes = counters[channel].changes
-                    self.tallies[channel] = from_changes(changes, expected, objects.amounts, home)
-                elif not self._is_native(suspect, objects):
-                    self.tallies[channel] = objects
-            for suspect in suspects:
-                if tally := self.tallies.get(suspect.channel):
-                    tally.fit(suspect.per_run * self._runs)
-            self._find_targets(objects, self.first_origin())
+    @staticmethod
+    def _unheld_lines(found: Survivors, unclaimed: set[int]) -> dict[Traceback, float]:
+        """Bytes per run that are in no pile. A line beside claimed objects fills their tables."""
+        claimed = found.by_line(found.objects.keys() - unclaimed)
+        functions = {source.function_at(stack_of(birth[:1])[0]) for birth in claimed} - {None}
+        has_objects = set(found.births.values())
+        unheld = found.by_line(unclaimed)
+        for birth, amount in found.growth.items():
+            if (
+                birth not in has_objects
+                and source.function_at(stack_of(birth[:1])[0]) not in functions
+            ):
+                unheld[birth] = amount
+        return unheld
 
-    def _is_native(self, suspect: Suspect, objects: Tally) -> bool:
-        return suspect.channel.api == HEAP and objects.total < suspect.per_run * self._runs / 2
+    def _sites(
+        self, found: Survivors, unclaimed: set[int], unheld: dict[Traceback, float]
+    ) -> tuple[list[Site], float]:
+        """The functions whose objects no container holds, and the bytes of interned strings."""
+        home, sites, left = self._scene.home, [], dict(unheld)
+        for site, held in native_holders.of_objects(found, unclaimed, _HEAP, home):
+            sites.append(site)
+            for birth in found.by_line(held):
+                left.pop(birth, None)
+        blocks = [Block(stack_of(birth), amount) for birth, amount in left.items()]
+        interned = {block for block in blocks if runtime.is_interned(block.stack)}
+        for site in tally.sites([block for block in blocks if block not in interned], _HEAP, home):
+            sites.append(replace(site, holder=native_holders.UNSEEN_OBJECTS))
+        return sites, tally.total(interned)
 
-    def _find_targets(self, objects: Tally, first_origin: Frame | None) -> None:
-        self._kept_at = set(objects.amounts)
-        if sites := self._kept_at | {first_origin} - {None}:
-            self._objects, self._saw_all = _on_a_short_stack(
-                holders.traced_objects, sites, self._home
-            )
+    def _share_devices(
+        self,
+        followers: list[devices.Follower],
+        weighed: dict[Pile, Container],
+        watches: dict[Pile, Watch],
+        found: Survivors,
+        on_host: list[Site],
+    ) -> list[Site]:
+        """Add to each container the blocks that its objects own, and return the other blocks."""
+        if not followers:
+            return []
+        home, sites = self._scene.home, []
+        owners = [devices.Owner.of(pile, home, watches[pile].of_a_library) for pile in weighed]
+        kept = {line for birth in found.growth if (line := frames.lead(stack_of(birth), home))}
+        for follower in followers:
+            channel = follower.suspect.channel
+            by_owner = defaultdict(list)
+            for block in follower.survivors(self._runs, kept):
+                by_owner[devices.owner_of(block, owners, home)].append(block)
+            unowned = tally.sites(by_owner.pop(None, []), channel, home)
+            wrappers = [site for site in on_host if site.opaque and site.per_run >= _WRAPPER_BYTES]
+            if unowned and wrappers:  # objects that native code holds, and that own the blocks
+                total = sum(site.per_run for site in unowned)
+                origins = [origin for site in unowned for origin in site.origins]
+                sites.append(replace(wrappers[0], key=channel.key, per_run=total, origins=origins))
+            else:
+                holders = (native_holders.of_blocks(site.origins[0].native) for site in unowned)
+                sites += (replace(s, holder=h) for s, h in zip(unowned, holders, strict=True))
+            for pile, blocks in by_owner.items():
+                container = weighed[pile]  # type: ignore[index]
+                container.per_run[channel.key] = tally.total(blocks)
+                container.origins = container.origins + tally.origins(blocks, channel, home)
+        return sites
 
-    def first_origin(self) -> Frame | None:
-        tops = (tally.amounts.most_common(1) for tally in self.tallies.values())
-        return next((site for top in tops for site, _ in top), None)
-
-    def holder(self, on_host: bool, roots: Iterable[tuple[str, object]]) -> str:
-        """A wrapper made on another line can own the block too, as a view does its buffer."""
-        origin = self.first_origin()
-        there = [item for item, site in self._objects if site == origin]
-        choices = [there]
-        if origin and not on_host:
-            beside = {site for site in self._kept_at if frames.in_one_function(site, origin)}
-            choices = [
-                list(filter(names.is_gpu_object, there)),
-                there,
-                [item for item, _ in self._objects if names.is_gpu_object(item)],
-                [item for item, site in self._objects if site in beside],
-            ]
-        return holders.describe(next(filter(None, choices), []), self._saw_all, roots)
-
-    def without_python(self, suspect: Suspect) -> None:
-        """Host memory that Python did not allocate. tracemalloc's own tables would hide it."""
-        found: list[Block] = []
-        if native_heap.is_available():
-            with native_heap.recording(found, maps=not suspect.channel.is_live_heap):
-                self._run()
-        expected = suspect.per_run * self._runs
-        found = [block for block in found if not frames.made_by_us(block.stack)]
-        tally = Tally(found, self._home)
-        if not expected / 2 <= tally.total <= expected * 2:
-            # memray misses ctypes calls and a library's constructors, and has no Python stack
-            # for a native thread. Its own tables move the counter, so that needs its own round.
-            counter = _counter(self._panel, suspect)
-            with lines.following([counter], self._home):
-                self._run()
-            tally = from_changes(counter.changes, expected, self._kept_at, self._home)
-            natives = [b.native for b in found if expected / 2 <= b.amount <= expected * 2]
-            for site, _ in tally.amounts.most_common(1):
-                tally.largest[site] = tally.largest[site]._replace(native=next(iter(natives), None))
-        self.tallies[suspect.channel] = tally
-
-
-def explain(result: Result, panel: Panel, suspects: Sequence[Suspect], rounds: Rounds) -> None:
-    """Fill in the result's origins and holders."""
-    tracing = _Tracing(panel, rounds)
-    tracing.with_python(suspects)
-    for suspect in [s for s in suspects if s.channel not in tracing.tallies][:1]:
-        tracing.without_python(suspect)
-        if not native_heap.is_available() and len(suspects) == 1:
-            result.notes.append(_INSTALL_MEMRAY)
-    origins: dict[tuple[str, int], Origin] = {}
-    for channel, per_run, _ in suspects:
-        tally = tracing.tallies.get(channel)
-        for origin in tally.origins(channel, per_run, rounds.runs) if tally else ():
-            origins.setdefault((origin.file, origin.line), origin)
-    result.origins = sorted(origins.values(), key=lambda o: (o.unit != "bytes", -o.per_run))
-    if result.origins:
-        result.holders = [tracing.holder(suspects[0].channel.kind == "host", rounds.roots())]
-    else:
-        result.notes.append("The traced runs did not show where it was allocated")
+    def _remember(
+        self, evidence: list[tuple[Container, Watch | None]], unheld: dict[Traceback, float]
+    ) -> None:
+        memory = self._memory
+        for container, watch in evidence:
+            if watch and watch.routes:
+                # Without a search the stacks are short, and may not show which blocks it owns.
+                owned = [key for key in container.per_run if key != HEAP]
+                watch.container = replace(
+                    watch.container, may_own=owned, in_place=container.in_place
+                )
+                memory.remember(watch)
+        if len(memory.unheld_lines) > _MOST_LINES:
+            memory.unheld_lines.clear()
+        memory.unheld_lines.update(hash(birth[:_FEWEST_FRAMES]) for birth in unheld)

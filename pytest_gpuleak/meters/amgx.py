@@ -13,7 +13,17 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from pytest_gpuleak.meters.base import Block, Channel, Layer, Reading, Source, Stack, Trace
+from pytest_gpuleak.meters.base import (
+    Advisor,
+    Block,
+    Channel,
+    Layer,
+    Leftovers,
+    Reading,
+    Stack,
+    Trace,
+    Tracer,
+)
 from pytest_gpuleak.meters.support import cuda_driver, imports
 from pytest_gpuleak.meters.support.stacks import current_stack
 from pytest_gpuleak.model import Finding
@@ -134,7 +144,7 @@ class _Book:
 _book = functools.cache(_Book)
 
 
-class Amgx(Source):
+class Amgx(Tracer, Advisor, Leftovers):
     name = "amgx"
     kind = "handles"
     module = "pyamgx"

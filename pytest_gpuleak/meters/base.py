@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -44,9 +44,11 @@ class Channel(NamedTuple):
     api: str = ""  # layers of one API describe the same memory
     device: int | str | None = None  # None: all devices together
     resolution: int = 1
-    drawn: bool = False  # the allocator layer counts these bytes too
+    in_allocator: bool = False  # the allocator layer counts these bytes too
     host_cost: float = 0  # host bytes that one unit of this may account for
     accepted: bool = False  # growth is normal, and no leak
+    incidental: bool = False  # leaked memory brings such handles along
+    native_heap: bool = False  # it counts exactly what native code gets from malloc
 
     @property
     def unit(self) -> str:
@@ -55,6 +57,16 @@ class Channel(NamedTuple):
     @property
     def is_live_heap(self) -> bool:
         return self.api == HEAP and self.layer is Layer.LIVE
+
+    @property
+    def what(self) -> str:
+        """The kind of memory or type of handle: the same on every machine, unlike the meter."""
+        return self.label if self.kind == "handles" else self.kind
+
+    @property
+    def key(self) -> str:
+        """Its name in a recording. The live heaps share one, as they are judged as a sum."""
+        return HEAP if self.is_live_heap else f"{self.meter}/{self.label}/{self.device}"
 
 
 Reading = tuple[Channel, int]
@@ -72,7 +84,7 @@ class Block(NamedTuple):
     """Something allocated while tracing that is still alive."""
 
     stack: Stack
-    amount: int
+    amount: float
     native: str | None = None
 
 
@@ -89,12 +101,24 @@ class Trace(NamedTuple):
     serial: Callable[[], int] | None = None
 
 
+class NativeCache(NamedTuple):
+    """A cache inside a library's native code, which no search of Python objects can find."""
+
+    id: str
+    entries: Callable[[], int]
+    limit: int | None  # None: the library empties it from time to time
+    fills: Callable[[Channel], bool]  # whether its entries show on a channel
+    setting: str | None = None  # how a user limits it
+    largest_entry: int | None = None  # in bytes, where that is known
+
+
 class Source:
     """A meter. Each module of this package lists its own in `SOURCES`.
 
-    For one test the engine calls `begin`, then `start` before the first run that it watches,
-    `settle` and `read` for each sample, and `stop`. A method that raises `IdleError` or
-    `SuspendedError` sits the test out; any other exception drops the meter for good.
+    For one test the engine calls `begin` and `start`, then `settle` and `read` for each sample,
+    then `stop`. A method that raises `IdleError` or `SuspendedError` sits the test out; any other
+    exception drops the meter for good. A meter that can do more also derives from the classes
+    below.
     """
 
     name: str
@@ -103,6 +127,11 @@ class Source:
     groups: tuple[str, ...] = ()  # what --gpuleak-require may call it
     module: str | None = None  # it is left alone until the tests import this
     waits_for: str | None = None  # why it is idle until the tests use its library
+
+    @property
+    def on_device(self) -> bool:
+        """Whether to read it on both sides of a collection, to see what only that frees."""
+        return self.kind != "host"
 
     def open(self) -> None:
         """Get ready, without importing a framework or creating a context."""
@@ -115,48 +144,60 @@ class Source:
         """Undo `open`."""
 
     def begin(self) -> None:
-        """A test's first run is about to start, and must not be disturbed."""
+        """A check begins: forget the last one."""
 
     def start(self) -> None:
-        """Runs are watched from here on."""
+        """Runs are watched from here on. Called again after the first, which may start a device."""
 
     def stop(self) -> None:
         """Undo `start`."""
-
-    def idle(self) -> None:
-        """A test has been torn down: hold on to nothing that it dropped."""
 
     def settle(self) -> str | None:
         """Finish pending work and deferred frees; say so if that could not be done."""
         return None
 
-    def rescan(self, objects: Sequence[object]) -> None:
-        """Look among all live objects for pools that were missed."""
-
     def read(self) -> Iterable[Reading]:
         raise NotImplementedError
 
+
+class Peaks(Source):
+    """Knows how high a channel went between two samples."""
+
     @contextmanager
     def observe(self) -> Iterator[None]:
-        """Surrounds one watched run, for peaks that cost something to follow."""
+        """Surrounds one run, for peaks that cost something to follow."""
         yield
 
     def peaks(self) -> Mapping[Channel, int]:
-        """High-water marks since `begin`, where more is known than the samples show."""
-        return {}
+        """High-water marks since `begin`."""
+        raise NotImplementedError
 
-    def free_bytes(self) -> int | None:
-        """The least free memory on any device in use."""
-        return None
 
-    @contextmanager
-    def trace(self, channel: Channel) -> Iterator[Trace | None]:
-        """Record allocations. With None, the channel is read after every line instead."""
-        yield None
+class Capacity(Source):
+    """Knows how much of a resource is left."""
 
-    def excuse(self, channel: Channel, grown: float, runs: int) -> str | None:
-        """Why this steady growth is known to have a bound."""
-        return None
+    def free(self, resource: str) -> int | None:
+        """For "device", the least free memory on any in use; for a type of handle, how many more
+        there can be. None for what this meter does not know."""
+        raise NotImplementedError
+
+
+class Tracer(Source):
+    """Can record each allocation. Other meters are read after every line instead."""
+
+    def trace(self, channel: Channel) -> AbstractContextManager[Trace | None]:
+        raise NotImplementedError
+
+
+class Caches(Source):
+    """Knows its library's native caches."""
+
+    def caches(self) -> Iterable[NativeCache]:
+        raise NotImplementedError
+
+
+class Advisor(Source):
+    """Has something to tell the reader of a report."""
 
     def blind_spot(self) -> str | None:
         """What the tests are using that this meter would normally see, and cannot."""
@@ -166,11 +207,26 @@ class Source:
         """The usual remedy for a leak on this channel."""
         return None
 
+
+class Pools(Source):
+    """Has to find the pools that it reads among the tests' objects."""
+
+    def rescan(self, objects: Sequence[object]) -> None:
+        """Look among all live objects for pools that were missed."""
+
+    def idle(self) -> None:
+        """A test has been torn down: hold on to nothing that it dropped."""
+
+
+class Leftovers(Source):
+    """Reports the handles that are still alive when the session ends."""
+
     def owner(self, nodeid: str | None) -> None:
         """Whose handles are created from now on."""
+        raise NotImplementedError
 
     def leftovers(
         self, is_allowed: Callable[[str | None, str], bool]
     ) -> Iterable[tuple[str | None, Finding]]:
         """Findings at the session's end, each with the test that caused it."""
-        return ()
+        raise NotImplementedError

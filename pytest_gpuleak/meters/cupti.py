@@ -8,13 +8,15 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 from pytest_gpuleak.meters.base import (
+    Advisor,
     Channel,
     IdleError,
     Layer,
+    Peaks,
     Reading,
-    Source,
     SuspendedError,
     Trace,
+    Tracer,
     UnavailableError,
 )
 from pytest_gpuleak.meters.support import cuda_driver, cupti_subscription, process
@@ -37,7 +39,7 @@ def _channels(device: int) -> dict[int, Channel]:
     channels = {
         1: Channel("cupti", "driver calls", "device", Layer.ALLOCATOR, "cuda", device),
         3: _handles("cuda.stream", device, 64 * KIB),
-        4: _handles("cuda.event", device, 4 * KIB),
+        4: _handles("cuda.event", device, 4 * KIB)._replace(incidental=True),
         5: _handles("cuda.module", device, MIB),
         6: _handles("cuda.graph", device, 256 * KIB),
     }
@@ -48,7 +50,7 @@ def _channels(device: int) -> dict[int, Channel]:
     return channels
 
 
-class Cupti(Source):
+class Cupti(Peaks, Tracer, Advisor):
     name = "cupti"
     kind = "device"
     groups = ("device", "cuda")

@@ -12,7 +12,19 @@ from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 from typing import Any
 
-from pytest_gpuleak.meters.base import Block, Channel, IdleError, Reading, Stack, Trace
+from pytest_gpuleak.meters.base import (
+    Block,
+    Caches,
+    Channel,
+    IdleError,
+    NativeCache,
+    Peaks,
+    Pools,
+    Reading,
+    Stack,
+    Trace,
+    Tracer,
+)
 from pytest_gpuleak.meters.support import cuda_driver, imports
 from pytest_gpuleak.meters.support.gpu_library import GpuLibrary
 from pytest_gpuleak.meters.support.stacks import current_stack
@@ -25,7 +37,7 @@ def _containers(owner: object) -> list[Any]:
     return [part for part in gc.get_referents(owner) if isinstance(part, (tuple, list, set, dict))]
 
 
-class Cupy(GpuLibrary):
+class Cupy(GpuLibrary, Peaks, Pools, Tracer, Caches):
     name = "cupy"
     runs_on_rocm = True
 
@@ -132,8 +144,8 @@ class Cupy(GpuLibrary):
 
     def _stream_ordered_sizes(self, runtime: Any, device: int) -> dict[Channel, int]:
         pool = runtime.deviceGetMemPool(device)
-        live = self.live(device, "stream-ordered", drawn=True)
-        reserved = self.reserved(device, "stream-ordered", drawn=False)
+        live = self.live(device, "stream-ordered", in_allocator=True)
+        reserved = self.reserved(device, "stream-ordered", in_allocator=False)
         return {
             live: runtime.memPoolGetAttribute(pool, runtime.cudaMemPoolAttrUsedMemCurrent),
             reserved: runtime.memPoolGetAttribute(pool, runtime.cudaMemPoolAttrReservedMemCurrent),
@@ -150,6 +162,18 @@ class Cupy(GpuLibrary):
                     else:
                         used += entry.size
         return dict(zip(self.pinned(), (used, used + free), strict=True))
+
+    def caches(self) -> Iterator[NativeCache]:
+        if self._pools:  # else asking for the cache would start the device
+            plans = imports.imported("cupy.fft._cache").get_plan_cache()
+            if plans.get_size() > 0:  # -1 is no limit
+                yield NativeCache(
+                    "cupy.fft.config.plan_cache",
+                    plans.get_curr_size,
+                    plans.get_size(),
+                    lambda channel: channel.kind != "pinned",
+                    "cupy.fft.config.get_plan_cache().set_size()",
+                )
 
     def peaks(self) -> Mapping[Channel, int]:
         return self._peaks

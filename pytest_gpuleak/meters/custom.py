@@ -38,6 +38,8 @@ class Meter:
 
 
 class CustomSource(Source):
+    """Reads a `Meter`."""
+
     def __init__(self, meter: Meter) -> None:
         self.name, self.kind, self.resolution = meter.name, meter.kind, meter.resolution
         self.groups = {"host": ("host",), "device": ("device",)}.get(meter.kind, ())
@@ -47,7 +49,7 @@ class CustomSource(Source):
             meter.name,
             meter.kind,
             Layer.LIVE,
-            api=meter.name,
+            api=f"project {meter.name}",
             resolution=meter.resolution,
             host_cost={"handles": 4 * KIB, "device": 0}.get(meter.kind, 1),
         )

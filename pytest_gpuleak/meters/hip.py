@@ -6,7 +6,7 @@ import ctypes
 from collections.abc import Iterable
 from ctypes import byref, c_size_t, c_uint64, c_void_p
 
-from pytest_gpuleak.meters.base import Channel, Layer, Reading, Source, UnavailableError
+from pytest_gpuleak.meters.base import Capacity, Channel, Layer, Reading, UnavailableError
 from pytest_gpuleak.meters.support import rocm
 from pytest_gpuleak.units import MIB
 
@@ -20,7 +20,7 @@ def _free_and_total(hip: ctypes.CDLL) -> tuple[int, int]:
     return free.value, total.value
 
 
-class Hip(Source):
+class Hip(Capacity):
     """It sees only the stream-ordered pool as ours, so it satisfies no --gpuleak-require group."""
 
     name = "hip"
@@ -47,11 +47,13 @@ class Hip(Source):
             ):
                 if not hip.hipMemPoolGetAttribute(pool, attribute, byref(size)):
                     channel = Channel("hip", "stream-ordered", "device", layer, "rocm", device)
-                    readings.append((channel._replace(drawn=layer is Layer.RESERVED), size.value))
+                    readings.append(
+                        (channel._replace(in_allocator=layer is Layer.RESERVED), size.value)
+                    )
         return readings
 
-    def free_bytes(self) -> int:
-        return _free_and_total(rocm.started_hip())[0]
+    def free(self, resource: str) -> int | None:
+        return _free_and_total(rocm.started_hip())[0] if resource == "device" else None
 
 
 SOURCES = [Hip]

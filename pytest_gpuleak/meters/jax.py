@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from pytest_gpuleak.meters.base import Channel, IdleError, Reading
+from pytest_gpuleak.meters.base import HEAP, Caches, Channel, IdleError, NativeCache, Peaks, Reading
 from pytest_gpuleak.meters.support import imports
 from pytest_gpuleak.meters.support.gpu_library import GpuLibrary
 
+_CALLBACK_BYTES_PER_ALLOCATION = 512  # records of 80 bytes; two or three are usual
 
-class Jax(GpuLibrary):
+
+class Jax(GpuLibrary, Peaks, Caches):
     name = "jax"
     runs_on_rocm = True
 
@@ -30,7 +32,7 @@ class Jax(GpuLibrary):
         return stats
 
     def _live(self, device: int, stats: dict[str, Any]) -> Channel:
-        return self.live(device, drawn="pool_bytes" not in stats)
+        return self.live(device, in_allocator="pool_bytes" not in stats)
 
     def settle(self) -> str | None:
         self._stats()
@@ -53,6 +55,20 @@ class Jax(GpuLibrary):
 
     def peaks(self) -> Mapping[Channel, int]:
         return {c: mark for c, mark in self._high_water().items() if mark > self._marks.get(c, 0)}
+
+    def caches(self) -> Iterator[NativeCache]:
+        def allocations() -> int:
+            return sum(stats.get("num_allocs", 0) for stats in self._stats().values())
+
+        # XLA keeps a record of each callback on a stream, and drops the spent ones every few
+        # seconds. It does not count them, but they come with allocations.
+        yield NativeCache(
+            "jaxlib.stream_callbacks",
+            allocations,
+            None,
+            lambda channel: channel.api == HEAP,
+            largest_entry=_CALLBACK_BYTES_PER_ALLOCATION,
+        )
 
 
 SOURCES = [Jax]

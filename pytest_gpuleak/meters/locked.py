@@ -19,6 +19,7 @@ class Locked(Source):
     name = "locked"
     kind = "pinned"
     resolution = mmap.PAGESIZE
+    on_device = False
 
     def open(self) -> None:
         if sys.platform != "linux" or not self.read():

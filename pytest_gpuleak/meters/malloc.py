@@ -9,12 +9,19 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
-from pytest_gpuleak.meters.base import HEAP, Channel, Layer, Reading, Source, UnavailableError
+from pytest_gpuleak.meters.base import (
+    HEAP,
+    Channel,
+    Layer,
+    Peaks,
+    Reading,
+    UnavailableError,
+)
 from pytest_gpuleak.meters.support import host_helper, process
 from pytest_gpuleak.meters.support.printout import Printout
 
-_IN_USE = Channel("malloc", "heap", "host", Layer.LIVE, HEAP)
-_RESERVED = Channel("malloc", "heap", "host", Layer.RESERVED, HEAP, drawn=True)
+_IN_USE = Channel("malloc", "heap", "host", Layer.LIVE, HEAP, native_heap=True)
+_RESERVED = Channel("malloc", "heap", "host", Layer.RESERVED, HEAP, in_allocator=True)
 _FIELDS = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
 _WRITABLE = re.compile(rb'<aspace type="mprotect" size="(\d+)"/>\s*</malloc>')
 
@@ -27,7 +34,7 @@ class _Info(ctypes.Structure):
     _fields_ = tuple((name, ctypes.c_uint32) for name in _FIELDS.split())
 
 
-class Malloc(Source):
+class Malloc(Peaks):
     name = "malloc"
     kind = "host"
     groups = ("host",)

@@ -44,7 +44,7 @@ class Numba(GpuLibrary):
             blocks = list(getattr(context.memory_manager, "allocations", {}).values())
             # Mapped host memory is in the same table; the ledger counts it as pinned.
             size = sum(block.size for block in blocks if not hasattr(block, "host_pointer"))
-            readings.append((self.live(device, drawn=True), size))
+            readings.append((self.live(device, in_allocator=True), size))
         return readings
 
 

@@ -7,11 +7,11 @@ from collections.abc import Iterable
 from typing import Any
 
 from pytest_gpuleak.meters.base import (
+    Capacity,
     Channel,
     IdleError,
     Layer,
     Reading,
-    Source,
     UnavailableError,
 )
 from pytest_gpuleak.meters.support import cuda_driver, process
@@ -23,7 +23,7 @@ _NOT_LISTED = (
 )
 
 
-class Nvml(Source):
+class Nvml(Capacity):
     name = "nvml"
     kind = "device"
     groups = ("device", "cuda")
@@ -86,7 +86,9 @@ class Nvml(Source):
             raise IdleError(_NOT_LISTED)
         return readings
 
-    def free_bytes(self) -> int | None:
+    def free(self, resource: str) -> int | None:
+        if resource != "device":
+            return None
         try:
             free = [self._nvml.nvmlDeviceGetMemoryInfo(gpu).free for gpu in self._in_use]
         except self._nvml.NVMLError:  # not offered where the GPU shares the host's memory

@@ -8,13 +8,15 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 from pytest_gpuleak.meters.base import (
+    Advisor,
     Channel,
     IdleError,
     Layer,
+    Peaks,
     Reading,
-    Source,
     SuspendedError,
     Trace,
+    Tracer,
 )
 from pytest_gpuleak.meters.support import opencl, waiting
 from pytest_gpuleak.meters.support.ledger_trace import ledger_trace
@@ -44,7 +46,7 @@ _CHANNELS = {1: _MEMORY} | {
 _WAIT_BEHIND_UNSET_EVENT = 0.1
 
 
-class OpenclLayer(Source):
+class OpenclLayer(Peaks, Tracer, Advisor):
     name = _NAME
     kind = "device"
     groups = ("device", "opencl")

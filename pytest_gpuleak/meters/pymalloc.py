@@ -20,7 +20,7 @@ from pytest_gpuleak.meters.base import (
 from pytest_gpuleak.meters.support.printout import Printout
 
 _IN_USE = Channel("pymalloc", "heap", "host", Layer.LIVE, HEAP)
-_RESERVED = Channel("pymalloc", "heap", "host", Layer.RESERVED, HEAP, drawn=True)
+_RESERVED = Channel("pymalloc", "heap", "host", Layer.RESERVED, HEAP, in_allocator=True)
 _FIGURES = re.compile(
     rb"bytes/arena +=\s*([\d,]+).*?# bytes in allocated blocks +=\s*([\d,]+)", re.DOTALL
 )

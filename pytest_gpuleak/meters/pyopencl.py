@@ -7,12 +7,14 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from pytest_gpuleak.meters.base import Channel, IdleError, Layer, Reading, Source
+from pytest_gpuleak.meters.base import Channel, IdleError, Layer, Peaks, Pools, Reading
 from pytest_gpuleak.meters.support import imports, opencl
 from pytest_gpuleak.units import KIB, MIB
 
 _LIVE = Channel("pyopencl", "pool", "device", Layer.LIVE, "opencl", host_cost=1.5)
-_HELD = Channel("pyopencl", "pool", "device", Layer.RESERVED, "opencl", drawn=True, host_cost=1.5)
+_HELD = Channel(
+    "pyopencl", "pool", "device", Layer.RESERVED, "opencl", in_allocator=True, host_cost=1.5
+)
 _WRAPPERS = {
     cls: Channel("pyopencl", f"opencl.{name}", "handles", Layer.LIVE, "opencl", host_cost=cost)
     for cls, name, cost in (
@@ -27,7 +29,7 @@ _WRAPPERS = {
 }
 
 
-class Pyopencl(Source):
+class Pyopencl(Peaks, Pools):
     name = "pyopencl"
     kind = "device"
     groups = ("device", "opencl")

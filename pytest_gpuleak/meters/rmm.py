@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from pytest_gpuleak.meters.base import Channel, IdleError, Reading
+from pytest_gpuleak.meters.base import Channel, IdleError, Peaks, Reading
 from pytest_gpuleak.meters.support import cuda_driver, imports
 from pytest_gpuleak.meters.support.gpu_library import GpuLibrary
 
@@ -16,7 +16,7 @@ def _pool_size(resource: Any) -> int | None:
     return None if resource is None else int(resource.pool_size())
 
 
-class Rmm(GpuLibrary):
+class Rmm(GpuLibrary, Peaks):
     """A resource counts nothing, so a counting adaptor wraps it while runs are watched."""
 
     name = "rmm"
@@ -46,7 +46,7 @@ class Rmm(GpuLibrary):
         figures = {}
         for device, adaptor in self._adaptors.items():
             reserved = _pool_size(adaptor)
-            live = self.live(device, drawn=reserved is None)
+            live = self.live(device, in_allocator=reserved is None)
             figures[live] = getattr(adaptor.allocation_counts, which)
             if reserved is not None:
                 figures[self.reserved(device)] = reserved

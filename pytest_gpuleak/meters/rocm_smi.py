@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterable
 from ctypes import byref, c_uint32, c_uint64
 
-from pytest_gpuleak.meters.base import Channel, Layer, Reading, Source, UnavailableError
+from pytest_gpuleak.meters.base import Capacity, Channel, Layer, Reading, UnavailableError
 from pytest_gpuleak.meters.support import rocm
 from pytest_gpuleak.units import MIB
 
@@ -31,7 +31,7 @@ class ProcessInfo(ctypes.Structure):
     )
 
 
-class RocmSmi(Source):
+class RocmSmi(Capacity):
     name = "rocm-smi"
     kind = "device"
     groups = ("device", "rocm")
@@ -70,7 +70,9 @@ class RocmSmi(Source):
                 readings.append((gtt, used))
         return readings
 
-    def free_bytes(self) -> int | None:
+    def free(self, resource: str) -> int | None:
+        if resource != "device":
+            return None
         sizes = [
             [self._whole(d, VRAM, figure) for figure in ("total", "usage")] for d in self._devices
         ]

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 import psutil
 
-from pytest_gpuleak.meters.base import HEAP, Channel, Layer, Reading, Source
+from pytest_gpuleak.meters.base import HEAP, Channel, Layer, Peaks, Reading
 from pytest_gpuleak.meters.support import host_helper, process
 
 _RESIDENT = Channel("rss", "resident", "host", Layer.SYSTEM, HEAP, resolution=mmap.PAGESIZE)
@@ -22,7 +22,7 @@ _SHARED = re.compile(
 _LINUX = sys.platform == "linux"
 
 
-class Rss(Source):
+class Rss(Peaks):
     name = "rss"
     kind = "host"
     groups = ("host",)

@@ -2,21 +2,50 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
-from pytest_gpuleak.meters.base import Channel, IdleError, Reading, Stamped, Trace
+from pytest_gpuleak.meters.base import (
+    Caches,
+    Channel,
+    IdleError,
+    NativeCache,
+    Peaks,
+    Reading,
+    Stamped,
+    Trace,
+    Tracer,
+)
 from pytest_gpuleak.meters.support import imports, waiting
 from pytest_gpuleak.meters.support.gpu_library import GpuLibrary
-from pytest_gpuleak.units import MIB
+from pytest_gpuleak.units import KIB, MIB
 
 _HISTORY_ENTRIES = 100_000
-_POOLED_STREAMS = 32
+_POOLED_STREAMS = 33  # 32 and the default one; each gets a cuBLAS workspace of its own
+_SMALLEST_WORKSPACE = MIB
 _STEPS = {"alloc": 1, "free_requested": -1}
+_FLIGHT_RECORDS, _LARGEST_FLIGHT_RECORD = 2000, 16 * KIB  # one holds a Python stack
 
 
-class Torch(GpuLibrary):
+def _flight_recorder(torch: Any) -> Iterator[NativeCache]:
+    """torch.distributed keeps a record of its latest collectives, in a ring."""
+    dump = getattr(getattr(torch._C, "_distributed_c10d", None), "_dump_fr_trace_json", None)
+    limit = int(os.environ.get("TORCH_FR_BUFFER_SIZE", _FLIGHT_RECORDS))
+    if dump and limit and torch.distributed.is_initialized():
+        yield NativeCache(
+            "torch.distributed.flight_recorder",
+            lambda: dump(True, False).count(b'"record_id"'),
+            limit,
+            lambda channel: channel.is_live_heap,
+            "TORCH_FR_BUFFER_SIZE",
+            _LARGEST_FLIGHT_RECORD,
+        )
+
+
+class Torch(GpuLibrary, Peaks, Tracer, Caches):
     name = "torch"
     runs_on_rocm = True
 
@@ -36,8 +65,12 @@ class Torch(GpuLibrary):
         figures = {}
         for device in range(cuda.device_count()):
             stats = cuda.memory_stats_as_nested_dict(device)
-            figures[self.live(device, drawn=not caching)] = stats["allocated_bytes"]["all"][which]
-            figures[self.reserved(device, drawn=caching)] = stats["reserved_bytes"]["all"][which]
+            figures[self.live(device, in_allocator=not caching)] = stats["allocated_bytes"]["all"][
+                which
+            ]
+            figures[self.reserved(device, in_allocator=caching)] = stats["reserved_bytes"]["all"][
+                which
+            ]
         return figures
 
     def settle(self) -> str | None:
@@ -119,16 +152,35 @@ class Torch(GpuLibrary):
         with self._history() as recording:
             yield Trace(survivors, allocations) if recording else None
 
-    def excuse(self, channel: Channel, grown: float, runs: int) -> str | None:
-        if channel.kind != "device" or runs > 2 * _POOLED_STREAMS or grown < runs * MIB:
-            return None
-        # Workspaces could be cleared, but a captured graph may still write to one.
-        streams = {
-            s["stream"] for s in self._cuda().memory_snapshot() if s["allocated_size"] >= MIB
-        }
-        if len(streams) > runs:
-            return f"PyTorch keeps a cuBLAS workspace for each of its {_POOLED_STREAMS} streams"
-        return None
+    def _streams_with_a_workspace(self) -> int:
+        segments = self._cuda().memory_snapshot()
+        return len({s["stream"] for s in segments if s["allocated_size"] >= _SMALLEST_WORKSPACE})
+
+    def caches(self) -> Iterator[NativeCache]:
+        torch = imports.imported("torch")
+        yield from _flight_recorder(torch)
+        if not torch.cuda.is_initialized():
+            return
+        cuda = self._cuda()
+        used = [device for device in range(cuda.device_count()) if cuda.memory_reserved(device)]
+        for device in used:
+            plans = torch.backends.cuda.cufft_plan_cache[device]
+            yield NativeCache(
+                "torch.backends.cuda.cufft_plan_cache",
+                partial(getattr, plans, "size"),
+                plans.max_size,
+                lambda channel: channel.meter != self.name,
+                f"torch.backends.cuda.cufft_plan_cache[{device}].max_size",
+            )
+        if used and cuda.get_allocator_backend() == "native":
+            # Workspaces could be cleared, but a captured graph may still write to one.
+            yield NativeCache(
+                "torch.cuda.cublas_workspaces",
+                self._streams_with_a_workspace,
+                _POOLED_STREAMS * len(used),
+                lambda channel: channel.kind != "pinned",
+                "CUBLAS_WORKSPACE_CONFIG",
+            )
 
 
 SOURCES = [Torch]

@@ -9,16 +9,19 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from pytest_gpuleak import settings
+from pytest_gpuleak.engine import repeats
 from pytest_gpuleak.engine.check import Check
-from pytest_gpuleak.meters.panel import check_names
+from pytest_gpuleak.engine.session import Session
+from pytest_gpuleak.meters.base import Leftovers, Pools
+from pytest_gpuleak.meters.meter_set import check_names
 from pytest_gpuleak.model import MeterStatus, Result
 from pytest_gpuleak.report import ci
 from pytest_gpuleak.report.baseline import Baseline
 from pytest_gpuleak.report.text import printable
-from pytest_gpuleak.runner import internals, isolate, plans, policy, ranks, requirements, rerun
-from pytest_gpuleak.runner.instruments import SessionPanel
+from pytest_gpuleak.runner import internals, isolate, plans, policy, ranks, reports, requirements
 from pytest_gpuleak.runner.plans import Plan
 from pytest_gpuleak.runner.rerun import Rerun
+from pytest_gpuleak.runner.session_meters import SessionMeters
 from pytest_gpuleak.runner.setup import Setup
 
 if TYPE_CHECKING:
@@ -50,23 +53,25 @@ class Checker:
         self._repeated: deque[str] = deque(maxlen=3)
         self._allowed = settings.resolve(*setup.places).allow
         self._allowed_by_marker: dict[str, frozenset[str]] = {}
-        self.panel = SessionPanel(config, setup.meters)
-        config.add_cleanup(self.panel.close)
-        self.panel.add_project_hooks()
+        self.meters = SessionMeters(config, setup.meters)
+        config.add_cleanup(self.meters.close)
+        workers = getattr(config, "workerinput", {}).get("workercount", 1)
+        self._session = Session(self.meters, workers=workers)
+        self.meters.add_project_hooks()
         self._share_meters()
 
     def _share_meters(self) -> None:
         if self._reporter:
-            self._reporter.expect(self.panel.statuses.values())
+            self._reporter.expect(self.meters.statuses.values())
 
     def check_meters(self) -> None:
         """Refuse unknown and impossible meters, now that every conftest.py is known."""
-        setup, panel = self._setup, self.panel
-        panel.add_project_hooks()
-        check_names("--gpuleak-meters", (word.lstrip("-") for word in setup.meters), panel.sources)
-        check_names("--gpuleak-require", setup.require, panel.sources)
+        setup, meters = self._setup, self.meters
+        meters.add_project_hooks()
+        check_names("--gpuleak-meters", (word.lstrip("-") for word in setup.meters), meters.sources)
+        check_names("--gpuleak-require", setup.require, meters.sources)
         if self._reporter:
-            requirements.check_possible(setup.require, panel)
+            requirements.check_possible(setup.require, meters)
         self._share_meters()
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -76,7 +81,7 @@ class Checker:
         if self._test:  # one of our own runs
             return (yield)
         plan = plans.plan(item, self._setup, self._has_ranks)
-        self.panel.each(lambda source: source.owner(item.nodeid))
+        self.meters.each(self.meters.working(Leftovers), lambda meter: meter.owner(item.nodeid))
         test = self._test = _Test(item, plan) if plan else None
         try:
             if test and self._wants_isolation(test.plan):
@@ -86,7 +91,7 @@ class Checker:
             return (yield)
         finally:
             self._test = None
-            self.panel.each(lambda source: source.idle(), self.panel.awake())
+            self.meters.each(self.meters.awake(Pools), lambda meter: meter.idle())
 
     @pytest.hookimpl(specname="pytest_runtest_protocol", tryfirst=True)
     def pytest_runtest_protocol_replay(self) -> bool | None:
@@ -105,13 +110,13 @@ class Checker:
         if given.allow != self._allowed:
             self._allowed_by_marker[item.nodeid] = given.allow
         runs = Rerun(item, nextitem, self._has_ranks)
-        check = Check(self.panel, given, runs, self._setup.fast, self._has_ranks)
+        check = Check(self._session, given, runs, self._setup.fast)
         try:
-            runs.first(check.measures_first_run)
+            runs.first(check.judges_first_run)
             test.trouble = runs.trouble
             # A rank whose run failed still repeats: the others will wait for it.
             if not runs.trouble or self._has_ranks:
-                result = _finish(check, item)
+                result = _finish(check, runs)
                 test.result = None if runs.trouble else result
         except BaseException:
             if runs.call:  # interrupted in a repeat: the test itself has passed
@@ -130,7 +135,7 @@ class Checker:
         item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
         outcome = isolate.run(item)
         test.result, test.meters = outcome.result, outcome.meters
-        test.trouble = next(filter(None, map(rerun.trouble, outcome.reports)), None)
+        test.trouble = next(filter(None, map(reports.trouble, outcome.reports)), None)
         test.replay = lambda: self._replay(
             test, nextitem, outcome.reports[:-1], outcome.reports[-1]
         )
@@ -139,11 +144,11 @@ class Checker:
         self,
         test: _Test,
         nextitem: pytest.Item | None,
-        reports: list[pytest.TestReport],
+        held: list[pytest.TestReport],
         teardown: pytest.TestReport | None,
     ) -> None:
         item = test.item
-        for report in reports:
+        for report in held:
             item.ihook.pytest_runtest_logreport(report=report)
         if teardown:
             internals.finish_teardown(item, nextitem, teardown)
@@ -163,8 +168,8 @@ class Checker:
         test = self._test
         if test is None:
             return
-        test.trouble = test.trouble or rerun.trouble(report)
-        is_call = report.when == "call" and not rerun.is_subtest(report)
+        test.trouble = test.trouble or reports.trouble(report)
+        is_call = report.when == "call" and not reports.is_subtest(report)
         if not test.delivered and (is_call or report.when not in ("setup", "call")):
             self._deliver(test, report)
         if test.result and report.when != "setup" and self._config.getoption("xmlpath", None):
@@ -203,7 +208,7 @@ class Checker:
         }
 
     def _changed_meters(self) -> list[dict[str, Any]]:
-        statuses = self.panel.statuses.values()
+        statuses = self.meters.statuses.values()
         now = [vars(status).copy() for status in statuses]
         if now == self._meters_sent:
             return []
@@ -212,7 +217,9 @@ class Checker:
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self) -> None:
-        leftovers = self.panel.each(lambda source: list(source.leftovers(self._is_allowed)))
+        leftovers = self.meters.each(
+            self.meters.working(Leftovers), lambda meter: list(meter.leftovers(self._is_allowed))
+        )
         found = [(owner, finding.to_json()) for some in leftovers for owner, finding in some]
         if self._reporter:
             self._reporter.add_leftovers(found)
@@ -225,15 +232,15 @@ class Checker:
         return handle_type.lower() in self._allowed_by_marker.get(owner or "", self._allowed)
 
 
-def _finish(check: Check, item: pytest.Item) -> Result:
+def _finish(check: Check, runs: Rerun) -> Result:
     """A wider fixture may have patched what we rely on. That must not end the test run."""
     try:
-        return check.finish()
+        return repeats.finish(check, runs.repeat)
     except pytest.exit.Exception:
         raise
     except Exception as error:
         reason = f"the check itself failed: {type(error).__name__}: {error}"
-        return Result(item.nodeid, "inconclusive", reason)
+        return Result(runs.name, "inconclusive", reason)
 
 
 def _tense(trouble: str | None) -> str:

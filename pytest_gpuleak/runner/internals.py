@@ -89,6 +89,10 @@ def wider_fixtures(session: pytest.Session) -> Iterator[pytest.FixtureDef[Any]]:
                 yield fixture
 
 
+def all_finalizers(fixture: pytest.FixtureDef[Any]) -> list[Callable[[], object]]:
+    return fixture._finalizers
+
+
 def own_finalizers(fixture: pytest.FixtureDef[Any]) -> list[Callable[[], object]]:
     """Those that the fixture's author asked for, by `yield` or `addfinalizer`."""
     return [

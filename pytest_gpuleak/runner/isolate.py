@@ -9,13 +9,14 @@ import subprocess
 import sys
 import tempfile
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import pytest
 
 from pytest_gpuleak.model import Finding, Result
-from pytest_gpuleak.runner import rerun
+from pytest_gpuleak.runner.reports import is_subtest
 
 ORDER_VARIABLE = "_PYTEST_GPULEAK_ORDER"
 _BOOT = (
@@ -36,9 +37,10 @@ def address(item: pytest.Item) -> list[str]:
     return [str(item.path), item.nodeid.partition("::")[2]]
 
 
-def _command(config: pytest.Config) -> list[str]:
+def _command(config: pytest.Config, more: Sequence[str]) -> list[str]:
     given = list(config.invocation_params.args)
     extra = ["--capture=fd"] if hasattr(config.option, "capture") else []
+    extra += more
     if config.getoption("cov_source", None):
         extra += ["--cov-append", "--cov-report=", "--cov-fail-under=0"]
     end = given.index("--") if "--" in given else len(given)
@@ -46,7 +48,9 @@ def _command(config: pytest.Config) -> list[str]:
     return [sys.executable, "-c", _BOOT, json.dumps(list(map(str, sys.path))), *arguments]
 
 
-def _spawn(item: pytest.Item) -> tuple[int, list[tuple[str, Any]], str]:
+def spawn(
+    item: pytest.Item, options: Sequence[str] = (), timeout: float | None = None
+) -> tuple[int, list[tuple[str, Any]], str]:
     """The exit status, what the process sent, and the end of its output."""
     config = item.config
     with tempfile.TemporaryDirectory(prefix="gpuleak-", ignore_cleanup_errors=True) as name:
@@ -61,12 +65,13 @@ def _spawn(item: pytest.Item) -> tuple[int, list[tuple[str, Any]], str]:
         environment = {**os.environ, ORDER_VARIABLE: json.dumps(order)}
         with output.open("wb") as file:
             status = subprocess.run(
-                _command(config),
+                _command(config, options),
                 cwd=config.invocation_params.dir,
                 env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=file,
                 stderr=subprocess.STDOUT,
+                timeout=timeout,
             ).returncode
         lines = messages.read_text("utf-8").split("\n")[:-1]  # a crash may cut the last one short
         tail = output.read_bytes()[-_OUTPUT_KEPT:].decode(errors="replace")
@@ -114,7 +119,7 @@ def _ending(status: int) -> str:
 
 
 def run(item: pytest.Item) -> Outcome:
-    status, messages, output = _spawn(item)
+    status, messages, output = spawn(item)
     reports: list[pytest.TestReport] = []
     result, meters, expected = None, [], None
     for kind, data in messages:
@@ -144,7 +149,7 @@ def run(item: pytest.Item) -> Outcome:
             result = Result(item.nodeid, "unmeasured", "its process crashed")
             reports.append(_report(item, "call", f"Finding (exit-crash): {message}"))
         result.findings.append(Finding("exit-crash", message))
-        calls = [r for r in reports if r.when == "call" and not rerun.is_subtest(r)]
+        calls = [r for r in reports if r.when == "call" and not is_subtest(r)]
         (calls or reports)[-1].sections.append(("Captured output of the crashed process", output))
     if reports[-1].when != "teardown":
         reports.append(_report(item, "teardown"))

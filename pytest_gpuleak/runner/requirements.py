@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from pytest_gpuleak.meters.panel import Panel
+from pytest_gpuleak.meters.meter_set import MeterSet
 from pytest_gpuleak.model import MeterStatus
 from pytest_gpuleak.settings import SettingError
 
@@ -13,11 +13,11 @@ def _members(name: str, meters: Iterable[MeterStatus]) -> list[MeterStatus]:
     return [meter for meter in meters if name == meter.name or name in meter.groups]
 
 
-def check_possible(names: Iterable[str], panel: Panel) -> None:
+def check_possible(names: Iterable[str], meters: MeterSet) -> None:
     for name in names:
         tried = []
-        for meter in _members(name, panel.statuses.values()):
-            problem = panel.probe(meter.name)
+        for meter in _members(name, meters.statuses.values()):
+            problem = meters.probe(meter.name)
             if not problem and _members(name, [meter]):
                 break
             tried.append(f"\n  {meter.name}: {problem or 'OpenCL has only a CPU device here'}")

@@ -4,20 +4,24 @@ from __future__ import annotations
 
 import gc
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import pytest
 
-from pytest_gpuleak.engine.keepers import Keeper
-from pytest_gpuleak.engine.subject import RepeatError, Subject
+from pytest_gpuleak.engine.recording import LongRun
+from pytest_gpuleak.engine.repeats import RepeatError
+from pytest_gpuleak.engine.subject import Subject
+from pytest_gpuleak.explain import frames
+from pytest_gpuleak.explain.roots import Root, Tools
 from pytest_gpuleak.meters.support import process
 from pytest_gpuleak.report.text import printable
-from pytest_gpuleak.runner import internals
+from pytest_gpuleak.runner import internals, long_run
 from pytest_gpuleak.runner.internals import Proceed
 from pytest_gpuleak.runner.item_state import ItemState
+from pytest_gpuleak.runner.reports import is_subtest, trouble
 
 _FIRST_PROGRESS, _PROGRESS_EVERY = 2.0, 10.0
 _TRACING_SLOWDOWN = 50
@@ -27,21 +31,6 @@ _UNHEARD = (
     "pytest_exception_interact",
     "pytest_warning_recorded",
 )
-
-
-def is_subtest(report: pytest.TestReport) -> bool:
-    return hasattr(report, "context")
-
-
-def trouble(report: pytest.TestReport) -> str | None:
-    """How a report falls short of a pass."""
-    if report.passed or (report.skipped and is_subtest(report)):
-        return None
-    if report.skipped:
-        return "xfailed" if hasattr(report, "wasxfail") else "skipped"
-    return {"setup": "failed in set-up", "teardown": "failed in tear-down"}.get(
-        report.when, "failed"
-    )
 
 
 def _cause(report: pytest.TestReport) -> str:
@@ -62,20 +51,6 @@ def _extend_timeout(arguments: Mapping[str, Any], proceed: Proceed) -> object:
     return proceed({**arguments, "settings": longer})
 
 
-def _factory_keeper(fixture: pytest.FixtureDef[Any], factory: FunctionType) -> Keeper:
-    def contents() -> list[object]:
-        cells = gc.get_referents(*factory.__closure__ or ())
-        kept = [cell for cell in cells if type(cell) in (list, dict, set)]
-        finalizers = internals.own_finalizers(fixture)
-        closures = [getattr(finalizer, "__closure__", None) for finalizer in finalizers]
-        return [*kept, finalizers, closures]
-
-    def size() -> int:
-        return sum(map(len, contents()[:-1]))  # type: ignore[arg-type]
-
-    return Keeper(f"the {fixture.scope} fixture {fixture.argname!r}", size, contents)
-
-
 class Rerun(Subject):
     def __init__(self, item: pytest.Item, nextitem: pytest.Item | None, lockstep: bool) -> None:
         self.name, self.file = item.nodeid, str(item.path)
@@ -83,7 +58,8 @@ class Rerun(Subject):
         self.setup: pytest.TestReport | None = None
         self.call: pytest.TestReport | None = None
         self.teardown: pytest.TestReport | None = None
-        self._item, self._nextitem, self._lockstep = item, nextitem, lockstep
+        self._item, self._nextitem, self.lockstep = item, nextitem, lockstep
+        self.alone = item.config.pluginmanager.has_plugin("gpuleak-child")
         self._state = ItemState(item)
         self._first_reports: list[pytest.TestReport] = []
         self._holds_setup = False
@@ -94,7 +70,7 @@ class Rerun(Subject):
         item = self._item
         with (
             internals.intercepting(item.config, handlers),
-            internals.keeping_wider_fixtures(item, lambda: self._lockstep or not self.trouble),
+            internals.keeping_wider_fixtures(item, lambda: self.lockstep or not self.trouble),
         ):
             item.config.hook.pytest_runtest_protocol(item=item, nextitem=self._nextitem)
 
@@ -146,7 +122,7 @@ class Rerun(Subject):
                 stack.enter_context(process.silenced())
             yield
 
-    def repeat(self, traced: bool = False) -> None:
+    def repeat(self, traced: bool) -> None:
         handlers: dict[str, Any] = dict.fromkeys(_UNHEARD, _ignore)
         handlers["pytest_runtest_logreport"] = self._inspect
         if traced:
@@ -172,21 +148,43 @@ class Rerun(Subject):
     def close(self) -> None:
         self._state.restore()
 
-    def _fixture_values(self) -> Iterator[tuple[pytest.FixtureDef[Any], object]]:
+    def roots(self) -> Iterator[Root]:
         for fixture in internals.wider_fixtures(self._item.session):
-            if fixture.cached_result:
-                yield fixture, fixture.cached_result[0]
+            value = fixture.cached_result[0] if fixture.cached_result else None
+            dotted, text = (
+                f"{fixture.func.__module__}.{fixture.argname}",
+                f"fixture {fixture.argname}",
+            )
+            finalizers = internals.own_finalizers(fixture)
+            # A factory with a tear-down keeps what it makes, on purpose.
+            cleans_up = type(value) is FunctionType and bool(finalizers)
+            yield Root(dotted, text, value, has_teardown=cleans_up)
+            if finalizers:
+                pending = internals.all_finalizers(fixture)
+                yield Root(dotted, f"the tear-down of {text}", pending, has_teardown=cleans_up)
 
-    def roots(self) -> Iterable[tuple[str, object]]:
-        return [(f"fixture {fixture.argname}", value) for fixture, value in self._fixture_values()]
+    def tools(self) -> Tools:
+        """The installed plugins. One that is a whole package, or named as a plugin, owns it all."""
+        manager = self._item.config.pluginmanager
+        modules, objects = [], []
+        for plugin in manager.get_plugins():
+            is_module = isinstance(plugin, ModuleType)
+            name = plugin.__name__ if is_module else type(plugin).__module__
+            file = getattr(sys.modules.get(name), "__file__", None)
+            if file and not frames.is_users(file, self.file):
+                package = name.partition(".")[0]
+                modules.append(package if "pytest" in package else name)
+                objects += [] if is_module else [plugin]
+        return Tools(modules, [*objects, self._item.config, self._item.session])
 
-    def keepers(self) -> Iterable[Keeper]:
-        """Wider factory fixtures with a tear-down: they keep what they make, on purpose."""
-        return [
-            _factory_keeper(fixture, value)
-            for fixture, value in self._fixture_values()
-            if type(value) is FunctionType and internals.own_finalizers(fixture)
-        ]
+    @property
+    def can_run_elsewhere(self) -> bool:  # type: ignore[override]
+        """A second process would set up and tear down its own copy of each wider fixture."""
+        fixtures = internals.wider_fixtures(self._item.session)
+        return not (self.alone or self.lockstep or any(map(internals.own_finalizers, fixtures)))
+
+    def run_elsewhere(self, seconds: float) -> LongRun:
+        return long_run.in_a_fresh_process(self._item, seconds)
 
     def overhead(self) -> int:
         """The reports, and the three values of PYTEST_CURRENT_TEST, which libc never frees."""

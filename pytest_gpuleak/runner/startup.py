@@ -38,8 +38,8 @@ def before_conftests(config: pytest.Config) -> None:
     with _usage_errors():
         early = setup.read(config, config.known_args_namespace)
     if (early.every_test or early.opencl_layer) and not early.off:
+        from pytest_gpuleak.meters.meter_set import Selection
         from pytest_gpuleak.meters.opencl_layer import OpenclLayer
-        from pytest_gpuleak.meters.panel import Selection
         from pytest_gpuleak.meters.support import opencl
 
         if OpenclLayer() in Selection(early.meters):

@@ -25,11 +25,17 @@ class GpuLibrary(Source):
     def settle(self) -> str | None:
         return rocm.synchronise() if self.api == "rocm" else cuda_driver.synchronise()
 
-    def live(self, device: int | None, label: str = "live", drawn: bool = False) -> Channel:
-        return Channel(self.name, label, "device", Layer.LIVE, self.api, device, drawn=drawn)
+    def live(self, device: int | None, label: str = "live", in_allocator: bool = False) -> Channel:
+        return Channel(
+            self.name, label, "device", Layer.LIVE, self.api, device, in_allocator=in_allocator
+        )
 
-    def reserved(self, device: int | None, label: str = "reserved", drawn: bool = True) -> Channel:
-        return Channel(self.name, label, "device", Layer.RESERVED, self.api, device, drawn=drawn)
+    def reserved(
+        self, device: int | None, label: str = "reserved", in_allocator: bool = True
+    ) -> Channel:
+        return Channel(
+            self.name, label, "device", Layer.RESERVED, self.api, device, in_allocator=in_allocator
+        )
 
     def pinned(self) -> tuple[Channel, Channel]:
         """The live and the reserved bytes of a pool of pinned host memory."""

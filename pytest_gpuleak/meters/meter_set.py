@@ -1,4 +1,4 @@
-"""The meters of one process. A meter that raises is set aside, and the run goes on."""
+"""Calling the meters. A meter that raises is set aside, and the run goes on."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import TypeVar
 from pytest_gpuleak.meters.base import (
     Channel,
     IdleError,
+    Peaks,
     Source,
     SuspendedError,
     UnavailableError,
@@ -20,6 +21,7 @@ from pytest_gpuleak.settings import SettingError, suggest
 
 GROUPS = ("host", "device", "cuda", "rocm", "opencl")
 _T = TypeVar("_T")
+_S = TypeVar("_S", bound=Source)
 
 
 def _reason(error: Exception) -> str:
@@ -47,7 +49,9 @@ class Selection:
         return not names & self.excluded and (not self.included or bool(names & self.included))
 
 
-class Panel:
+class MeterSet:
+    """The meters of one process, with the status of each."""
+
     def __init__(self, selection: Selection | None = None) -> None:
         self.selection = selection or Selection()
         self.sources: dict[str, Source] = {}
@@ -90,45 +94,44 @@ class Panel:
         return None
 
     def close(self) -> None:
-        self._working = self._opened
-        self.each(lambda source: source.close())
+        self.each(self._opened, lambda source: source.close())
         self._working, self._opened = [], []
 
-    @contextmanager
-    def guard(self, source: Source) -> Iterator[None]:
+    def _set_aside(self, source: Source, error: Exception) -> None:
         status = self.statuses[source.name]
-        try:
-            yield
-        except IdleError as error:
+        if isinstance(error, IdleError):
             if not status.measured and not status.lost:
                 status.reason = str(error)
-        except Exception as error:
-            reason = _reason(error)
-            status.available, status.waiting, status.reason = False, False, reason
-            status.lost = reason
-            self.notes[f"The {source.name} meter could not watch: {reason}"] = None
-            self.broken.add(source.name)
-            if not isinstance(error, SuspendedError) and source in self._working:
-                self._working = [other for other in self._working if other is not source]
-                with self.guard(source):
-                    source.stop()
+            return
+        reason = _reason(error)
+        status.available, status.waiting, status.reason = False, False, reason
+        status.lost = reason
+        self.notes[f"The {source.name} meter could not watch: {reason}"] = None
+        self.broken.add(source.name)
+        if not isinstance(error, SuspendedError) and source in self._working:
+            self._working = [other for other in self._working if other is not source]
+            self.each([source], lambda broken: broken.stop())
 
-    def each(
-        self, call: Callable[[Source], _T], sources: Iterable[Source] | None = None
-    ) -> list[_T]:
+    def each(self, sources: Iterable[_S], call: Callable[[_S], _T]) -> list[_T]:
+        """The answers of those that did not raise."""
         results = []
-        for source in self._working if sources is None else sources:
-            with self.guard(source):
+        for source in sources:
+            try:
                 results.append(call(source))
+            except Exception as error:
+                self._set_aside(source, error)
         return results
 
-    def awake(self) -> list[Source]:
+    def working(self, role: type[_S]) -> list[_S]:
+        return [source for source in self._working if isinstance(source, role)]
+
+    def awake(self, role: type[_S]) -> list[_S]:
         """The working meters, less those whose library is not even imported."""
-        return [s for s in self._working if s.module is None or s.module in sys.modules]
+        return [s for s in self.working(role) if s.module is None or s.module in sys.modules]
 
     def begin(self) -> None:
         self.notes, self.broken = {}, set()
-        self.each(lambda source: source.begin(), self.awake())
+        self.each(self.awake(Source), lambda source: source.begin())
 
     def settle(self) -> str | None:
         """Run every settle step; returns what could not be finished."""
@@ -137,13 +140,12 @@ class Panel:
                 step()
             except Exception as error:
                 self.notes[f"A settle step raised {_reason(error)}"] = None
-        return next(filter(None, self.each(lambda source: source.settle(), self.awake())), None)
+        unfinished = self.each(self.awake(Source), lambda source: source.settle())
+        return next(filter(None, unfinished), None)
 
     def read(self, sources: Iterable[Source]) -> dict[Channel, int]:
         readings: dict[Channel, int] = {}
-        for source in sources:
-            with self.guard(source):
-                readings.update(source.read())
+        self.each(sources, lambda source: readings.update(source.read()))
         return readings
 
     def credit(self, names: Iterable[str]) -> None:
@@ -155,19 +157,17 @@ class Panel:
                 status.available, status.waiting, status.reason = True, False, None
 
     @contextmanager
-    def _observing(self, source: Source) -> Iterator[None]:
+    def _observing(self, source: Peaks) -> Iterator[None]:
         observer = ExitStack()
-        with self.guard(source):
-            observer.enter_context(source.observe())
+        self.each([source], lambda _: observer.enter_context(source.observe()))
         try:
             yield
         finally:
-            with self.guard(source):
-                observer.close()
+            self.each([source], lambda _: observer.close())
 
     @contextmanager
     def observing(self) -> Iterator[None]:
         with ExitStack() as stack:
-            for source in self.awake():
+            for source in self.awake(Peaks):
                 stack.enter_context(self._observing(source))
             yield

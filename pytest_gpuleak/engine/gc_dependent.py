@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from pytest_gpuleak.engine import layers, verdict
+from pytest_gpuleak.engine import layers
 from pytest_gpuleak.engine.sampler import Column, Sampler
 from pytest_gpuleak.model import Finding
 from pytest_gpuleak.units import format_amount
@@ -16,7 +16,7 @@ def findings(sampler: Sampler, measured_runs: int) -> list[Finding]:
         if column.figures[Column.TIMES_FREED] >= max(1, measured_runs / 2)
     }
     parts = [
-        f"{format_amount(amount, channel.unit)} of {verdict.describe(channel)}"
+        f"{format_amount(amount, channel.unit)} of {layers.describe(channel)}"
         for channel, amount in freed.items()
         if not layers.accounted_for(channel, freed)
     ]

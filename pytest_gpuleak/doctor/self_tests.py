@@ -135,7 +135,7 @@ def _hip_pool() -> Leak:
     return _hip("hipMallocAsync", None)
 
 
-PLANTS: dict[str, Callable[[], Leak]] = {
+SELF_TESTS: dict[str, Callable[[], Leak]] = {
     "malloc": _malloc,
     "pymalloc": _pymalloc,
     "rss": _rss,
@@ -161,7 +161,7 @@ def run(name: str) -> None:
     """Print that the meter, on its own, saw its leak; or exit with why not."""
     kept: list[object] = []
     try:
-        leak = PLANTS[name]()
+        leak = SELF_TESTS[name]()
         result = check(lambda: kept.append(leak()), meters=name, runs=_RUNS)
     except Exception as error:
         print(f"no leak could be planted ({type(error).__name__}: {error})".replace("\n", " "))

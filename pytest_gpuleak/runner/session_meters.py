@@ -6,11 +6,11 @@ import pytest
 
 from pytest_gpuleak.meters import built_in
 from pytest_gpuleak.meters.custom import CustomSource, Meter
-from pytest_gpuleak.meters.panel import Panel, Selection
+from pytest_gpuleak.meters.meter_set import MeterSet, Selection
 from pytest_gpuleak.settings import SettingError
 
 
-class SessionPanel(Panel):
+class SessionMeters(MeterSet):
     def __init__(self, config: pytest.Config, words: tuple[str, ...]) -> None:
         super().__init__(Selection(words))
         self._config = config

@@ -1,0 +1,228 @@
+"""From a final decision to the result that users read. As pure as the decision."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from statistics import median_low
+
+from pytest_gpuleak.engine import accounts, layers, trend
+from pytest_gpuleak.engine.accounts import Account, Share, Standing
+from pytest_gpuleak.engine.case import Case
+from pytest_gpuleak.engine.decision import Decision, Final
+from pytest_gpuleak.engine.filling import Filling, Phase
+from pytest_gpuleak.engine.layers import Role, Series
+from pytest_gpuleak.engine.recording import Known
+from pytest_gpuleak.engine.trend import Shape
+from pytest_gpuleak.meters.base import HEAP, Layer
+from pytest_gpuleak.model import Cause, Finding, Growth, Origin, Result
+from pytest_gpuleak.units import KIB, format_amount, format_size, plural
+
+_WORTH_A_FINDING = 32 * KIB  # on the host, where small caches fill all the time
+_MOST_ORIGINS = 5
+_BYTE_BUFFERS = ("BytesIO", "bytearray")
+
+
+def _leaked(account: Account) -> float:
+    """Per run. Where the counters are too noisy, what was counted piling up."""
+    leaking = [share for share in account.shares if share.standing is Standing.LEAK]
+    in_place = any(share.container and share.container.in_place for share in leaking)
+    if account.trend.shape is Shape.STEADY and not in_place:
+        return account.total(Standing.LEAK)
+    counted = sum(share.counted for share in leaking)
+    return (
+        counted if account.trend.falls or in_place else max(counted, account.total(Standing.LEAK))
+    )
+
+
+def _growth(series: Series, account: Account | None, case: Case) -> Growth:
+    channel = series.channel
+    found = account.trend if account else trend.fit(series.raw, series.allowed, final=True)
+    rate = _leaked(account) if account else found.per_run
+    if not account and series.role is Role.BACKSTOP:  # stray pages are no rate
+        rate = median_low(trend.steps_of(series.raw) or [0])
+    growth = Growth(
+        channel.meter,
+        channel.kind,
+        channel.unit,
+        round(float(rate), 3),
+        case.settings.threshold(channel.kind),
+        account is not None,
+        list(series.own if account else series.raw),
+        channel.label,
+        channel.device,
+        channel.resolution,
+        channel.layer is Layer.RESERVED,
+        found.fitted_from,
+    )
+    if account and channel.api == HEAP and channel.layer is Layer.ALLOCATOR:
+        for other in case.series:
+            if other.channel.api == HEAP and other.channel.layer is Layer.SYSTEM:
+                resident = trend.fit(other.own, 0, final=True).per_run
+                growth.resident = round(min(max(resident, 0), rate))
+    return growth
+
+
+def _entries(count: float) -> str:
+    figure = format_amount(count, "count")
+    return f"{figure} {'entry' if figure == '1' else 'entries'}"
+
+
+def _a(noun: str) -> str:
+    return f"{'an' if noun[:1].lower() in 'aeiou' or noun.startswith('lru') else 'a'} {noun}"
+
+
+def _limit(filling: Filling, case: Case) -> str:
+    container = filling.container
+    size = format_size(accounts.size_when_full(filling, case.accounts))
+    setting = f"; {container.setting} limits it" if container.setting else ""
+    if not container.limit:
+        return f"holds {size} by now{setting}"
+    return f"takes {_entries(container.limit)} and would hold {size} when full{setting}"
+
+
+def _holder(share: Share, case: Case) -> str:
+    if not share.filling:
+        return share.site.holder if share.site else ""
+    container, filling = share.filling.container, share.filling
+    start = f"{container.id}, {_a(container.noun)}"
+    if container.path.startswith("native code"):
+        return container.path
+    if container.policy != "keeps":
+        most = format_size(case.settings.max_cache)
+        return f"{start} that {_limit(filling, case)} (max_cache is {most})"
+    if not filling.gain:
+        return f"{start} that grows in each run"
+    steps = trend.steps_of(container.lengths)
+    gain = format_size(filling.gain) if container.noun in _BYTE_BUFFERS else _entries(filling.gain)
+    when = f"in each of {len(steps):,} runs" if len(steps) > 1 == len(set(steps)) else "per run"
+    return f"{start} that gained {gain} {when}"
+
+
+def _origins(share: Share, account: Account, amount: float) -> list[Origin]:
+    """Where this share was allocated. For native memory, where its owners were."""
+    evidence = share.container or share.site
+    channel = account.series.channel
+    every = evidence.origins if evidence else []
+    found = [origin for origin in every if origin.what == channel.what] or every
+    total = sum(origin.per_run for origin in found)
+    scale = amount / total if total and not 0.8 < amount / total < 1.25 else 1
+    names = {"meter": channel.meter, "unit": channel.unit, "what": channel.what}
+    return [replace(o, per_run=round(o.per_run * scale, 3), **names) for o in found]  # type: ignore[arg-type]
+
+
+def _ranked(origins: list[Origin]) -> list[Origin]:
+    """Bytes before handles, the largest first, and each line once."""
+    by_line: dict[tuple[str, int], Origin] = {}
+    for origin in origins:
+        by_line.setdefault((origin.file, origin.line), origin)
+    return sorted(by_line.values(), key=lambda o: (o.unit != "bytes", -o.per_run))[:_MOST_ORIGINS]
+
+
+def _causes(case: Case) -> list[Cause]:
+    causes: dict[str, Cause] = {}
+    for account in case.leaking:
+        shares = sorted(case.shares(Standing.LEAK, [account]), key=lambda share: -share.per_run)
+        what, total = account.series.channel.what, sum(share.per_run for share in shares)
+        for share in shares:
+            amount = _leaked(account) * share.per_run / total
+            kind = "container" if share.filling else "function" if share.site else "test"
+            cause = causes.setdefault(share.id, Cause(share.id, kind, holder=_holder(share, case)))
+            cause.amounts[what] = round(cause.amounts.get(what, 0) + amount, 3)
+            cause.origins += _origins(share, account, amount)
+            cause.path = cause.path or (share.container.path if share.container else cause.holder)
+    for cause in causes.values():
+        cause.origins = _ranked(cause.origins)
+    return sorted(causes.values(), key=Cause.rank)
+
+
+def _stopped(series: Series, case: Case) -> Finding | None:
+    steps = trend.steps_of(series.own)
+    rises = [run for run, step in enumerate(steps, 1) if step > series.allowed]
+    total = min(series.own[-1] - series.own[0], series.raw[-1] - series.raw[0])
+    least = _WORTH_A_FINDING if series.channel.kind == "host" else 1
+    stopped = len(rises) >= 3 and rises[-1] <= len(steps) - 3
+    if not stopped or total < max(least, sum(steps[run - 1] for run in rises) / 2):
+        return None
+    amount = format_amount(total, series.channel.unit)
+    caches = [f for f in case.fillings if f.phase is Phase.STOPPED and f.stopped_at]
+    cache = max(caches, key=lambda f: f.container.per_run.get(series.channel.key, 0), default=None)
+    where = f", when {cache.container.id} was full" if cache else ""
+    run = case.recording.run_number(rises[-1])
+    return Finding(
+        "bounded-growth", f"{series.name} grew by {amount} and stopped at run {run}{where}"
+    )
+
+
+def _bounded(case: Case) -> Iterator[Finding]:
+    seen = set()
+    for share in case.shares(Standing.BOUNDED, case.accounts):
+        filling = share.filling
+        name = share.id if filling else None  # one long run speaks for all native memory
+        if name in seen or (filling and not filling.container.limit):
+            continue
+        seen.add(name)
+        if filling:
+            what = f"{share.id}, {_a(filling.container.noun)}, {_limit(filling, case)}"
+        else:
+            long_run = case.recording.long_run
+            how = f": {long_run.message}" if long_run and long_run.message else ""
+            what = f"native memory from {share.id} grows, and stopped in a long run{how}"
+        yield Finding("bounded-growth", what)
+
+
+def _findings(case: Case, clean: bool) -> list[Finding]:
+    found = list(_bounded(case))
+    if clean and not found:
+        exact = (series for series in case.series if series.role is Role.EXACT)
+        found += [*filter(None, (_stopped(series, case) for series in exact))][:1]
+    for series, rate in case.growing_pools if case.measured >= 3 else ():
+        message = (
+            f"{series.name} was still growing by {format_size(rate)} per run after "
+            f"{plural(case.measured, 'run')}, to {format_size(series.raw[-1])}, "
+            "while the pool's live bytes were flat"
+        )
+        found.append(Finding("pool-growth", message))
+    return found
+
+
+def result(decision: Decision) -> Result:
+    case, final = decision.case, decision.outcome
+    assert isinstance(final, Final)
+    recording = case.recording
+    found = Result(recording.name, final.verdict, final.reason, rule=decision.rule)
+    leaking = {a.series.channel: a for a in case.leaking} if final.verdict == "leak" else {}
+    series = case.series if case.measured else []
+    if not case.measured and final.verdict == "clean" and recording.first_run:
+        series = layers.compose(recording.first_run, case.settings, 1)
+    found.growth = [
+        _growth(one, leaking.get(one.channel), case)
+        for one in sorted(series, key=lambda one: one.channel not in leaking)
+        if any(one.raw) or one.channel.kind == "device"
+    ]
+    if case.measured:
+        found.findings = _findings(case, final.verdict == "clean")
+    if leaking:
+        found.shares = _causes(case)
+        found.causes = [cause.id for cause in found.shares]
+        found.origins = _ranked([origin for cause in found.shares for origin in cause.origins])
+        found.holders = [cause.path for cause in found.shares if cause.path]
+    return found
+
+
+def settled(decision: Decision) -> dict[str, Known]:
+    """What later tests need not find out again, by the cause's id."""
+    case, final = decision.case, decision.outcome
+    if not isinstance(final, Final) or not case.recording.traced:
+        return {}
+    known: dict[str, Known] = {
+        f.container.id: "bounded"
+        for f in case.fillings
+        if f.phase in (Phase.STOPPED, Phase.EMPTIED) and f.container.policy != "keeps"
+    }
+    known |= {share.id: "bounded" for share in case.shares(Standing.BOUNDED, case.accounts)}
+    if final.verdict == "inconclusive":
+        known |= {share.id: "undecided" for share in case.shares(Standing.PENDING, case.accounts)}
+    if final.verdict == "leak":
+        known |= {share.id: "leak" for share in case.shares(Standing.LEAK, case.leaking)}
+    return known

@@ -1,0 +1,252 @@
+"""The recorder: it settles, samples and traces, and judges nothing."""
+
+from __future__ import annotations
+
+import gc
+from array import array
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from time import sleep
+
+from pytest_gpuleak.engine import garbage
+from pytest_gpuleak.engine.recording import Recording
+from pytest_gpuleak.engine.sampler import Column, Sampler
+from pytest_gpuleak.engine.session import Session
+from pytest_gpuleak.engine.subject import Subject
+from pytest_gpuleak.explain import native_heap, tracing
+from pytest_gpuleak.explain.containers import Watch
+from pytest_gpuleak.explain.evidence import Container, Site
+from pytest_gpuleak.explain.scene import Scene, Suspect
+from pytest_gpuleak.meters.base import HEAP, Caches, Channel, NativeCache, Pools, Source
+
+_LATE_FREE_SECONDS = 0.5  # a driver's thread can take this long to unmap a large block
+
+
+class _Watched:
+    """A container whose length is read with each sample."""
+
+    def __init__(self, container: Container, read: Callable[[], int | None], sampler: Sampler):
+        self.container, self.read = container, read
+        self.since = max(sampler.count - 1, 0)
+        self.lengths = array("q", [read() or 0]) * sampler.capacity
+
+
+class Recorder:
+    """Records one check. Sample 0 is taken before the subject's own run, and one after each run.
+
+    Attributes:
+        first: the sample that the fit starts from.
+        recording: all but the samples and lengths, which `snapshot` adds.
+    """
+
+    def __init__(self, session: Session, subject: Subject, warmup: int) -> None:
+        self._session, self._meters, self._subject = session, session.meters, subject
+        self.sampler = Sampler(self._meters)
+        self.first = warmup
+        self.recording = Recording(subject.name, {}, runs_before=warmup)
+        self._watched: list[_Watched] = []
+        self._unwatched: list[Container] = []
+        self._thorough = False  # collect everything for each sample
+        self._frees_are_late = False
+
+    def start_meters(self) -> None:
+        self._meters.each(self._meters.awake(Source), lambda source: source.start())
+
+    def before_first_run(self) -> None:
+        self.sampler.take(garbage.freeze)
+        garbage.thaw()  # the first run is the test's own, and may look for old objects
+
+    def after_first_run(self) -> None:
+        self.start_meters()
+        for watch in self._session.memory.watches.values():
+            known = watch.container
+            if known.in_place and self._session.known.get(known.id) == "leak":
+                self._watch(known, partial(self._length, watch))  # the counters may not show it
+        # Freeze once: at each sample, a cycle that every run replaces would look like a leak.
+        # Older garbage must not be set against the first run.
+        self._take(partial(garbage.freeze, may_collect_all=False))
+        for watched in self._watched:
+            watched.since = 1
+
+    def mark(self) -> None:
+        """Sample, after a measured run."""
+        self._wait_for_late_frees()
+        self._take(garbage.collect_all if self._thorough else garbage.collect, after_repeat=True)
+
+    def _take(self, collect: Callable[[], int], after_repeat: bool = False) -> None:
+        sampler = self.sampler
+        for watched in self._watched:
+            length = watched.read()
+            earlier = watched.lengths[sampler.count - 1]
+            watched.lengths[sampler.count] = earlier if length is None else length
+        sampler.take(collect, after_repeat)
+        if sampler.count == sampler.capacity:
+            sampler.enlarge()
+            for watched in self._watched:
+                watched.lengths *= sampler.capacity // len(watched.lengths)
+            self.resume()
+
+    def resume(self) -> None:
+        """Go on sampling as if nothing had happened since the last sample."""
+        self.sampler.retake(garbage.collect_all if self._thorough else garbage.collect, True)
+
+    def snapshot(self) -> Recording:
+        count, first = self.sampler.count, min(self.first, self.sampler.count - 1)
+        containers = self._unwatched + [
+            replace(w.container, lengths=w.lengths[max(w.since, first) : count].tolist())
+            for w in self._watched
+        ]
+        ids = [c.id for c in containers] + [site.id for site in self.recording.sites]
+        return replace(
+            self.recording,
+            samples=self.sampler.samples(first),
+            containers=containers,
+            known=self._session.known_among([*ids, self._subject.name]),
+            doubt=self.recording.doubt or self.sampler.unsettled,
+        )
+
+    def first_run(self) -> dict[Channel, list[int]] | None:
+        """The samples around the test's own run, unless they cannot show that it kept nothing."""
+        # A meter that woke during the run has nothing to compare with.
+        if any(c.since or c.figures[Column.TIMES_FREED] for c in self.sampler.columns.values()):
+            return None
+        samples = {channel: values[:2] for channel, values in self.sampler.samples().items()}
+        for heap in [channel for channel in samples if channel.is_live_heap][:1]:
+            samples[heap][-1] -= self._subject.overhead()
+        return samples
+
+    def _wait_for_late_frees(self) -> None:
+        if self._frees_are_late:
+            self._meters.settle()
+            sleep(_LATE_FREE_SECONDS)
+
+    def growth_goes_away(self, channels: Sequence[Channel], after_a_pause: bool) -> bool:
+        """Whether a full collection, or a pause, frees most of what these channels have gained.
+
+        Frozen garbage and late frees can pass for growth. If they did, sampling starts afresh,
+        with more care.
+        """
+        if self._thorough or not channels:
+            return False
+        self._frees_are_late = after_a_pause
+        self._wait_for_late_frees()
+        before = self.sampler.samples(self.first)
+        self.sampler.retake(garbage.collect_all, hide_change=False)
+        after = self.sampler.samples(self.first)
+
+        def grown(samples: dict[Channel, list[int]], channel: Channel) -> int:
+            same = (values for other, values in samples.items() if other.key == channel.key)
+            return sum(values[-1] - values[0] for values in same)
+
+        self._thorough = all(grown(after, c) < grown(before, c) / 2 for c in channels)
+        self._frees_are_late &= self._thorough
+        if not self._thorough:  # what the collection did free belongs to earlier tests
+            for channel, column in self.sampler.columns.items():
+                column.shift(self.sampler.count - 1, before.get(channel, after[channel])[-1])
+            del before, after
+            self.sampler.retake(garbage.freeze, hide_change=True)
+        return self._thorough
+
+    def start_afresh(self) -> None:
+        self.recording.runs_before += self.sampler.count - 1 - self.first
+        self.first = self.sampler.count - 1
+
+    def _length(self, watch: Watch) -> int | None:
+        return watch.length(self._subject.roots())
+
+    def _watch(self, container: Container, read: Callable[[], int | None]) -> None:
+        self._watched.append(_Watched(container, read, self.sampler))
+
+    def _scene(self) -> Scene:
+        def settle() -> None:
+            self._meters.settle()
+            garbage.collect()
+            garbage.clear_caches()
+            self._meters.settle()
+
+        subject = self._subject
+        return Scene(
+            self._meters, subject.file, subject.roots, subject.tools, subject.caller, settle
+        )
+
+    def _counted(self, runs: Generator[None, None, object]) -> Generator[None, None, object]:
+        recording = self.recording
+        if not recording.traced_runs:
+            recording.traced_at = self.sampler.count - 1 - self.first
+        try:
+            while True:
+                next(runs)
+                recording.traced_runs += 1
+                yield
+        except StopIteration as end:
+            return end.value
+        finally:
+            runs.close()
+
+    def _native_caches(self) -> list[tuple[NativeCache, Callable[[], int | None]]]:
+        meters = self._meters
+
+        def entries(meter: Caches, cache: NativeCache) -> int | None:
+            return next(iter(meters.each([meter], lambda _: cache.entries())), None)
+
+        found = meters.each(
+            meters.awake(Caches), lambda meter: [(meter, c) for c in meter.caches()]
+        )
+        return [(cache, partial(entries, meter, cache)) for some in found for meter, cache in some]
+
+    def _as_container(self, cache: NativeCache, gain: float) -> Container:
+        return Container(
+            cache.id,
+            "native cache",
+            cache.id,
+            "limited" if cache.limit else "emptied",
+            cache.limit,
+            cache.setting,
+            gain=gain,
+            intake=gain,
+            opaque=1 << 30,  # it comes before any Python object that merely might own the growth
+            may_own=sorted({c.key for c in self.sampler.columns if cache.fills(c)}),
+            largest_entry=cache.largest_entry,
+        )
+
+    def trace(self, suspects: Sequence[Suspect], search: bool, runs: int) -> Iterator[None]:
+        """Yields whenever the subject must run once more. `runs` make a round."""
+        recording, meters = self.recording, self._meters
+        caches = [(cache, read, read() or 0) for cache, read in self._native_caches()]
+        runs_before = recording.traced_runs
+        with garbage.lent():
+            if search:
+                garbage.collect_all()
+                meters.each(meters.awake(Pools), lambda meter: meter.rescan(gc.get_objects()))
+            traced = tracing.Tracing(self._scene(), suspects, self._session.memory, search, runs)
+            evidence = yield from self._counted(traced.runs(recording.seconds_per_run))
+        assert isinstance(evidence, tracing.Evidence)
+        recording.traced, recording.searched = True, search
+        located = [site for site in recording.sites if recording.located and site.holder]
+        recording.sites = [*evidence.sites, *(s for s in located if self._is_on_host(s))]
+        recording.unsearched = evidence.unsearched
+        buffers = {w.container.id: w for w in self._watched if w.container.in_place}
+        self._watched, self._unwatched = [], []
+        for container, watch in evidence.containers:
+            buffers.pop(container.id, None)
+            if watch and self._length(watch) is not None:
+                self._watch(container, partial(self._length, watch))
+            else:
+                self._unwatched.append(container)
+        for cache, read, before in caches:
+            if (gain := ((read() or 0) - before) / (recording.traced_runs - runs_before)) > 0:
+                self._watch(self._as_container(cache, gain), read)
+
+    def _is_on_host(self, site: Site) -> bool:
+        return any(c.key == site.key and c.api == HEAP for c in self.sampler.columns)
+
+    def locate(self, suspects: Iterable[Suspect], runs: int) -> Iterator[None]:
+        """As `trace`, for host memory that Python did not allocate."""
+        recording = self.recording
+        recording.located = True
+        for suspect in suspects:
+            with garbage.lent():  # what memray imports would slow every later collection
+                sites = yield from self._counted(native_heap.locate(self._scene(), suspect, runs))
+            others = [site for site in recording.sites if site.key != suspect.channel.key]
+            recording.sites = others + (sites if isinstance(sites, list) else [])

@@ -1,0 +1,52 @@
+"""Saving recordings and deciding them again, to test and calibrate the rules on real suites.
+
+GPULEAK_RECORDINGS=folder pytest --gpuleak
+python -m pytest_gpuleak.engine.replay folder/*.json
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+from pytest_gpuleak.engine import decision
+from pytest_gpuleak.engine.recording import Recording
+from pytest_gpuleak.model import Result
+from pytest_gpuleak.settings import Settings
+
+_FOLDER = os.environ.get("GPULEAK_RECORDINGS")
+
+
+class Saved(NamedTuple):
+    recording: Recording
+    settings: Settings
+    verdict: str  # that it got when it was made
+
+
+def save_if_asked(recording: Recording, settings: Settings, result: Result) -> None:
+    if _FOLDER:
+        data = {
+            "verdict": result.verdict,
+            "settings": vars(settings) | {"allow": sorted(settings.allow)},
+            "recording": recording.to_json(),
+        }
+        name = hashlib.sha256(recording.name.encode(errors="replace")).hexdigest()[:16]
+        Path(_FOLDER).mkdir(parents=True, exist_ok=True)
+        Path(_FOLDER, f"{name}.json").write_text(json.dumps(data), "utf-8")
+
+
+def load(path: Path) -> Saved:
+    data = json.loads(path.read_bytes())
+    settings = Settings(**data["settings"] | {"allow": frozenset(data["settings"]["allow"])})
+    return Saved(Recording.from_json(data["recording"]), settings, data["verdict"])
+
+
+if __name__ == "__main__":
+    for file in sys.argv[1:]:
+        saved = load(Path(file))
+        found = decision.decide(saved.recording, saved.settings)
+        print(f"{saved.recording.name}: was {saved.verdict}, now {found.outcome} by {found.rule}")

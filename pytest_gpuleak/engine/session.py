@@ -1,0 +1,46 @@
+"""What the checks of one process share: meters, known causes, and what repeats may use up."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from math import inf
+
+from pytest_gpuleak.engine.allowance import Allowance
+from pytest_gpuleak.engine.recording import Known
+from pytest_gpuleak.explain.tracing import Memory
+from pytest_gpuleak.meters.meter_set import MeterSet
+from pytest_gpuleak.model import Cause
+
+
+class Session:
+    """A cause is confirmed once; later tests that show it are decided in a few runs.
+
+    Attributes:
+        memory: the containers that searches have found.
+        known: what became of each cause that was met.
+        first_seen: each leak's cause as it was confirmed, with the fullest explanation.
+        budget: seconds that repeats may still take.
+    """
+
+    def __init__(
+        self,
+        meters: MeterSet,
+        accepts: Callable[[str], bool] = lambda cause: False,
+        budget: float | None = None,
+        workers: int = 1,
+    ) -> None:
+        """`accepts` says whether a cause is ignored or in the baseline."""
+        self.meters, self.accepts = meters, accepts
+        self.memory = Memory()
+        self.allowance = Allowance(meters, workers)
+        self.known: dict[str, Known] = {}
+        self.first_seen: dict[str, Cause] = {}
+        self.knows_functions = False
+        self.budget = inf if budget is None else budget
+
+    def known_among(self, ids: Iterable[str]) -> dict[str, Known]:
+        return {
+            cause: self.known.get(cause, "undecided")
+            for cause in ids
+            if cause in self.known or self.accepts(cause)
+        }

@@ -1,0 +1,109 @@
+"""Lengths, sizes and declared limits of containers, read without running a user's code."""
+
+from __future__ import annotations
+
+import io
+import re
+from array import array
+from collections import deque
+from contextlib import suppress
+from types import FunctionType
+from typing import Any
+
+from pytest_gpuleak.explain import graph, known_types, names
+
+COLLECTIONS = (list, dict, set, deque)
+BUFFERS = (bytearray, array, io.BytesIO, io.StringIO)
+_SELF_SIZED = (*COLLECTIONS, bytearray, array, tuple, frozenset, str, bytes)
+# What one more entry adds to the container's own storage, on average.
+_SLOT_BYTES = {list: 8, deque: 8, set: 48, dict: 56}
+_LIMIT_NAME = re.compile(
+    r"(_\w+?__)?_*(max_?(size|len|length|entries|items)|capacity|cache_size)", re.IGNORECASE
+)
+_LENGTH_NAME = re.compile(r"(_\w+?__)?_*currsize")
+
+
+def is_native_cache(cls: type) -> bool:
+    """Whether it has a `cache_info()` that is not Python code, as `lru_cache` does."""
+    method = names.class_attribute(cls, "cache_info")
+    return callable(method) and not issubclass(type(method), FunctionType)
+
+
+def cache_figure(item: Any, name: str) -> int | None:
+    if is_native_cache(type(item)):
+        with suppress(Exception):
+            figure = getattr(names.class_attribute(type(item), "cache_info")(item), name)
+            return figure if type(figure) is int and figure >= 0 else None
+    return None
+
+
+def _number_named(owner: object, pattern: re.Pattern[str]) -> int | None:
+    places = (owner, *names.of_type(type(owner), "__mro__"))
+    for place in places:
+        for name, value in list((names.attributes_of(place) or {}).items()):
+            if type(name) is str and pattern.fullmatch(name):
+                value = names.slot_value(owner, value)
+                if type(value) is int:
+                    return value
+    return None
+
+
+def length(item: Any) -> int | None:
+    """Its entries, or a buffer's items. None for what is no container."""
+    cls = type(item)
+    for base in (*COLLECTIONS, bytearray, array):
+        if issubclass(cls, base):
+            return int(base.__len__(item))
+    for stream in (io.BytesIO, io.StringIO):
+        if issubclass(cls, stream):
+            with suppress(ValueError):  # closed
+                return stream.tell(item)
+    if known_types.is_object_array(item):
+        return int(known_types.arrays()[0].size.__get__(item))
+    return cache_figure(item, "currsize")
+
+
+def declared_length(owner: object) -> int | None:
+    """How full a cache says it is, in the unit of its limit."""
+    return _number_named(owner, _LENGTH_NAME)
+
+
+def slot_bytes(item: Any) -> int:
+    if issubclass(type(item), array):
+        return int(array.itemsize.__get__(item))
+    sizes = (size for base, size in _SLOT_BYTES.items() if issubclass(type(item), base))
+    return next(sizes, 1 if issubclass(type(item), BUFFERS) else _SLOT_BYTES[dict])
+
+
+def own_bytes(item: Any) -> int:
+    """As `sys.getsizeof`, which could run a user's `__sizeof__`."""
+    for base in (*_SELF_SIZED, *known_types.arrays()):
+        if issubclass(type(item), base):
+            return int(base.__sizeof__(item))
+    return max(object.__sizeof__(item), 1)
+
+
+def built_in_limit(item: Any) -> int | None:
+    """A limit that native code enforces."""
+    if issubclass(type(item), deque):
+        return deque.maxlen.__get__(item)  # type: ignore[no-any-return]
+    return cache_figure(item, "maxsize")
+
+
+def declared_limit(owner: object) -> int | None:
+    """A limit that an attribute states. Whether anything enforces it is another matter."""
+    limit = _number_named(owner, _LIMIT_NAME)
+    return limit if limit and limit > 0 else None
+
+
+def census(objects: list[Any]) -> dict[int, int]:
+    """The length of every container among the objects that is not empty, by its id."""
+    lengths: dict[int, int] = {}
+    for base in COLLECTIONS:
+        found = list(filter(base.__len__, graph.instances(objects, (base,))))
+        lengths.update(zip(map(id, found), map(base.__len__, found), strict=True))
+    classes = dict(zip(map(id, map(type, objects)), map(type, objects), strict=True))
+    caches = tuple(cls for cls in classes.values() if is_native_cache(cls))
+    for item in graph.instances(objects, (*caches, *BUFFERS)):
+        lengths[id(item)] = length(item) or 0
+    return lengths
