@@ -10,7 +10,7 @@ from setuptools.command.build_ext import build_ext
 LIBRARIES = {
     "cuda": ["cuda_ledger.c", "ledger.c"],
     "opencl": ["opencl_layer.c", "ledger.c"],
-    "host": ["host.c", "termination.c"],
+    "host": ["host.c", "signals.c"],
 }
 
 

@@ -19,7 +19,7 @@ def _merge(reports: list[Path], json: Path | None, html: Path | None) -> int:
         json_report.write(json, merged)
     if html:
         html_report.write(html, merged)
-    for line, _ in terminal.summary(merged, verbose=False):
+    for line, _ in terminal.summary(merged, verbosity=0):
         print(line.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))
     return 0
 

@@ -13,12 +13,15 @@ from pytest_gpuleak.engine.check import Check
 from pytest_gpuleak.engine.repeats import RepeatError
 from pytest_gpuleak.engine.session import Session
 from pytest_gpuleak.engine.subject import Subject
+from pytest_gpuleak.engine.watchdog import Watchdog
 from pytest_gpuleak.explain.roots import Root
 from pytest_gpuleak.meters import built_in
 from pytest_gpuleak.meters.custom import CustomSource, Meter
 from pytest_gpuleak.meters.meter_set import MeterSet, Selection, check_names
 from pytest_gpuleak.model import Result
 from pytest_gpuleak.report import text
+
+_STANDARD_ERROR = 2
 
 
 class Outcome(Result):
@@ -82,7 +85,8 @@ def check(
         closing(Check(Session(opened), resolved, subject)) as running,
     ):
         _call_first(fn)
-        return Outcome(**vars(repeats.finish(running, subject.repeat)))
+        watchdog = Watchdog(subject.name, _STANDARD_ERROR, "The function must bear being repeated.")
+        return Outcome(**vars(repeats.finish(running, subject.repeat, watchdog)))
 
 
 def _call_first(fn: Callable[[], object]) -> None:

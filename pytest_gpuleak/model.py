@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, Literal, TypeVar
 
@@ -20,15 +21,20 @@ class Record:
     _NESTED: ClassVar[dict[str, type[Record]]] = {}
     extra: dict[str, Any] = field(default_factory=dict, repr=False)
 
+    @classmethod
+    @functools.cache
+    def field_names(cls) -> tuple[str, ...]:
+        return tuple(f.name for f in fields(cls) if f.name != "extra")
+
     def to_json(self) -> dict[str, Any]:
-        data = {f.name: getattr(self, f.name) for f in fields(self) if f.name != "extra"}
+        data = {name: getattr(self, name) for name in self.field_names()}
         for name in self._NESTED:
             data[name] = [record.to_json() for record in data[name]]
         return data | self.extra
 
     @classmethod
     def from_json(cls: type[_R], data: dict[str, Any]) -> _R:
-        names = {f.name for f in fields(cls)} - {"extra"}
+        names = cls.field_names()
         known = {key: value for key, value in data.items() if key in names}
         for name, record in cls._NESTED.items():
             known[name] = [record.from_json(entry) for entry in known.get(name, ())]
@@ -73,6 +79,17 @@ class Growth(Record):
     reserved: bool = False  # a pool's reserve, not live memory
     fitted_from: int = 0  # the first sample that `per_run` rests on
     resident: int | None = None  # for mapped memory, the bytes per run that are not only addresses
+
+    @property
+    def name(self) -> str:
+        """As findings and reasons call it."""
+        name = self.label if self.kind == "handles" else f"{self.meter} {self.label}"
+        return name if self.device is None else f"{name} on device {self.device}"
+
+    @property
+    def what(self) -> str:
+        """The kind of memory or type of handle: the same on every machine, unlike the meter."""
+        return self.label or self.meter if self.kind == "handles" else self.kind
 
 
 @dataclass
@@ -148,7 +165,20 @@ class Result(Record):
     rule: str | None = None  # of the decision, that gave the verdict
     causes: list[str] = field(default_factory=list)  # their ids
     shares: list[Cause] = field(default_factory=list)  # this test's part in each
+    command: str | None = None  # that checks this test alone
+    pytest_id: str | None = None  # where pytest's own id does not tell tests apart
+    kept: dict[str, int | None] = field(default_factory=lambda: {"host": None, "device": None})
+    fixtures: dict[str, dict[str, int]] = field(default_factory=dict)  # what wider ones took
+    after: dict[str, dict[str, int | None]] = field(default_factory=dict)  # the session's timeline
+    worker: str | None = None  # whose timeline that is
 
     @property
     def leaks(self) -> list[Growth]:
         return [growth for growth in self.growth if growth.exceeded]
+
+    def amounts(self) -> dict[str, float]:
+        """What it leaks per run, by `Growth.what`."""
+        found: dict[str, float] = {}
+        for growth in self.leaks:
+            found[growth.what] = found.get(growth.what, 0) + growth.per_run
+        return found

@@ -29,6 +29,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addini("gpuleak", every_test, default=None)
     for name, (metavar, text) in options.ALL.items():
         shape: dict[str, Any] = {"metavar": metavar} if metavar else {"action": "store_true"}
+        shape |= {"action": "append"} if name == "ignore" else {}
         group.addoption(options.flag(name), default=None, help=text, **shape)
         parser.addini(options.ini_key(name), text, default=None)
 

@@ -13,6 +13,7 @@ HANDLE_TYPES = {
     "amgx": ("Config", "Resources", "Matrix", "Vector", "Solver"),
     "cuda": ("stream", "event", "module", "graph", "context"),
     "opencl": ("context", "queue", "program", "kernel", "event", "sampler", "sub-buffer", "buffer"),
+    "os": ("fd", "thread", "process"),
 }
 
 MARKED_MIN_RUNS = 8

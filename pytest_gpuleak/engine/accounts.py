@@ -223,7 +223,8 @@ def standing(
     if container.policy == "emptied" or filling.phase in (Phase.EMPTIED, Phase.STOPPED):
         return Standing.BOUNDED
     if container.policy == "keeps":
-        return Standing.PENDING if filling.phase is Phase.SLOWING else Standing.LEAK
+        slows = filling.phase is Phase.SLOWING or recording.known.get(container.id) == "undecided"
+        return Standing.PENDING if slows else Standing.LEAK
     if container.policy == "teardown":
         return Standing.PENDING
     runs_to_fill = recording.measured + (filling.runs_to_go if container.limit else 0)
@@ -234,5 +235,5 @@ def standing(
     if container.limit:  # read from its code, which may fail to keep to it
         overflows = max(container.lengths, default=0) > 2 * container.limit
         return Standing.LEAK if overflows else Standing.BOUNDED
-    known = {"bounded": Standing.BOUNDED, "leak": Standing.LEAK}
+    known = {"bounded": Standing.BOUNDED, "leak": Standing.LEAK, "accepted": Standing.LEAK}
     return known.get(recording.known.get(container.id, ""), Standing.PENDING)

@@ -34,7 +34,9 @@ class Case:
     @cached_property
     def series(self) -> list[Series]:
         """The most exact first."""
-        return layers.compose(self.recording.samples, self.settings, self.patience)
+        recording = self.recording
+        samples = layers.in_bytes(recording.samples, recording.python_per_run)
+        return layers.compose(samples, self.settings, self.patience)
 
     @cached_property
     def fillings(self) -> list[Filling]:
@@ -79,9 +81,21 @@ class Case:
             elif self._stopped_elsewhere(share):
                 share.standing = Standing.BOUNDED
         for account in found:
+            self._join_library_parts(account)
             if any(not s.filling and s.standing is Standing.BOUNDED for s in account.shares):
                 account.unheld = 0
         return self._without_side_effects(found)
+
+    def _join_library_parts(self, account: Account) -> None:
+        """A library's native memory cannot be split among its containers, so they are one cause."""
+        leaks = [(s, s.container) for s in account.shares if s.standing is Standing.LEAK]
+        for library in sorted({c.library for _, c in leaks if c and c.library and c.opaque}):
+            parts = [(share, c) for share, c in leaks if c and c.library == library]
+            leader, _ = max(parts, key=lambda p: (not self.is_new(p[0]), p[1].opaque))
+            for share in (share for share, _ in parts if share is not leader):
+                leader.per_run += share.per_run
+                leader.counted += share.counted
+                account.shares.remove(share)
 
     def _stopped_elsewhere(self, share: Share) -> bool:
         long_run, known = self.recording.long_run, self.recording.known.get(share.id)
@@ -137,7 +151,11 @@ class Case:
         return found
 
     def is_new(self, share: Share) -> bool:
-        return share.id not in self.recording.known
+        """Whether it has yet to be confirmed. A cache that was harmless so far has to be."""
+        known = self.recording.known.get(share.id)
+        return known is None or (
+            share.standing is Standing.LEAK and known not in ("leak", "accepted")
+        )
 
     @cached_property
     def may_be_a_native_cache(self) -> bool:

@@ -34,6 +34,7 @@ _MOST_RUNS_IN_A_ROUND = 8  # of tracing, for a leak on every few calls
 _RUNS_PER_LOOK = 16  # a decision costs more as runs add up, so it is made after a 16th more
 _FEW_RUNS = 8  # a safety stop before so many may be due to frees that come late
 _RUNS_BEFORE_DISKS = 3  # a test that is clean sooner has written little
+_LONGEST_RUN = 10  # times the first
 _LATEST = 8  # samples that the allowance looks at
 BUDGET_SPENT = "the time budget for repeats (--gpuleak-budget) was spent"
 
@@ -57,9 +58,10 @@ class Check:
         # Python 3.11's tracemalloc loses memory, which an outer check would put on its test.
         recording.can_trace = not subject.lockstep and not Check._repeating
         recording.alone = subject.alone
-        recording.can_search_later = bool(session.memory.watches or session.known)
+        recording.can_skip_search = bool(session.memory.watches or session.knows_functions)
         recording.knows_functions = session.knows_functions
         self.executions = 1
+        self.longest_run = settings.max_time  # seconds, after which a repeat counts as blocked
         self._notes: list[str] = []
         self._failure: str | None = None
         self._disks: dict[str, list[int]] = {}
@@ -84,6 +86,7 @@ class Check:
         recorder, recording = self._recorder, self._recording
         self._began = perf_counter()
         recording.seconds_per_run = self._began - self._last_run_began
+        self.longest_run = max(self._settings.max_time, _LONGEST_RUN * recording.seconds_per_run)
         recorder.after_first_run()
         recording.can_run_elsewhere = self._subject.can_run_elsewhere
         recording.first_run = recorder.first_run() if recording.fast else None
@@ -272,7 +275,9 @@ class Check:
             for _ in steps:
                 yield from self._run(traced=True)
                 if self._failure or self._recording.stop is Stop.END:
-                    problem, self._failure = self._failure, None
+                    problem = self._failure
+                    if "blocked" not in (problem or ""):  # an untraced run may still pass
+                        self._failure = None
                     break
         except Exception as error:
             problem = f"{type(error).__name__}: {error}"
@@ -305,8 +310,8 @@ class Check:
         session.known |= settled
         session.knows_functions |= any(site.id in settled for site in recording.sites)
         for index, share in enumerate(result.shares):
-            first = session.first_seen.setdefault(share.id, share)
-            if not recording.searched and first is not share:
+            first = session.first_seen.setdefault(share.id, replace(share))
+            if not recording.searched:
                 holder, origins = first.holder, share.origins or first.origins
                 result.shares[index] = replace(
                     share, holder=holder, path=first.path, origins=origins

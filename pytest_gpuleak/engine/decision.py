@@ -29,6 +29,7 @@ _RUNS_FOR_A_KNOWN_CAUSE = 10  # executions of any kind
 _FEWEST_ALIKE = 3  # runs that counters alone convict on, unless the user asked for fewer
 _FEWEST_UNSEARCHED = 8  # the same, where a failing repeat has prevented the search
 _THREAD_CACHE = 240 * KIB  # that glibc can keep for one thread, and counts as in use
+_CHURN = 0.02
 _JITTER = 64  # bytes by which equal allocations can differ
 
 
@@ -64,7 +65,7 @@ def _one_run_is_still(samples: Samples, settings: Settings) -> bool:
         abs(own := series.own[-1] - series.own[0]) <= series.allowed
         or (series.role is Role.BACKSTOP and own < MIB)  # code that is run for the first time
         or (series.role is not Role.EXACT and min(own, series.raw[-1] - series.raw[0]) <= 0)
-        for series in layers.compose(samples, settings, 1)
+        for series in layers.compose(layers.in_bytes(samples, None), settings, 1)
         if series.role is not Role.SHOWN
     )
 
@@ -154,7 +155,7 @@ def trace(case: Case) -> Step | None:
     recording = case.recording
     if recording.traced or not recording.can_trace or not (case.leaking or case.undecided):
         return None
-    return Step.SEARCH if case.leaking and not recording.can_search_later else Step.TRACE
+    return Step.SEARCH if case.leaking and not recording.can_skip_search else Step.TRACE
 
 
 def locate(case: Case) -> Step | None:
@@ -175,8 +176,11 @@ def search(case: Case) -> Step | None:
     recording = case.recording
     if recording.searched or not recording.can_trace or not recording.traced:
         return None
-    allowed = (s.allowed for s in case.series if s.channel.api == HEAP)
-    piles_up = recording.unsearched > next(allowed, recording.unsearched)
+    left, heap = recording.unsearched, [a for a in case.accounts if a.key == HEAP]
+    # A library that grows fast also swaps a few objects of its own from run to run.
+    beyond_churn = left.deep_in_libraries - _CHURN * sum(a.trend.per_run for a in heap[:1])
+    piles_up = any(left.near_the_test + max(beyond_churn, 0) > a.series.allowed for a in heap)
+    piles_up = piles_up or (left.opaque and any(map(_rises, case.accounts)))
     steady = any(a.trend.shape is Shape.STEADY or case.ended for a in _unexplained(case))
     on_a_device = any(
         site.key != HEAP and site.id not in recording.known for site in recording.sites

@@ -11,7 +11,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from pytest_gpuleak.engine import trend
-from pytest_gpuleak.meters.base import HEAP, Channel, Layer
+from pytest_gpuleak.meters.base import CHILDREN, HEAP, Channel, Layer
 from pytest_gpuleak.settings import Settings
 from pytest_gpuleak.units import KIB, MIB
 
@@ -23,6 +23,8 @@ _BESIDE_DEVICE_LEAK, _BESIDE_POOL_GROWTH = 4 * KIB, 64 * KIB
 _BESIDE_CONVICTED_LEAK = 16 * KIB, 256 * KIB  # the least and the most; between them, its own size
 _ROUNDING = MIB  # by which an allocator may outgrow what was asked of it, beside doubling it
 _SAME_RATE = 0.01
+_SMALLEST_BLOCK, _UNWEIGHED_BLOCK = 16, 1200  # the second is just over the default threshold
+_RARE = 0.1  # blocks per run
 
 
 class Role(Enum):
@@ -82,6 +84,8 @@ def overlaps(one: Channel, other: Channel) -> bool:
 
 def accounted_for(channel: Channel, channels: Iterable[Channel]) -> list[Channel]:
     """The channels whose bytes are part of this one's."""
+    if channel.api == CHILDREN:
+        return []
     others = [other for other in channels if other != channel and overlaps(channel, other)]
     if channel.layer is Layer.RESERVED:
         return [o for o in others if o.layer is Layer.LIVE and o.meter == channel.meter]
@@ -102,6 +106,8 @@ def _role(channel: Channel, settings: Settings, exact_heap: bool) -> Role:
         return Role.SHOWN
     if channel.layer is Layer.RESERVED:
         return Role.RESERVE
+    if channel.wander:
+        return Role.BACKSTOP
     if channel.api == HEAP:
         return Role.BACKSTOP if channel.layer is Layer.SYSTEM and exact_heap else Role.COARSE
     return Role.COARSE if channel.layer is Layer.SYSTEM else Role.EXACT
@@ -125,6 +131,25 @@ def has_exact_heap(channels: Iterable[Channel]) -> bool:
     return any(channel.native_heap for channel in channels)
 
 
+def in_bytes(samples: Samples, traced: float | None) -> Samples:
+    """Turn counts of blocks into bytes, given the bytes per run that tracing saw pile up.
+
+    Until it has, a block counts for enough to be noticed.
+    """
+    counts = [channel for channel in samples if channel.counts_blocks]
+    if not counts:
+        return samples
+
+    def rate(channel: Channel) -> float:
+        return trend.fit(samples[channel], 0, final=True).per_run
+
+    size: float = _UNWEIGHED_BLOCK
+    if traced is not None:  # tracemalloc also sees some of what malloc gives, such as NumPy's data
+        elsewhere = sum(rate(c) for c in samples if c.native_heap and c.is_live_heap)
+        size = max(_SMALLEST_BLOCK, (traced - max(elsewhere, 0)) / max(rate(counts[0]), _RARE))
+    return {**samples, **{c: [round(count * size) for count in samples[c]] for c in counts}}
+
+
 def compose(samples: Samples, settings: Settings, patience: int) -> list[Series]:
     exact_heap = has_exact_heap(samples)
 
@@ -133,19 +158,24 @@ def compose(samples: Samples, settings: Settings, patience: int) -> list[Series]
         if channel.api == HEAP and channel.layer is Layer.SYSTEM:
             allowed = max(allowed, _WANDER if exact_heap else channel.resolution / 2)
         own = _less(raw, (samples[part] for part in accounted_for(channel, samples)))
-        return Series(channel, role, raw, own, allowed)
+        return Series(channel, role, raw, own, max(allowed, channel.wander))
 
     found = [one(c, settings.threshold(c.kind)) for c in samples if c.api != HEAP]
     allowed = settings.host_threshold + _host_side_effects(found, patience)
+    accepted = (series for series in found if series.role is Role.SHOWN)
+    footprint = sum(
+        max(0, trend.recent_rate(s.raw, patience)) * s.channel.footprint for s in accepted
+    )
     # One Python object has parts in both heaps, so they are judged as their sum.
     if heaps := [c for c in samples if c.is_live_heap]:
         total = [sum(values) for values in zip(*(samples[heap] for heap in heaps), strict=True)]
         larger = max(heaps, key=lambda heap: samples[heap][-1] - samples[heap][0])
-        found.append(Series(larger, Role.EXACT, total, total, allowed))
+        on_heap = min(footprint, _BESIDE_POOL_GROWTH)  # the rest is a thread's stack
+        found.append(Series(larger, Role.EXACT, total, total, allowed + on_heap))
     outer = [c for c in samples if c.api == HEAP and c.layer in (Layer.ALLOCATOR, Layer.SYSTEM)]
     # Another malloc maps its memory in leaps, so there the resident set is the better guide.
     outer.sort(key=lambda channel: (channel.layer is Layer.SYSTEM) == exact_heap)
-    found += [one(channel, allowed) for channel in outer]
+    found += [one(channel, allowed + footprint) for channel in outer]
     return sorted(found, key=_exactness)
 
 
@@ -181,6 +211,8 @@ def is_explained(
             and math.isclose(rate, other_rate, rel_tol=_SAME_RATE)
             for other, other_rate in growing
         )
+    if channel.api == CHILDREN:
+        return False
     related = [(o, r) for o, r in growing if channel.kind == "host" or o.channel.kind != "host"]
     coarse = [o.channel for o, _ in related if o.role in (Role.COARSE, Role.BACKSTOP)]
     if same_kind := [other for other in coarse if other.kind == channel.kind]:

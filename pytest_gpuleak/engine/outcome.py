@@ -20,6 +20,7 @@ from pytest_gpuleak.units import KIB, format_amount, format_size, plural
 
 _WORTH_A_FINDING = 32 * KIB  # on the host, where small caches fill all the time
 _MOST_ORIGINS = 5
+_SIZE_CLASS = 1.3
 _BYTE_BUFFERS = ("BytesIO", "bytearray")
 
 
@@ -27,12 +28,11 @@ def _leaked(account: Account) -> float:
     """Per run. Where the counters are too noisy, what was counted piling up."""
     leaking = [share for share in account.shares if share.standing is Standing.LEAK]
     in_place = any(share.container and share.container.in_place for share in leaking)
+    counted, total = sum(share.counted for share in leaking), account.total(Standing.LEAK)
     if account.trend.shape is Shape.STEADY and not in_place:
-        return account.total(Standing.LEAK)
-    counted = sum(share.counted for share in leaking)
-    return (
-        counted if account.trend.falls or in_place else max(counted, account.total(Standing.LEAK))
-    )
+        rounded = account.series.channel.rounds_up and counted < total < counted * _SIZE_CLASS
+        return counted if rounded else total
+    return counted if account.trend.falls or in_place else max(counted, total)
 
 
 def _growth(series: Series, account: Account | None, case: Case) -> Growth:
@@ -156,19 +156,21 @@ def _stopped(series: Series, case: Case) -> Finding | None:
 
 def _bounded(case: Case) -> Iterator[Finding]:
     seen = set()
-    for share in case.shares(Standing.BOUNDED, case.accounts):
-        filling = share.filling
-        name = share.id if filling else None  # one long run speaks for all native memory
-        if name in seen or (filling and not filling.container.limit):
-            continue
-        seen.add(name)
-        if filling:
-            what = f"{share.id}, {_a(filling.container.noun)}, {_limit(filling, case)}"
-        else:
-            long_run = case.recording.long_run
-            how = f": {long_run.message}" if long_run and long_run.message else ""
-            what = f"native memory from {share.id} grows, and stopped in a long run{how}"
-        yield Finding("bounded-growth", what)
+    for account in case.accounts:
+        for share in case.shares(Standing.BOUNDED, [account]):
+            filling = share.filling
+            name = share.id if filling else None  # one long run speaks for all native memory
+            if name in seen or (filling and not filling.container.limit):
+                continue
+            seen.add(name)
+            if filling:
+                how = f"into {share.id}, {_a(filling.container.noun)} that {_limit(filling, case)}"
+            else:
+                long_run = case.recording.long_run
+                end = f": {long_run.message}" if long_run and long_run.message else ""
+                how = f"in {share.id}, and stopped in a long run{end}"
+            rate = format_amount(share.per_run, account.series.channel.unit)
+            yield Finding("bounded-growth", f"{account.series.name} grows by {rate} per run {how}")
 
 
 def _findings(case: Case, clean: bool) -> list[Finding]:
@@ -184,6 +186,16 @@ def _findings(case: Case, clean: bool) -> list[Finding]:
         )
         found.append(Finding("pool-growth", message))
     return found
+
+
+def _blindness(case: Case) -> str | None:
+    """Without an exact meter, a leak can hide in all the memory that is resident already."""
+    samples = case.recording.samples
+    resident = [s[0] for c, s in samples.items() if c.api == HEAP and c.layer is Layer.SYSTEM]
+    if not resident or layers.has_exact_heap(samples):
+        return None
+    least = format_size(resident[0] / case.measured)
+    return f"no exact meter covers the heap, so only a leak of over {least} per run is ruled out"
 
 
 def result(decision: Decision) -> Result:
@@ -202,6 +214,8 @@ def result(decision: Decision) -> Result:
     ]
     if case.measured:
         found.findings = _findings(case, final.verdict == "clean")
+    if final.verdict == "clean" and case.measured:
+        found.reason = _blindness(case)
     if leaking:
         found.shares = _causes(case)
         found.causes = [cause.id for cause in found.shares]

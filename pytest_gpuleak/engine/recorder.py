@@ -21,6 +21,8 @@ from pytest_gpuleak.explain.scene import Scene, Suspect
 from pytest_gpuleak.meters.base import HEAP, Caches, Channel, NativeCache, Pools, Source
 
 _LATE_FREE_SECONDS = 0.5  # a driver's thread can take this long to unmap a large block
+_LINGER_SECONDS = 3  # that a thread or a process may take to end after its run
+_PAUSE = 0.01
 
 
 class _Watched:
@@ -49,6 +51,7 @@ class Recorder:
         self._unwatched: list[Container] = []
         self._thorough = False  # collect everything for each sample
         self._frees_are_late = False
+        self._levels_before: dict[Channel, int] = {}  # of what is waited for
 
     def start_meters(self) -> None:
         self._meters.each(self._meters.awake(Source), lambda source: source.start())
@@ -117,9 +120,16 @@ class Recorder:
         return samples
 
     def _wait_for_late_frees(self) -> None:
-        if self._frees_are_late:
-            self._meters.settle()
-            sleep(_LATE_FREE_SECONDS)
+        if not self._frees_are_late:
+            return
+        self._meters.settle()
+        lingering = {c: level for c, level in self._levels_before.items() if c.lingers}
+        sources = {self._meters.sources[channel.meter] for channel in lingering}
+        for _ in range(round((_LINGER_SECONDS if lingering else _LATE_FREE_SECONDS) / _PAUSE)):
+            now = self._meters.read(sources)
+            if lingering and all(now.get(c, 0) <= level for c, level in lingering.items()):
+                return
+            sleep(_PAUSE)
 
     def growth_goes_away(self, channels: Sequence[Channel], after_a_pause: bool) -> bool:
         """Whether a full collection, or a pause, frees most of what these channels have gained.
@@ -129,7 +139,9 @@ class Recorder:
         """
         if self._thorough or not channels:
             return False
-        self._frees_are_late = after_a_pause
+        self._frees_are_late = after_a_pause or any(channel.lingers for channel in channels)
+        columns = self.sampler.columns
+        self._levels_before = {channel: columns[channel].values[1] for channel in channels}
         self._wait_for_late_frees()
         before = self.sampler.samples(self.first)
         self.sampler.retake(garbage.collect_all, hide_change=False)
@@ -149,6 +161,7 @@ class Recorder:
         return self._thorough
 
     def start_afresh(self) -> None:
+        self._levels_before = {c: self.sampler.reading(c) for c in self._levels_before}
         self.recording.runs_before += self.sampler.count - 1 - self.first
         self.first = self.sampler.count - 1
 
@@ -226,6 +239,7 @@ class Recorder:
         located = [site for site in recording.sites if recording.located and site.holder]
         recording.sites = [*evidence.sites, *(s for s in located if self._is_on_host(s))]
         recording.unsearched = evidence.unsearched
+        recording.python_per_run = evidence.python_per_run
         buffers = {w.container.id: w for w in self._watched if w.container.in_place}
         self._watched, self._unwatched = [], []
         for container, watch in evidence.containers:

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, Literal
 
-from pytest_gpuleak.explain.evidence import Container, Site
+from pytest_gpuleak.explain.evidence import Container, Site, Unsearched
 from pytest_gpuleak.meters.base import Channel, Layer
 
 # What is known of a cause from an earlier test, a baseline or an ignore pattern.
-Known = Literal["leak", "bounded", "undecided"]
+Known = Literal["leak", "bounded", "undecided", "accepted"]
 
 
 class Stop(Enum):
@@ -49,9 +49,10 @@ class Recording:
         runaway: the bytes that a safety stop saw added, by several runs alike.
         doubt: why the samples cannot be trusted to convict.
         can_trace: whether a traced run is possible.
-        can_search_later: whether earlier searches found anything, so that one may be spared.
+        can_skip_search: whether earlier searches found anything, so that one may be spared.
         traced, searched, located: the steps taken, as `decision.Step` describes them.
         containers, sites, unsearched: their evidence.
+        python_per_run: the bytes of all Python objects that piled up in the traced runs.
         known: by id, for the causes in that evidence that need no confirming.
         knows_functions: whether any known cause is a function, and no container.
         alone: whether thousands of runs would harm no other test.
@@ -72,13 +73,14 @@ class Recording:
     runaway: int = 0
     doubt: str | None = None
     can_trace: bool = False
-    can_search_later: bool = False
+    can_skip_search: bool = False
     traced: bool = False
     searched: bool = False
     located: bool = False
     containers: list[Container] = field(default_factory=list)
     sites: list[Site] = field(default_factory=list)
-    unsearched: float = 0
+    unsearched: Unsearched = field(default_factory=Unsearched)
+    python_per_run: float | None = None
     known: dict[str, Known] = field(default_factory=dict)
     knows_functions: bool = False
     alone: bool = False
@@ -106,6 +108,7 @@ class Recording:
             "stop": self.stop and self.stop.name,
             "containers": [container.to_json() for container in self.containers],
             "sites": [site.to_json() for site in self.sites],
+            "unsearched": vars(self.unsearched),
             "long_run": self.long_run and vars(self.long_run),
         }
 
@@ -122,6 +125,7 @@ class Recording:
             "stop": data["stop"] and Stop[data["stop"]],
             "containers": list(map(Container.from_json, data["containers"])),
             "sites": list(map(Site.from_json, data["sites"])),
+            "unsearched": Unsearched(**data["unsearched"]),
             "long_run": data["long_run"] and LongRun(**data["long_run"]),
         }
         return cls(**data | nested)

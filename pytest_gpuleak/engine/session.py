@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from math import inf
+from typing import Any
 
 from pytest_gpuleak.engine.allowance import Allowance
 from pytest_gpuleak.engine.recording import Known
@@ -38,9 +39,17 @@ class Session:
         self.knows_functions = False
         self.budget = inf if budget is None else budget
 
+    def to_json(self) -> dict[str, Any]:
+        """What a check in another process can use, and hand back."""
+        return {"known": self.known, "knows_functions": self.knows_functions, "budget": self.budget}
+
+    def learn(self, data: dict[str, Any]) -> None:
+        self.known |= data["known"]
+        self.knows_functions, self.budget = data["knows_functions"], data["budget"]
+
     def known_among(self, ids: Iterable[str]) -> dict[str, Known]:
         return {
-            cause: self.known.get(cause, "undecided")
+            cause: "accepted" if self.accepts(cause) else self.known[cause]
             for cause in ids
             if cause in self.known or self.accepts(cause)
         }

@@ -54,7 +54,8 @@ def _without_lone_step(steps: list[int]) -> list[int]:
         return steps
     usual = median_low(steps)
     *_, second, first = sorted(range(len(steps)), key=lambda i: abs(steps[i] - usual))
-    if abs(steps[first] - usual) > _DWARFS * abs(steps[second] - usual):
+    may_be_stopping = first == len(steps) - 1 and steps[first] < usual
+    if abs(steps[first] - usual) > _DWARFS * abs(steps[second] - usual) and not may_be_stopping:
         return [*steps[:first], usual, *steps[first + 1 :]]
     return steps
 
@@ -139,6 +140,8 @@ def fit(samples: Sequence[int], allowed: float, final: bool) -> Trend:
     steps, runs = _without_lone_step(raw), len(raw)
     skipped = (runs + 1) // 4
     window = steps[skipped:]
+    if len(window) < _BLOCKS:  # among so few, a levelled step would pass for evidence
+        window = [step for step, real in zip(window, raw[skipped:], strict=True) if step == real]
     slopes = _slopes(window, runs_per_rise(samples))
     rate, error = _mean(slopes), inf
     if len(slopes) > 1:

@@ -22,7 +22,6 @@ class Watch:
 
     container: Container  # as its search found it
     routes: list[Route] = field(default_factory=list)  # to its parts; the first gives its length
-    of_a_library: bool = False
 
     def length(self, own: Iterable[Root]) -> int | None:
         return sizes.length(self.routes[0].follow(own)) if self.routes else None

@@ -66,7 +66,7 @@ class Owner(NamedTuple):
     functions: set[source.Function]
 
     @classmethod
-    def of(cls, pile: Pile, home: str | None, of_a_library: bool) -> Owner:
+    def of(cls, pile: Pile, home: str | None) -> Owner:
         survivors, payloads = pile.survivors, known_types.Payloads()
         keys = [key for key in pile.claimed if key in survivors.births]
         loads = {key: payloads.of(survivors.objects[key]) for key in keys}
@@ -76,7 +76,7 @@ class Owner(NamedTuple):
         births = {id(birth): birth for birth in map(survivors.births.__getitem__, wrappers)}
         found = {line for b in births.values() if (line := frames.lead(stack_of(b), home))}
         functions = set(filter(None, map(source.function_at, found)))
-        return cls(pile, found, set() if of_a_library else functions)
+        return cls(pile, found, set() if pile.container.library else functions)
 
 
 def owner_of(block: Block, owners: Sequence[Owner], home: str | None) -> Pile | None:

@@ -39,8 +39,18 @@ class Container(Record):
     opaque: int = 0  # how many of the new objects may own native memory of unknown size
     may_own: list[str] = field(default_factory=list)  # where that memory would show
     largest_entry: int | None = None
+    library: str | None = None  # the installed package that it belongs to
     lengths: list[int] = field(default_factory=list)  # at the latest samples, one for each
     origins: list[Origin] = field(default_factory=list)
+
+
+@dataclass
+class Unsearched:
+    """Python objects that pile up outside the known containers, in bytes per run."""
+
+    near_the_test: float = 0  # allocated within a few calls of the user's code
+    deep_in_libraries: float = 0
+    opaque: bool = False  # some may own native memory, so their own size says little
 
 
 @dataclass

@@ -93,8 +93,16 @@ def short_stack(stack: Stack, home: str | None) -> list[str]:
     return [f"{display_path(frame.file)}:{frame.line}" for frame in shown]
 
 
+def _is_anonymous(file: str) -> bool:
+    standard = file.startswith(_STANDARD) and not _INSTALLED.search(file)
+    return standard or (file.startswith("<") and _is_library(file))
+
+
 def innermost(stack: Stack) -> Frame | None:
-    """The Python function that allocated, a library's too. Generated code has no name to keep."""
+    """The Python function that allocated, a library's too.
+
+    Generated code has no name to keep, and the standard library's would not tell causes apart.
+    """
     trimmed = trim(stack)
-    named = (frame for frame in trimmed if not frame.file.startswith("<"))
+    named = (frame for frame in trimmed if not _is_anonymous(frame.file))
     return next(named, trimmed[0] if trimmed else None)

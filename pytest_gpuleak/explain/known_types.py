@@ -13,6 +13,9 @@ from pytest_gpuleak.explain import names
 # Their records grow with every run of a test, by design.
 TOOL_PACKAGES = frozenset({"_pytest", "pytest", "pluggy", "coverage", "hypothesis", "execnet"})
 TOOL_MODULES_WITH_USERS_DATA = ("_pytest.mark",)  # a test's parameters stand in its marks
+# They list what is alive, and are not why it is.
+RUNTIME_TABLES = {"threading._active", "threading._shutdown_locks", "subprocess._active"}
+RUNTIME_TABLES |= {"multiprocessing.process._children", "multiprocessing.util._finalizer_registry"}
 
 # Standard types that stand for memory or a handle outside Python's heap.
 _STANDARD_HANDLES = {"mmap", "PyCapsule", "FileIO", "socket", "_Pointer", "Connection"}

@@ -6,6 +6,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from time import perf_counter
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from pytest_gpuleak.meters.support.stacks import current_stack
 # Lines after which the counters are read. A long test finishes untraced, and before that its
 # libraries do.
 _MOST_LINES, _MOST_LIBRARY_LINES = 100_000, 5_000
+_MOST_SECONDS = 5  # spent reading, for a counter that is slow to read
 
 
 class Change(NamedTuple):
@@ -42,6 +44,7 @@ class _Tracer:
         self._lock = threading.RLock()
         self._lines_left = _MOST_LINES if counters else 0
         self._library_lines_left = _MOST_LIBRARY_LINES
+        self._seconds = 0.0
 
     def stop(self) -> None:
         self._lines_left, self._running, self._called = 0, None, None
@@ -67,11 +70,17 @@ class _Tracer:
         if self._lines_left <= 0 or not self._follows(frame):
             return None
         with self._lock:
+            began = perf_counter()
             self._lines_left -= 1
             self._library_lines_left -= not self._is_users(frame)
             try:
                 self._poll()
             except Exception:  # an error here would be raised inside the test
+                self.stop()
+            self._seconds += perf_counter() - began
+            if self._seconds > _MOST_SECONDS / 2:
+                self._library_lines_left = 0
+            if self._seconds > _MOST_SECONDS:
                 self.stop()
             current: FrameType | None = frame.f_back if event == "return" else frame
             while current and not self._follows(current):

@@ -59,7 +59,7 @@ def ruling(named: Named, filled_in: Iterable[str], ran: Callable[[Function], boo
     """For the container at the end of the path. `filled_in` are files that may add to it."""
     path = names.without_own_dicts(named.path)
     container, parent = path[-1], path[-2] if path[1:] else None
-    if named.is_tools:
+    if named.is_tools or named.root.id in known_types.RUNTIME_TABLES:
         return Ruling("tool")
     if sizes.is_native_cache(type(parent)) and not names.member_name(parent, container):
         limit = sizes.built_in_limit(parent)  # the table inside an lru_cache

@@ -30,7 +30,7 @@ from pytest_gpuleak.explain import (
     tally,
 )
 from pytest_gpuleak.explain.containers import Watch
-from pytest_gpuleak.explain.evidence import Container, Site
+from pytest_gpuleak.explain.evidence import Container, Site, Unsearched
 from pytest_gpuleak.explain.piles import Pile
 from pytest_gpuleak.explain.roots import Route
 from pytest_gpuleak.explain.scene import Scene, Suspect
@@ -66,7 +66,8 @@ class Memory:
 class Evidence(NamedTuple):
     containers: list[tuple[Container, Watch | None]]
     sites: list[Site]
-    unsearched: float  # bytes per run of Python objects that no search has looked for
+    unsearched: Unsearched
+    python_per_run: float
 
 
 @contextmanager
@@ -221,7 +222,8 @@ class Tracing:
             if pile.route:
                 watch.routes.insert(0 if pile.gain else len(watch.routes), pile.route)
                 file = getattr(sys.modules.get(pile.route.module or ""), "__file__", None)
-                watch.of_a_library = bool(file) and not frames.is_users(str(file), scene.home)
+                if file and not frames.is_users(file, scene.home):
+                    container.library = container.id.partition(".")[0]
             watches[pile] = watch
         return watches
 
@@ -236,7 +238,7 @@ class Tracing:
         unclaimed = piles.unclaimed(standing, found)
         unheld = self._unheld_lines(found, unclaimed)
         sites, interned = self._sites(found, unclaimed, unheld)
-        sites += self._share_devices(followers, weighed, watches, found, sites)
+        sites += self._share_devices(followers, weighed, found, sites)
 
         merged: dict[int, tuple[Container, Watch | None]] = {}
         for pile in sorted(weighed, key=lambda pile: not pile.gain):
@@ -246,13 +248,27 @@ class Tracing:
                 merged[id(watch)] = weighed[pile], watch
         kept = self._environment.kept / (self._all_runs - self._runs) + interned
         tables = Container("the runtime", "table", "", "tool", gain=1, per_run={HEAP: kept})
+        in_all = sum(found.growth.values())
         evidence = [*merged.values(), *[(tables, None)] * bool(kept)]
         if not self._search:
-            seen = self._memory.unheld_lines
-            new = (n for birth, n in unheld.items() if hash(birth[:_FEWEST_FRAMES]) not in seen)
-            return Evidence(evidence, sites, sum(new))
+            return Evidence(evidence, sites, self._unsearched(found, unclaimed, unheld), in_all)
         self._remember(evidence, unheld)
-        return Evidence(evidence, sites, 0)
+        return Evidence(evidence, sites, Unsearched(), in_all)
+
+    def _unsearched(
+        self, found: Survivors, unclaimed: set[int], unheld: dict[Traceback, float]
+    ) -> Unsearched:
+        seen, payloads = self._memory.unheld_lines, known_types.Payloads()
+        new = {birth: n for birth, n in unheld.items() if hash(birth[:_FEWEST_FRAMES]) not in seen}
+        left = Unsearched()
+        for birth, amount in new.items():
+            if any(frames.is_users(file, self._scene.home) for file, _ in birth):
+                left.near_the_test += amount
+            else:
+                left.deep_in_libraries += amount
+        loads = (payloads.of(found.objects[k]) for k in unclaimed if found.births.get(k) in new)
+        left.opaque = any(load != known_types.Payload() for load in loads)
+        return left
 
     @staticmethod
     def _unheld_lines(found: Survivors, unclaimed: set[int]) -> dict[Traceback, float]:
@@ -288,7 +304,6 @@ class Tracing:
         self,
         followers: list[devices.Follower],
         weighed: dict[Pile, Container],
-        watches: dict[Pile, Watch],
         found: Survivors,
         on_host: list[Site],
     ) -> list[Site]:
@@ -296,7 +311,9 @@ class Tracing:
         if not followers:
             return []
         home, sites = self._scene.home, []
-        owners = [devices.Owner.of(pile, home, watches[pile].of_a_library) for pile in weighed]
+        owners = [
+            devices.Owner.of(pile, home) for pile in weighed if pile.container.policy != "tool"
+        ]
         kept = {line for birth in found.growth if (line := frames.lead(stack_of(birth), home))}
         for follower in followers:
             channel = follower.suspect.channel
@@ -305,12 +322,17 @@ class Tracing:
                 by_owner[devices.owner_of(block, owners, home)].append(block)
             unowned = tally.sites(by_owner.pop(None, []), channel, home)
             wrappers = [site for site in on_host if site.opaque and site.per_run >= _WRAPPER_BYTES]
-            if unowned and wrappers:  # objects that native code holds, and that own the blocks
+            if (
+                unowned and wrappers and not channel.held_by
+            ):  # objects that native code holds, and that own the blocks
                 total = sum(site.per_run for site in unowned)
                 origins = [origin for site in unowned for origin in site.origins]
                 sites.append(replace(wrappers[0], key=channel.key, per_run=total, origins=origins))
             else:
-                holders = (native_holders.of_blocks(site.origins[0].native) for site in unowned)
+                holders = (
+                    channel.held_by or native_holders.of_blocks(site.origins[0].native)
+                    for site in unowned
+                )
                 sites += (replace(s, holder=h) for s, h in zip(unowned, holders, strict=True))
             for pile, blocks in by_owner.items():
                 container = weighed[pile]  # type: ignore[index]

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from pytest_gpuleak.model import Finding, Kind
 
 HEAP = "heap"  # the API of the channels that describe ordinary host memory
+CHILDREN = "children"  # and of those that describe other processes' memory
 
 
 class UnavailableError(Exception):
@@ -49,6 +50,12 @@ class Channel(NamedTuple):
     accepted: bool = False  # growth is normal, and no leak
     incidental: bool = False  # leaked memory brings such handles along
     native_heap: bool = False  # it counts exactly what native code gets from malloc
+    rounds_up: bool = False  # its allocator has size classes, up to a quarter above what was asked
+    counts_blocks: bool = False  # its readings are blocks; traced runs say how large those are
+    wander: int = 0  # by how much it moves by itself in a run
+    footprint: int = 0  # host bytes that come with one such handle, where the user allows it
+    lingers: bool = False  # such a handle may end by itself, a moment after the run
+    held_by: str = ""  # what keeps it, where no container does
 
     @property
     def unit(self) -> str:

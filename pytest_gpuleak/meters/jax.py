@@ -9,6 +9,7 @@ from pytest_gpuleak.meters.base import HEAP, Caches, Channel, IdleError, NativeC
 from pytest_gpuleak.meters.support import imports
 from pytest_gpuleak.meters.support.gpu_library import GpuLibrary
 
+_DISPATCH_ENTRY_BYTES = 8192  # for one signature of a jitted function; 1,600 are usual
 _CALLBACK_BYTES_PER_ALLOCATION = 512  # records of 80 bytes; two or three are usual
 
 
@@ -60,6 +61,16 @@ class Jax(GpuLibrary, Peaks, Caches):
         def allocations() -> int:
             return sum(stats.get("num_allocs", 0) for stats in self._stats().values())
 
+        for name, cache in vars(imports.imported("jax._src.pjit")).items():
+            if type(cache).__name__ == "PjitFunctionCache":
+                yield NativeCache(
+                    f"jax._src.pjit.{name}",
+                    cache.size,
+                    cache.capacity(),
+                    lambda channel: channel.api == HEAP,
+                    "jax.clear_caches()",
+                    _DISPATCH_ENTRY_BYTES,
+                )
         # XLA keeps a record of each callback on a stream, and drops the spent ones every few
         # seconds. It does not count them, but they come with allocations.
         yield NativeCache(

@@ -59,7 +59,7 @@ class Malloc(Peaks):
         block = ctypes.c_void_p(libc.malloc(ctypes.c_size_t(size)))
         seen = dict(self.read())[_IN_USE] - before
         libc.free(block)
-        if seen < size // 2 or process.loaded_library("lib(tcmalloc)"):
+        if seen < size // 2 or process.loaded_library("libtcmalloc"):
             self.close()
             raise UnavailableError("another malloc has replaced glibc's")
 

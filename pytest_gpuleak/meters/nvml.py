@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import os
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
 from pytest_gpuleak.meters.base import (
+    CHILDREN,
     Capacity,
     Channel,
     IdleError,
@@ -14,12 +16,22 @@ from pytest_gpuleak.meters.base import (
     Reading,
     UnavailableError,
 )
-from pytest_gpuleak.meters.support import cuda_driver, process
+from pytest_gpuleak.meters.support import children, cuda_driver, process
 from pytest_gpuleak.units import MIB
 
 _NOT_LISTED = (
     "NVML does not list this process: it has not used a GPU, or it runs in a container "
     "with process ids of its own (try --pid=host)"
+)
+_CHILDREN = Channel(
+    "nvml",
+    "child processes",
+    "device",
+    Layer.SYSTEM,
+    CHILDREN,
+    None,
+    2 * MIB,
+    held_by=children.HOLDER,
 )
 
 
@@ -43,12 +55,13 @@ class Nvml(Capacity):
             raise UnavailableError(reason) from None
         self._gpus: dict[str, Any] = {}
         self._in_use: list[Any] = []
+        self._children = children.Growth()
         problem = "no NVIDIA GPU"
         for index in range(pynvml.nvmlDeviceGetCount()):
             try:
                 gpu = pynvml.nvmlDeviceGetHandleByIndex(index)
                 pynvml.nvmlDeviceGetComputeRunningProcesses(gpu)
-                self._gpus[pynvml.nvmlDeviceGetUUID(gpu)] = gpu
+                self._gpus[os.fsdecode(pynvml.nvmlDeviceGetUUID(gpu))] = gpu  # bytes, in old ones
             except pynvml.NVMLError as error:  # one GPU that we may not read spoils no other
                 problem = f"NVML cannot list the processes of GPU {index}: {error}"
         if not self._gpus:
@@ -64,14 +77,22 @@ class Nvml(Capacity):
     def read(self) -> Iterable[Reading]:
         # In a container our number can be another process's on the host. One that never
         # loaded the driver has no memory on a GPU, whatever NVML lists.
-        if process.loaded_libraries() and not process.loaded_library(r"libcuda\.|libnvidia-opencl"):
+        loaded = not process.loaded_libraries() or process.loaded_library(
+            r"libcuda\.|libnvidia-opencl"
+        )
+        descendants = children.descendants()
+        if not loaded and not descendants:
             raise IdleError("the tests did not use an NVIDIA GPU")
         readings, self._in_use = [], []
+        theirs: Counter[int] = Counter()
         ordinals = cuda_driver.ordinals()
         active = cuda_driver.active_devices() if ordinals else []
         for uuid, gpu in self._gpus.items():
             listed = self._nvml.nvmlDeviceGetComputeRunningProcesses(gpu)
-            sizes = [entry.usedGpuMemory for entry in listed if entry.pid == os.getpid()]
+            sizes = [entry.usedGpuMemory for entry in listed if loaded and entry.pid == os.getpid()]
+            for entry in listed:
+                if entry.pid in descendants:
+                    theirs[entry.pid] += entry.usedGpuMemory or 0
             if sizes or ordinals.get(uuid) in active:
                 self._in_use.append(gpu)
             if None in sizes:
@@ -82,6 +103,8 @@ class Nvml(Capacity):
                     "nvml", "process", "device", Layer.SYSTEM, "cuda", device, 2 * MIB
                 )
                 readings.append((channel, sum(sizes)))
+        if theirs:
+            readings.append((_CHILDREN, self._children.add(theirs)))
         if not readings:
             raise IdleError(_NOT_LISTED)
         return readings

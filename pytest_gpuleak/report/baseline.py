@@ -1,109 +1,166 @@
-"""Known leaks: a sorted file, with one line for each test."""
+"""Known leaks: a sorted file of causes, each with one line for each test that shows it.
+
+An entry whose cause is a test's own id accepts whatever that test leaks, up to its amounts. That
+is what every entry of format 1 did, so those are read as such.
+"""
 
 from __future__ import annotations
 
 import json
 import math
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from pytest_gpuleak.model import Result
-from pytest_gpuleak.report import files
+from pytest_gpuleak.model import KINDS, Result
+from pytest_gpuleak.report import causes, files
 from pytest_gpuleak.units import KIB, MIB, format_amount
 
-FORMAT = 1
+FORMAT = 2
 MOST_BYTES = 16 * MIB
 _CLEARLY_WORSE = 1.25
 _HOST_NOISE = KIB / 2
-_MEMORY = ("host", "device", "pinned")
+_CLOSE = 0.1  # a smaller change is noise, and not worth a line in a diff
+
+Amounts = dict[str, float]
 
 
-def _key(nodeid: str) -> str:
+def _key(name: str) -> str:
     """The same on every system. A backslash in a parameter is not a separator."""
-    path, separator, rest = nodeid.partition("::")
+    path, separator, rest = name.partition("::")
     return re.sub(r"\\+", "/", path).removeprefix("./") + separator + rest
 
 
-def amounts(result: Result) -> dict[str, float]:
-    """Growth per run by kind of memory or type of handle. Meters differ between machines."""
-    found: dict[str, float] = {}
-    for growth in result.leaks:
-        what = growth.label if growth.kind == "handles" else growth.kind
-        found[what] = found.get(what, 0) + growth.per_run
-    return {what: round(size, None if size >= 100 else 3) for what, size in sorted(found.items())}
+def rounded(amounts: Amounts) -> Amounts:
+    return {what: round(size, None if size >= 100 else 3) for what, size in sorted(amounts.items())}
 
 
 def _is_amount(value: object) -> bool:
     return isinstance(value, (int, float)) and not isinstance(value, bool) and 0 <= value < math.inf
 
 
+def _is_close(known: Amounts, now: Amounts) -> bool:
+    return known.keys() == now.keys() and all(
+        math.isclose(known[what], size, rel_tol=_CLOSE) for what, size in now.items()
+    )
+
+
 class Baseline:
+    """A baseline file. It is read whole when this is created, and written only by `update`."""
+
     def __init__(self, path: Path, may_be_missing: bool = False) -> None:
         self.path = path
-        self._leaks: dict[str, dict[str, float]] = {}
+        self._tests: dict[str, dict[str, Amounts]] = {}  # by test, then by cause
         self._other: dict[str, Any] = {}
-        if not path.exists():
-            if may_be_missing:
-                return
+        if path.exists():
+            self._read()
+        elif not may_be_missing:
             raise files.FileError(
                 f"the baseline {path} does not exist: add --gpuleak-update-baseline to create it"
             )
-        self._other = files.read_json(path, "the baseline", FORMAT, MOST_BYTES)
-        leaks = self._other.pop("leaks", None)
-        if not isinstance(leaks, dict):
-            raise files.FileError(f'the baseline {path} has no "leaks" table')
-        for nodeid, entry in leaks.items():
-            if not isinstance(entry, dict) or not all(map(_is_amount, entry.values())):
-                raise files.FileError(
-                    f"the baseline {path}: the entry for {nodeid!r} must give numbers, "
-                    'such as {"host": 2048}'
-                )
-            known = self._leaks.setdefault(_key(nodeid), {})
-            known |= {what: max(size, known.get(what, 0)) for what, size in entry.items()}
+        self._causes = {cause for entries in self._tests.values() for cause in entries}
+
+    def _table(self, value: object, name: str) -> dict[str, Any]:
+        if not isinstance(value, dict):
+            raise files.FileError(f"the baseline {self.path} has no {json.dumps(name)} table")
+        return value
+
+    def _amounts(self, test: str, entry: object) -> Amounts:
+        if not isinstance(entry, dict) or not all(map(_is_amount, entry.values())):
+            raise files.FileError(
+                f"the baseline {self.path}: the entry for {test!r} must give numbers, "
+                'such as {"host": 2048}'
+            )
+        return entry
+
+    def _read(self) -> None:
+        data = self._other = files.read_json(self.path, "the baseline", FORMAT, MOST_BYTES)
+        if data["format"] < FORMAT:
+            leaks = self._table(data.pop("leaks", None), "leaks")
+            table = {test: {test: entry} for test, entry in leaks.items()}
+            # Keys that a user added may have names that this format has a use for.
+            for name in data.keys() & {"causes"}:
+                data[f"{name} (format 1)"] = data.pop(name)
+        else:
+            table = self._table(data.pop("causes", None), "causes")
+        for cause, tests in table.items():
+            for test, entry in self._table(tests, cause).items():
+                known = self._tests.setdefault(_key(test), {}).setdefault(_key(cause), {})
+                amounts = self._amounts(test, entry)
+                known |= {what: max(size, known.get(what, 0)) for what, size in amounts.items()}
+
+    def knows(self, cause: str) -> bool:
+        return _key(cause) in self._causes
+
+    def _name_of(self, result: Result) -> str:
+        """Under --pyargs, format 1 has a test under pytest's own id."""
+        name, alias = _key(result.nodeid), _key(result.pytest_id or "")
+        return alias if name not in self._tests and alias in self._tests else name
 
     def compare(self, result: Result) -> None:
-        """Set the result's standing against the baseline."""
-        known = self._leaks.get(_key(result.nodeid))
-        if known is None:
-            result.baseline = "new" if result.leaks else None
-        elif result.verdict == "clean":
+        """Set the standing of the result and of each of its causes."""
+        name = self._name_of(result)
+        entries = self._tests.get(name, {})
+        if result.verdict == "clean" and entries:
             result.baseline = "fixed"
-        elif result.leaks:
-            result.baseline = "known"
-            for what, size in amounts(result).items():
-                slack = _HOST_NOISE if what == "host" else 0
-                if size > known.get(what, 0) * _CLEARLY_WORSE + slack:
-                    was = format_amount(known.get(what, 0), "bytes" if what in _MEMORY else "count")
-                    result.baseline = "worse"
-                    result.notes.append(f"Worse than the baseline, which has {was} for {what}")
+        shares = [share for share in causes.shares_of(result) if not share.ignored]
+        for share in shares:
+            # A leak that could not be traced here may be any of those that the test is known for.
+            untraced = share.kind == "test" and bool(entries)
+            known = name in entries or untraced or self.knows(share.id)
+            share.baseline = "known" if known else "new"
+        allowed: Counter[str] = Counter()
+        leaked: Counter[str] = Counter()
+        for amounts in entries.values():
+            allowed.update(amounts)
+        for share in shares:
+            leaked.update(share.amounts if share.baseline == "known" else {})
+        for what, size in leaked.items() if entries else ():
+            # Format 1 knew no descriptors, threads or processes, and had them as host memory.
+            unheard_of = name in entries and what.startswith("os.") and what not in allowed
+            slack = _HOST_NOISE if what == "host" else 0
+            if size > allowed[what] * _CLEARLY_WORSE + slack and not unheard_of:
+                was = format_amount(allowed[what], "bytes" if what in KINDS else "count")
+                result.notes.append(f"Worse than the baseline, which has {was} for {what}")
+                for share in shares:
+                    own = entries.get(_key(share.id), {}).get(what, 0)
+                    if share.baseline == "known" and share.amounts.get(what, 0) > own:
+                        share.baseline = "worse"
+        states = {share.baseline for share in shares}
+        result.baseline = next(
+            (s for s in ("new", "worse", "known") if s in states), result.baseline
+        )
 
     def update(self, results: Iterable[Result]) -> None:
         """Write this run's leaks, and drop the tests found clean. Other entries stay."""
         current = Baseline(self.path, may_be_missing=True)  # another shard may have written since
         for result in results:
-            if result.verdict == "clean":
-                current._leaks.pop(_key(result.nodeid), None)
-            elif result.leaks and not current._is_close(result):
-                current._leaks[_key(result.nodeid)] = amounts(result)
+            if result.verdict in ("clean", "leak"):
+                before = current._tests.pop(current._name_of(result), {})
+                for share in causes.shares_of(result):
+                    cause, now = _key(share.id), rounded(share.amounts)
+                    if not share.ignored or cause in before:
+                        close = _is_close(before.get(cause, {}), now)
+                        entries = current._tests.setdefault(_key(result.nodeid), {})
+                        entries[cause] = before[cause] if close else now
         files.write_atomically(self.path, current._lines())
-
-    def _is_close(self, result: Result) -> bool:
-        """A few bytes of noise are not worth a line in a diff."""
-        known, now = self._leaks.get(_key(result.nodeid), {}), amounts(result)
-        return known.keys() == now.keys() and all(
-            math.isclose(known[what], size, rel_tol=0.05) for what, size in now.items()
-        )
 
     def _lines(self) -> Iterator[str]:
         def dump(value: object) -> str:
             return json.dumps(value, sort_keys=True)
 
+        def table(entries: dict[str, str], indent: str) -> str:
+            lines = (f"\n{indent}  {dump(key)}: {text}" for key, text in sorted(entries.items()))
+            return f"{{{','.join(lines)}\n{indent}}}"
+
+        by_cause: dict[str, dict[str, str]] = {}
+        for test, entries in self._tests.items():
+            for cause, amounts in entries.items():
+                by_cause.setdefault(cause, {})[test] = dump(amounts)
         yield "{\n"
         for key, value in sorted((self._other | {"format": FORMAT}).items()):
             yield f"  {dump(key)}: {dump(value)},\n"
-        entries = [
-            f"\n    {dump(key)}: {dump(entry)}" for key, entry in sorted(self._leaks.items())
-        ]
-        yield f'  "leaks": {{{",".join(entries)}\n  }}\n}}\n'
+        tables = {cause: table(tests, "    ") for cause, tests in by_cause.items()}
+        yield f'  "causes": {table(tables, "  ")}\n}}\n'

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import re
 import secrets
 import shutil
 from collections.abc import Iterable
@@ -12,23 +11,40 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
-from pytest_gpuleak.units import format_size
+from pytest_gpuleak.units import MIB, format_size
 
 MOST_NESTING = 16
-_STRINGS = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"?', re.DOTALL)
+_TOO_DEEP = f"is nested deeper than the limit of {MOST_NESTING} levels"
+_LONGEST_TEXT = 4 * MIB  # characters
+_LARGEST_NUMBER, _DIGITS_SHOWN = 1e30, 20
 
 
 class FileError(Exception):
     """A file cannot be used; the message names it and the cause."""
 
 
-def _too_deep(text: str) -> bool:
-    depth = 0
-    for bracket in re.finditer(r"[][{}]", _STRINGS.sub("", text)):
-        depth += 1 if bracket[0] in "[{" else -1
-        if depth > MOST_NESTING:
-            return True
-    return False
+def _excess(value: object, levels: int = MOST_NESTING) -> str | None:
+    """How the data is too deep or too long to be one of our files."""
+    if isinstance(value, str) and len(value) > _LONGEST_TEXT:
+        return f"has a text of over {_LONGEST_TEXT:,} characters"
+    if isinstance(value, (dict, list)):
+        if not levels:
+            return _TOO_DEEP
+        parts = [*value, *value.values()] if isinstance(value, dict) else value
+        nested = (_excess(part, levels - 1) for part in parts if type(part) is not int)
+        return next(filter(None, nested), None)
+    return None
+
+
+def _whole_number(digits: str) -> int:
+    _number(digits)
+    return int(digits)
+
+
+def _number(digits: str) -> float:
+    if abs(number := float(digits)) > _LARGEST_NUMBER:
+        raise ValueError(f"the number {digits[:_DIGITS_SHOWN]}... is too large")
+    return number
 
 
 def _no_constant(name: str) -> NoReturn:
@@ -39,7 +55,7 @@ def _no_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     merged: dict[str, Any] = {}
     for key, value in pairs:
         if merged.setdefault(key, value) != value:
-            raise ValueError(f"{key!r} stands twice, with different values")
+            raise ValueError(f"{key[:200]!r} stands twice, with different values")
     return merged
 
 
@@ -58,14 +74,21 @@ def read_json(path: Path, what: str, newest_format: int, most_bytes: int) -> dic
     if raw is None:
         refuse(f"is larger than the size limit of {format_size(most_bytes)}")
     try:
-        text = raw.decode(json.detect_encoding(raw))
-        if _too_deep(text):
-            refuse(f"is nested deeper than the limit of {MOST_NESTING} levels")
-        data = json.loads(text, parse_constant=_no_constant, object_pairs_hook=_no_duplicates)
+        data = json.loads(
+            raw,
+            parse_int=_whole_number,
+            parse_float=_number,
+            parse_constant=_no_constant,
+            object_pairs_hook=_no_duplicates,
+        )
+    except RecursionError:
+        refuse(_TOO_DEEP)
     except UnicodeDecodeError as error:
         refuse(f"is not UTF-8 or UTF-16 text: {error}")
     except ValueError as error:
         refuse(f"is truncated or not valid JSON: {error}")
+    if excess := _excess(data):
+        refuse(excess)
     number = data.get("format") if isinstance(data, dict) else None
     if not isinstance(data, dict) or type(number) not in (int, float) or data["format"] < 1:
         refuse('has no "format" number, so it is not a pytest-gpuleak file')

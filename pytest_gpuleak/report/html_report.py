@@ -9,83 +9,128 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from pytest_gpuleak.model import Growth, Result
-from pytest_gpuleak.report import files, terminal, text
+from pytest_gpuleak.model import KINDS, Growth, Result
+from pytest_gpuleak.report import causes, files, ignore, terminal, text, timeline
+from pytest_gpuleak.report.causes import Shared
 from pytest_gpuleak.report.run import Run
+from pytest_gpuleak.report.text import printable
 
 _MOST_PLAIN_BYTES = 4_000_000  # more than this is compressed
 _POINTS_IN_ALL, _MOST_POINTS, _FEWEST_POINTS = 100_000, 200, 8
 _MOST_PLOTS = 3
 
 
-def _is_suspect(result: Result) -> bool:
-    return result.verdict in ("leak", "inconclusive") or bool(result.findings)
-
-
-def _plot(growth: Growth, points: int) -> dict[str, Any]:
+def _plot(growth: Growth, warmup: int, points: int) -> dict[str, Any]:
     samples, last = growth.samples, len(growth.samples) - 1
     count = min(points, last)
     picked = sorted({round(i * last / count) for i in range(count + 1)})
-    fitted = range(min(growth.fitted_from, last), last + 1)
+    fitted = range(min(max(growth.fitted_from, 0), last), last + 1)
     start = sum(samples[i] - growth.per_run * i for i in fitted) / len(fitted) - samples[0]
-    name = "heap" if growth.label == "heap" else f"{growth.meter} {growth.label}"
     return {
-        "name": name + ("" if growth.device is None else f", device {growth.device}"),
+        "name": printable("heap" if growth.label == "heap" else growth.name),
         "reserved": growth.reserved,
         "unit": growth.unit,
         "x": picked,
         "y": [samples[i] - samples[0] for i in picked],
         "fit": [fitted[0], round(start, 2), growth.per_run],
         "threshold": growth.threshold,
+        "warmup": warmup,
     }
 
 
-def _row(result: Result, points: int) -> dict[str, Any]:
+def _plots(shown: list[Growth], result: Result, points: int) -> list[dict[str, Any]]:
+    return [_plot(g, result.warmup, points) for g in shown if len(g.samples) > 1][:_MOST_PLOTS]
+
+
+def _spoken_of(result: Result) -> list[Growth]:
+    """The series that the result's reason and findings are about: each starts with its name."""
+    messages = [result.reason or "", *(finding.message for finding in result.findings)]
+    named = (g for g in result.growth if any(m.startswith(f"{g.name} ") for m in messages))
+    return [growth for growth in named if not growth.exceeded]
+
+
+def _sizes(amounts: dict[str, float]) -> dict[str, float]:
+    size = sum(amount for what, amount in amounts.items() if what in KINDS)
+    return {"bytes": size, "handles": sum(amounts.values()) - size}
+
+
+def _state(result: Result) -> str | None:
+    shares = causes.shares_of(result)
+    return "ignored" if shares and all(share.ignored for share in shares) else result.baseline
+
+
+def _test(result: Result, points: int, cause_numbers: dict[str, int]) -> dict[str, Any]:
     def peak(place: str) -> int | None:
         figures = result.peak.get(place, {})
         return figures.get("live") or figures.get("reserved")
 
     row: dict[str, Any] = {
-        "id": text.printable(result.nodeid),
+        "id": printable(result.nodeid),
         "verdict": result.verdict,
         "runs": result.runs,
-        "growth": sum(g.per_run for g in result.leaks if g.unit == "bytes"),
-        "what": text.printable(text.summary(result)),
+        **_sizes(result.amounts()),
+        "what": printable(text.summary(result)),
         "host": peak("host"),
         "device": peak("device"),
-        "findings": [finding.kind for finding in result.findings],
-        "baseline": result.baseline,
+        "findings": [printable(finding.kind) for finding in result.findings],
+        "state": _state(result),
+        "causes": [cause_numbers[share.id] for share in causes.shares_of(result)],
+        "command": printable(result.command or ""),
+        "report": text.report(result, with_causes=False),
+        "plots": _plots(_spoken_of(result), result, points),
     }
-    if _is_suspect(result):
-        moving = [g for g in result.growth if len(g.samples) > 1 and g.samples[-1] > g.samples[0]]
-        moving.sort(key=lambda growth: (growth.kind == "host", growth.resolution))
-        shown = [growth for growth in result.leaks if len(growth.samples) > 1] or moving
-        row["plots"] = [_plot(growth, points) for growth in shown[:_MOST_PLOTS]]
-        row["warmup"] = result.warmup
-    if _is_suspect(result) or result.notes:
-        row["report"] = text.report(result)
     return {key: value for key, value in row.items() if value or key == "id"}
 
 
+def _cause(shared: Shared, points: int) -> dict[str, Any]:
+    cause, example = shared.cause, shared.example
+    origins = (line for o in cause.origins for line in text.origin_lines(o, len(cause.origins) > 1))
+    details = [example.reason, *example.notes]
+    return {
+        "id": printable(cause.id),
+        "state": "ignored" if cause.ignored else cause.baseline,
+        "headline": printable(text.headline(shared)),
+        "holder": printable(cause.holder),
+        "path": printable(cause.path if cause.path != cause.holder else ""),
+        "origins": "\n".join(printable(line.removeprefix("  ")) for line in origins),
+        "notes": [printable(detail) for detail in details if detail],
+        "command": printable(example.command or ""),
+        "accept": "" if cause.accepted else printable(ignore.option_for(cause.id)),
+        "plots": _plots([g for g in example.leaks if g.what in cause.amounts], example, points),
+    }
+
+
 def render(run: Run) -> str:
-    suspects = sum(map(_is_suspect, run))
-    points = max(_FEWEST_POINTS, min(_MOST_POINTS, _POINTS_IN_ALL // max(suspects, 1)))
-    notes = [*run.problems, *(f"{f.kind}: {f.message}" for f in run.findings)]
-    notes += ["The run was interrupted."] if run.interrupted else []
+    found = run.causes()
+    plotted = len(found) + sum(bool(_spoken_of(result)) for result in run.noteworthy())
+    points = max(_FEWEST_POINTS, min(_MOST_POINTS, _POINTS_IN_ALL // max(plotted, 1)))
+    numbers = {shared.cause.id: number for number, shared in enumerate(found)}
+    meters = list(run.meters.values())
+    warnings = [*run.problems, *(f"{f.kind}: {f.message}" for f in run.findings)]
+    warnings += [f"Meter {line}" for line in text.lost_lines(meters)]
+    warnings += [f"The pattern {pattern} matched no cause." for pattern in run.unused_ignores]
+    if run.interrupted:
+        by = f" by {run.cut_short_by}" if run.cut_short_by else ""
+        warnings.insert(0, f"The run was cut short{by}: some tests are missing.")
     data = {
-        "counts": terminal.counts_line(run),
-        "meters": list(map(text.printable, text.meter_lines(list(run.meters.values()), True))),
-        "notes": list(map(text.printable, notes)),
-        "tests": [_row(result, points) for result in run],
+        "project": printable(run.project),
+        "date": printable(run.date[:16].replace("T", " ")),
+        "counts": printable(terminal.counts_line(run)),
+        "meters": list(map(printable, text.meter_lines(meters, finished=True))),
+        "warnings": list(map(printable, warnings)),
+        "causes": [_cause(shared, points) for shared in found],
+        "tests": [_test(result, points, numbers) for result in run],
+        "timeline": timeline.curves(run),
     }
     payload = json.dumps(data, separators=(",", ":"))
     if len(payload) > _MOST_PLAIN_BYTES:
         payload = json.dumps(base64.b64encode(gzip.compress(payload.encode(), mtime=0)).decode())
     assets = resources.files(__package__)
-    page, style, script = (
-        assets.joinpath(f"page.{ending}").read_text("utf-8") for ending in ("html", "css", "js")
+    page, style, plots, script = (
+        assets.joinpath(f"page.{ending}").read_text("utf-8")
+        for ending in ("html", "css", "plots.js", "js")
     )
-    page = page.replace("/*style*/", style).replace("/*script*/", script)
+    page = page.replace("/*style*/", style).replace("/*script*/", plots + script)
     # With no "<" in it, the data cannot end its element.
     return page.replace("/*data*/", payload.replace("<", "\\u003c"))
 

@@ -1,133 +1,211 @@
-"use strict";
-const PAGE = 200;
-const OPEN_AT_FIRST = 5;
-const ORDER = ["leak", "inconclusive", "unmeasured", "clean"];
+const TESTS_AT_ONCE = 200;
+const CAUSES_AT_ONCE = 30;
+const CAUSES_OPEN = 5;
+const TESTS_NAMED = 5;
+const VERDICTS = ["leak", "inconclusive", "unmeasured", "clean"];
+const ACCEPTED = ["known", "ignored"];
 const byId = (id) => document.getElementById(id);
 
-// Users' text only ever goes in as a text node.
-function fill(node, attributes, children) {
-  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
-  node.append(...children);
-  return node;
-}
-const html = (tag, attributes, ...children) => fill(document.createElement(tag), attributes, children);
-const svg = (tag, attributes, ...children) =>
-  fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+// The address holds all that is chosen, so that links, Back and reloading show the same page.
+const chosen = () => Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
+const address = (state) => `#${new URLSearchParams(Object.entries(state).filter(([, value]) => value))}`;
 
-function size(bytes) {
-  const power = Math.min(4, Math.floor(Math.log2(Math.max(Math.abs(bytes), 1)) / 10));
-  const unit = ["B", "KiB", "MiB", "GiB", "TiB"][power];
-  return `${(bytes / 1024 ** power).toFixed(power ? 1 : 0)} ${unit}`;
-}
+// A long name breaks after its separators, and within a word only if it has to.
+const breakable = (name) => name.split(/(?<=::|[/._[,])(?=[^/._:])/).flatMap((part) => [part, html("wbr", {})]);
+const tag = (name, text = name) => name && html("span", { class: `tag ${name}` }, text);
+const command = (label, text) => text && html("p", { class: "soft" }, `${label}: `, html("code", {}, ...breakable(text)));
+const plots = (list) => list?.length && html("div", { class: "plots" }, ...list.map(growthFigure));
+const link = (kind, id) => html("a", { href: address({ [kind]: id }) }, ...breakable(id));
+const anchor = (kind, id) =>
+  html("a", { class: "anchor", href: address({ [kind]: id }), "aria-label": `Link to this ${kind}` });
 
-function figure(plot, warmup) {
-  const [left, right, top, bottom] = [64, 372, 8, 160];
-  const [fitFrom, start, slope] = plot.fit;
-  const last = plot.x.at(-1);
-  const low = Math.min(0, ...plot.y);
-  const high = Math.max(low + 1, ...plot.y, start + slope * last);
-  const x = (sample) => left + ((sample + warmup) / (last + warmup)) * (right - left);
-  const y = (value) => bottom - ((value - low) / (high - low)) * (bottom - top);
-  const line = (name, ...points) =>
-    svg("polyline", { class: name, points: points.map(([a, b]) => `${x(a)},${y(b)}`).join(" ") });
-  const label = (at, to, anchor, text) => svg("text", { x: at, y: to, "text-anchor": anchor }, text);
-  const amount = (value) => (plot.unit === "bytes" ? size(value) : `${+value.toFixed(2)}`);
-  const allowedUntil = plot.threshold ? Math.min(last, high / plot.threshold) : last;
-  const title = `${plot.name}${plot.reserved ? " (reserve)" : ""}: ${amount(slope)} per run`;
-  const drawing = svg(
-    "svg",
-    { viewBox: "0 0 380 180", role: "img", "aria-label": title },
-    svg("rect", { class: "warmup", x: left, y: top, width: Math.max(warmup ? 3 : 0, x(0) - left), height: bottom - top }),
-    line("axis", [-warmup, high], [-warmup, low], [last, low]),
-    line("threshold", [0, 0], [allowedUntil, plot.threshold * allowedUntil]),
-    ...plot.x.map((at, i) => svg("circle", { class: "samples", cx: x(at), cy: y(plot.y[i]), r: 2.5 })),
-    line("fit", [fitFrom, start + slope * fitFrom], [last, start + slope * last]),
-    label(left - 5, top + 8, "end", amount(high)),
-    label(left - 5, bottom, "end", amount(low)),
-    label(left, bottom + 15, "start", "start"),
-    label(right, bottom + 15, "end", `run ${last + warmup}`),
+function causeCard(cause, open, linked) {
+  const accepted = ACCEPTED.includes(cause.state);
+  const more = cause.tests.length - TESTS_NAMED;
+  const all = html("a", { href: address({ cause: cause.id }) }, `and ${more} more, in the table`);
+  const story = html(
+    "div",
+    {},
+    cause.holder && html("p", {}, "Held by ", ...breakable(cause.holder)),
+    cause.path && html("p", { class: "soft" }, ...breakable(cause.path)),
+    cause.origins && html("pre", {}, ...breakable(cause.origins)),
+    ...cause.notes.map((note) => html("p", { class: "soft" }, note)),
+    command("Check it alone", cause.command),
+    command("Accept it", cause.accept),
+    html(
+      "ul",
+      {},
+      ...cause.tests.slice(0, TESTS_NAMED).map((test) => html("li", {}, link("test", test.id))),
+      more > 0 && html("li", {}, all),
+    ),
   );
-  const legend = [["samples", "● samples"], ["fit", "— fit"], ["threshold", "╌ threshold"], ["warmup", "■ warm-up"]];
-  const keys = legend.map(([name, text]) => html("span", { class: name }, text));
-  return html("figure", {}, html("p", {}, title), drawing, html("figcaption", {}, ...keys));
+  const card = html(
+    "details",
+    { class: `cause${accepted ? " accepted" : ""}${linked ? " linked" : ""}` },
+    html(
+      "summary",
+      {},
+      html("h3", {}, ...breakable(cause.id)),
+      tag(cause.state),
+      anchor("cause", cause.id),
+      html("p", { class: accepted ? "known" : "leak" }, cause.headline),
+    ),
+    html("div", { class: "columns" }, story, plots(cause.plots) || null),
+  );
+  card.open = linked || (open && !accepted);
+  return card;
 }
 
-function detail(test) {
-  const plots = (test.plots ?? []).map((plot) => figure(plot, test.warmup ?? 0));
-  const body = html("div", {}, ...plots, html("pre", {}, test.report));
-  return html("tr", { class: "detail" }, html("td", { colspan: 6 }, body));
+function perRun(test) {
+  const handles = test.handles && `${+test.handles.toFixed(2)} handle${test.handles === 1 ? "" : "s"}`;
+  return [test.bytes && size(test.bytes), handles].filter(Boolean).join(", ");
 }
 
-function rows(test) {
-  const name = html(test.report ? "button" : "span", {}, test.id);
-  const tags = [test.baseline, ...(test.findings ?? [])].filter(Boolean).join(", ");
-  const number = (value, extra) => html("td", { class: `number ${extra}` }, value || "");
+function testRows(test, linked) {
+  const detail = () => {
+    const story = html("div", {}, test.report && html("pre", {}, test.report), command("Check it alone", test.command));
+    const body = html("div", { class: "columns" }, story, plots(test.plots) || null);
+    return html("tr", { class: "detail" }, html("td", { colspan: 6 }, body));
+  };
+  const toggle = (test.report || test.command) && html("button", { class: "toggle", "aria-label": "Details" });
+  const number = (label, value) => html("td", { class: "number", "data-label": label }, value || null);
+  const causes = test.causes.flatMap((cause, i) => [i ? " and " : "from ", link("cause", cause.id)]);
   const row = html(
     "tr",
-    { class: "test" },
-    html("td", {}, name, html("div", { class: "what" }, [tags, test.what].filter(Boolean).join(": "))),
-    html("td", { class: test.verdict }, test.verdict),
-    number(test.growth && size(test.growth), ""),
-    number(test.runs, "wide"),
-    number(test.host && size(test.host), "wide"),
-    number(test.device && size(test.device), "wide"),
+    { class: `test${linked ? " linked" : ""}` },
+    html(
+      "td",
+      {},
+      toggle,
+      html("span", { class: "name" }, ...breakable(test.id)),
+      tag(test.state),
+      ...(test.findings ?? []).map((kind) => tag("finding", kind)),
+      anchor("test", test.id),
+      html("div", { class: "soft" }, test.what && `${test.what} `, ...causes),
+    ),
+    html("td", { class: ACCEPTED.includes(test.state) ? "known" : test.verdict }, test.verdict),
+    number("per run", perRun(test)),
+    number("runs", test.runs),
+    number("host peak", test.host && size(test.host)),
+    number("device peak", test.device && size(test.device)),
   );
-  if (!test.report) return [row];
-  name.setAttribute("aria-expanded", Boolean(test.open));
-  name.onclick = () => {
+  if (!toggle) return [row];
+  test.open ||= linked;
+  toggle.setAttribute("aria-expanded", Boolean(test.open));
+  toggle.onclick = () => {
     test.open = !test.open;
-    name.setAttribute("aria-expanded", test.open);
-    if (test.open) row.after(detail(test));
+    toggle.setAttribute("aria-expanded", test.open);
+    if (test.open) row.after(detail());
     else row.nextSibling.remove();
   };
-  return test.open ? [row, detail(test)] : [row];
+  return test.open ? [row, detail()] : [row];
 }
 
+function compare(one, other) {
+  const differs = one.findIndex((value, i) => value !== other[i]);
+  return differs < 0 ? 0 : one[differs] < other[differs] ? -1 : 1;
+}
+
+// Each gives the values to sort by, in the order of a first click on its heading.
+const growth = (test) => [-(test.bytes ?? 0), -(test.handles ?? 0)];
+const SORTS = {
+  id: (test) => [test.id],
+  growth,
+  verdict: (test) => [
+    VERDICTS.indexOf(test.verdict) + (test.state === "fixed" || test.findings ? -1.5 : 0) * (test.verdict === "clean"),
+    ACCEPTED.includes(test.state),
+    ...growth(test),
+  ],
+  runs: (test) => [-(test.runs ?? 0)],
+  host: (test) => [-(test.host ?? 0)],
+  device: (test) => [-(test.device ?? 0)],
+};
+
 function start(data) {
-  const rank = (test) => ORDER.indexOf(test.verdict) - (test.findings ? 0.5 : 0);
-  const keys = { id: (test) => test.id, verdict: rank };
-  let limit = PAGE;
+  const limits = {};
+  for (const cause of data.causes) {
+    cause.tests = [];
+    cause.text = [cause.id, cause.holder, cause.origins].join(" ");
+  }
+  for (const test of data.tests) {
+    test.causes = (test.causes ?? []).map((number) => data.causes[number]);
+    for (const cause of test.causes) cause.tests.push(test);
+    const own = [test.id, test.verdict, test.state, test.what, test.findings, test.report];
+    test.text = [...own, ...test.causes.map((cause) => cause.text)].join(" ").toLowerCase();
+  }
+
+  function matching(state) {
+    const words = (state.q ?? "").toLowerCase().split(/\s+/);
+    const shown = (test) => (state.show === "findings" ? test.findings : [test.verdict, test.state].includes(state.show));
+    return data.tests.filter(
+      (test) =>
+        (!state.show || shown(test)) &&
+        (!state.cause || test.causes.some((cause) => cause.id === state.cause)) &&
+        words.every((word) => test.text.includes(word)),
+    );
+  }
 
   function draw() {
-    const words = byId("search").value.toLowerCase().split(/\s+/);
-    const verdict = byId("verdict").value;
-    const matching = data.tests.filter((test) => {
-      const text = `${test.id} ${test.what ?? ""}`.toLowerCase();
-      const wanted = verdict === "findings" ? test.findings : !verdict || test.verdict === verdict;
-      return wanted && words.every((word) => text.includes(word));
-    });
-    byId("tests").replaceChildren(...matching.slice(0, limit).flatMap(rows));
-    byId("shown").textContent = `${Math.min(limit, matching.length)} of ${matching.length} tests shown`;
-    byId("more").hidden = matching.length <= limit;
+    const state = chosen();
+    const sort = Object.hasOwn(SORTS, state.sort) ? state.sort : "verdict";
+    if (byId("search").value !== (state.q ?? "")) byId("search").value = state.q ?? "";
+    byId("show").value = state.show ?? "";
+    for (const button of document.querySelectorAll("[data-sort]")) {
+      const ascending = ["id", "verdict"].includes(sort) !== Boolean(state.reverse);
+      if (button.dataset.sort !== sort) button.parentNode.removeAttribute("aria-sort");
+      else button.parentNode.setAttribute("aria-sort", ascending ? "ascending" : "descending");
+    }
+    const keyed = matching(state).map((test) => [SORTS[sort](test), test]);
+    const tests = keyed.sort((a, b) => compare(a[0], b[0]) * (state.reverse ? -1 : 1)).map(([, test]) => test);
+    const rows = tests.filter((test, i) => i < limits.tests || test.id === state.test);
+    byId("tests").replaceChildren(...rows.flatMap((test) => testRows(test, test.id === state.test)));
+    const from = state.cause && [", from one cause. ", html("a", { href: "#" }, "Show all")];
+    byId("shown").replaceChildren(`${rows.length} of ${tests.length} tests shown`, ...(from || []));
+    byId("more").hidden = tests.length <= limits.tests;
+
+    const relevant = new Set(tests.flatMap((test) => test.causes));
+    const causes = data.causes.filter((cause) => (state.cause ? cause.id === state.cause : relevant.has(cause)));
+    const cards = causes.slice(0, limits.causes).map((c, i) => causeCard(c, i < CAUSES_OPEN, c.id === state.cause));
+    byId("causes").replaceChildren(...cards);
+    byId("more-causes").hidden = causes.length <= limits.causes;
+    byId("causes-section").hidden = !causes.length;
+    byId("timeline-section").hidden = !data.timeline.length || Boolean(state.q || state.show || state.cause);
+  }
+
+  function arrive() {
+    Object.assign(limits, { tests: TESTS_AT_ONCE, causes: CAUSES_AT_ONCE });
+    draw();
+    document.querySelector(".linked")?.scrollIntoView({ block: "center" });
+  }
+
+  function choose(changes) {
+    history.replaceState(null, "", address({ ...chosen(), test: "", ...changes }));
+    draw();
   }
 
   for (const button of document.querySelectorAll("[data-sort]")) {
-    const [name, heading] = [button.dataset.sort, button.parentNode];
-    const key = keys[name] ?? ((test) => test[name] ?? 0);
-    button.onclick = () => {
-      const now = heading.getAttribute("aria-sort");
-      const ascending = now ? now === "descending" : name in keys;
-      for (const other of heading.parentNode.children) other.removeAttribute("aria-sort");
-      heading.setAttribute("aria-sort", ascending ? "ascending" : "descending");
-      data.tests.sort((a, b) => ((key(a) > key(b)) - (key(a) < key(b))) * (ascending ? 1 : -1));
-      draw();
-    };
+    const { sort } = button.dataset;
+    const again = () => (chosen().sort ?? "verdict") === sort && !chosen().reverse;
+    button.onclick = () => choose({ sort, reverse: again() ? "1" : "" });
   }
-  byId("search").oninput = byId("verdict").onchange = () => {
-    limit = PAGE;
-    draw();
-  };
-  byId("more").onclick = () => {
-    limit += PAGE;
-    draw();
-  };
-  byId("counts").textContent = data.counts;
+  byId("search").oninput = () => choose({ q: byId("search").value, cause: "" });
+  byId("show").onchange = () => choose({ show: byId("show").value, cause: "" });
+  byId("more").onclick = () => draw((limits.tests += TESTS_AT_ONCE));
+  byId("more-causes").onclick = () => draw((limits.causes += CAUSES_AT_ONCE));
+  addEventListener("hashchange", arrive);
+  addEventListener("pageshow", draw);
+
+  document.title = byId("title").textContent = data.project ? `Leaks in ${data.project}` : "Leak report";
+  byId("date").textContent = ["pytest-gpuleak", data.date].filter(Boolean).join(", ");
+  const fixed = data.tests.filter((test) => test.state === "fixed").length;
+  const fixedLink = fixed && ["; ", html("a", { href: address({ show: "fixed" }) }, `${fixed} fixed`)];
+  byId("counts").append(data.counts, ...(fixedLink || []));
   byId("watched").textContent = data.meters[0];
   byId("meters").append(...data.meters.slice(1).map((line) => html("p", {}, line)));
-  byId("notes").append(...data.notes.map((line) => html("p", {}, line)));
-  data.tests.sort((a, b) => rank(a) - rank(b) || (b.growth ?? 0) - (a.growth ?? 0));
-  for (const test of data.tests.slice(0, OPEN_AT_FIRST)) test.open = Boolean(test.plots);
-  draw();
+  byId("warnings").append(...data.warnings.map((line) => html("p", {}, line)));
+  const toTest = (number) => [address({ test: data.tests[number].id }), data.tests[number].id];
+  byId("timeline").append(...data.timeline.map((curve) => timelineFigure(curve, toTest)));
+  arrive();
 }
 
 const stored = JSON.parse(byId("data").textContent);

@@ -7,44 +7,95 @@ import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
-from pytest_gpuleak.model import VERDICTS, Finding, MeterStatus, Result
+from pytest_gpuleak.model import VERDICTS, Finding, MeterStatus, Result, Verdict
+from pytest_gpuleak.report import causes, ignore
+from pytest_gpuleak.report.causes import Shared
+
+_LEAST_KEPT = 64 << 10
+
+
+class _Stored(NamedTuple):
+    verdict: Verdict
+    noteworthy: bool
+    packed: bytes
 
 
 class Run:
-    """Results are held compressed, so that a large suite costs little memory."""
+    """The results of a run, held compressed so that a large suite costs little memory.
+
+    Attributes:
+        findings: those that belong to no test.
+        problems: why the run fails, beside its tests.
+        interrupted: whether it ended before its last test, and `cut_short_by` what.
+        every_test: whether --gpuleak was given.
+        keepers: the tests and fixtures that left much alive: name, place, bytes and a remark.
+        extra: the keys of a stored report that this release does not know.
+    """
 
     def __init__(self) -> None:
+        self.project = self.date = self.cut_short_by = ""
         self.meters: dict[str, MeterStatus] = {}
-        self.findings: list[Finding] = []  # those that belong to no test
-        self.problems: list[str] = []  # why the run fails, beside its tests
-        self.interrupted = False
+        self.findings: list[Finding] = []
+        self.problems: list[str] = []
+        self.unused_ignores: list[str] = []
+        self.interrupted = self.every_test = False
         self.extra: dict[str, Any] = {}
-        self._results: dict[str, tuple[int, bytes]] = {}
+        self.keepers: list[tuple[str, str, int, str]] = []
+        self._results: dict[str, _Stored] = {}
+        self._causes: list[Shared] | None = None
 
     def __len__(self) -> int:
         return len(self._results)
 
     def __iter__(self) -> Iterator[Result]:
-        return (self._unpack(packed) for _, packed in self._results.values())
+        return map(self._unpack, list(self._results.values()))
+
+    def as_json(self) -> Iterator[str]:
+        return (zlib.decompress(stored.packed).decode() for stored in self._results.values())
+
+    def noteworthy(self) -> Iterator[Result]:
+        """All but the results that are simply clean."""
+        return (self._unpack(stored) for stored in self._results.values() if stored.noteworthy)
+
+    def causes(self) -> list[Shared]:
+        if self._causes is None:
+            self._causes = causes.gather(self.noteworthy())
+        return self._causes
 
     @staticmethod
-    def _unpack(packed: bytes) -> Result:
-        return Result.from_json(json.loads(zlib.decompress(packed)))
+    def _unpack(stored: _Stored) -> Result:
+        return Result.from_json(json.loads(zlib.decompress(stored.packed)))
 
     def get(self, nodeid: str) -> Result | None:
-        return self._unpack(self._results[nodeid][1]) if nodeid in self._results else None
+        return self._unpack(self._results[nodeid]) if nodeid in self._results else None
 
     def put(self, result: Result) -> None:
+        result.causes = result.causes or [share.id for share in causes.shares_of(result)]
         packed = zlib.compress(json.dumps(result.to_json()).encode(), 1)
-        self._results[result.nodeid] = VERDICTS.index(result.verdict), packed
+        plain = result.verdict == "clean" and not (result.failed or result.reason)
+        noteworthy = not plain or bool(result.findings or result.notes or result.baseline)
+        self._results[result.nodeid] = _Stored(result.verdict, noteworthy, packed)
+        self._causes = None
+
+    def _note_keepers(self, result: Result) -> None:
+        sizes = {result.nodeid: result.kept} | {
+            f"fixture {n}": s for n, s in result.fixtures.items()
+        }
+        for name, by_place in sizes.items():
+            holder = "held until its tear-down" * (name != result.nodeid)
+            for place, size in by_place.items():
+                if size and size >= _LEAST_KEPT:
+                    self.keepers.append((name, place, size, holder))
 
     def add(self, result: Result) -> None:
         """A test that ran twice keeps its worse result, and a measured one over an unmeasured."""
         order = ("leak", "inconclusive", "clean", "unmeasured")
         known = self._results.get(result.nodeid)
-        if known is None or order.index(result.verdict) <= order.index(VERDICTS[known[0]]):
+        if known is None:
+            self._note_keepers(result)
+        if known is None or order.index(result.verdict) <= order.index(known.verdict):
             self.put(result)
 
     def add_meters(self, meters: Iterable[MeterStatus]) -> None:
@@ -52,7 +103,7 @@ class Run:
             self.meters.setdefault(meter.name, replace(meter)).merge(meter)
 
     def counts(self) -> dict[str, int]:
-        counts = Counter(VERDICTS[verdict] for verdict, _ in self._results.values())
+        counts = Counter(stored.verdict for stored in self._results.values())
         return {verdict: counts[verdict] for verdict in VERDICTS}
 
     def absorb(self, other: Run) -> None:
@@ -62,4 +113,8 @@ class Run:
         self.findings += [finding for finding in other.findings if finding not in self.findings]
         self.problems += [problem for problem in other.problems if problem not in self.problems]
         self.interrupted |= other.interrupted
+        self.project, self.date = self.project or other.project, max(self.date, other.date)
+        self.cut_short_by = self.cut_short_by or other.cut_short_by
+        patterns = dict.fromkeys([*self.unused_ignores, *other.unused_ignores])
+        self.unused_ignores = ignore.unused(patterns, [shared.cause.id for shared in self.causes()])
         self.extra |= other.extra

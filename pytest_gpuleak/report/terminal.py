@@ -7,76 +7,120 @@ from collections import Counter
 from collections.abc import Iterator
 
 from pytest_gpuleak.model import Result
-from pytest_gpuleak.report import text
+from pytest_gpuleak.report import text, timeline
+from pytest_gpuleak.report.causes import Shared
 from pytest_gpuleak.report.run import Run
 from pytest_gpuleak.units import format_size, plural
 
-_MOST_LISTED = 30
-_PEAKS_LISTED = 5
+_MOST_LISTED, _TESTS_NAMED, _PEAKS_LISTED = 30, 3, 5
 Line = tuple[str, str | None]  # the text and its colour
 
 
 def counts_line(run: Run) -> str:
     counts = [f"{count:,} {verdict}" for verdict, count in run.counts().items() if count]
-    if not counts:
-        return "no test was checked: pass --gpuleak, or mark tests with leakcheck"
-    return f"{plural(len(run), 'test')}: {', '.join(counts)}"
+    line = f"{plural(len(run), 'test')}: {', '.join(counts)}" if counts else "no test was checked"
+    if run.interrupted:
+        return (
+            f"{line}; the run was cut short{f' by {run.cut_short_by}' if run.cut_short_by else ''}"
+        )
+    return (
+        line
+        if counts or run.every_test
+        else f"{line}: pass --gpuleak, or mark tests with leakcheck"
+    )
+
+
+def discovery(result: Result, cause_id: str) -> str:
+    """One line as soon as a cause is found, which is in the log however the run ends."""
+    share = next(share for share in result.shares if share.id == cause_id)
+    where = "".join(f", allocated at {origin.file}:{origin.line}" for origin in share.origins[:1])
+    return text.printable(
+        f"gpuleak: found {cause_id}: {text.amounts(share, result)} per run{where}"
+    )
+
+
+def _cause(shared: Shared, verbosity: int) -> Iterator[Line]:
+    cause = shared.cause
+    if cause.accepted:
+        state = "ignored" if cause.ignored else "known"
+        yield f"{state} leak {cause.id}: {text.headline(shared)}", "yellow"
+    else:
+        first, *rest = text.cause_report(shared).split("\n")
+        yield first, "red"
+        yield from ((line, None) for line in rest)
+    if not shared.failed and (verbosity > 0 or not cause.accepted):  # or failures name them
+        named = shared.tests if verbosity > 0 else shared.tests[:_TESTS_NAMED]
+        yield from ((f"  in {test}", None) for test in named)
+        if more := len(shared.tests) - len(named):
+            yield f"  and in {more:,} more: -v lists all", None
 
 
 def _about(result: Result) -> Iterator[tuple[str, Line]]:
     """Lines about one test, each under the heading by which long lists are cut."""
     name = result.nodeid
-    if result.baseline == "known":
-        yield "known leaks", (f"known leak {name}: {text.summary(result)}", "yellow")
-    elif result.leaks:
-        yield "", (f"LEAK {name}: {text.summary(result)}", "red")
-        if not result.failed:  # no failure has told the story
-            yield from (("", (f"  {line}", None)) for line in text.report(result).split("\n")[1:])
-            return
-    elif result.verdict == "inconclusive":
+    if result.verdict == "inconclusive":
         yield "inconclusive tests", (f"inconclusive {name}: {result.reason}", "yellow")
     if result.baseline == "fixed":
         yield "fixed leaks", (f"fixed {name}: it can leave the baseline", "green")
     for finding in result.findings:
-        yield "findings", (f"{finding.kind} {name}: {finding.message}", "yellow")
+        yield "findings", (f"{finding.kind} {name}: {finding.message.splitlines()[0]}", "yellow")
 
 
-def _lines(run: Run, verbose: bool) -> Iterator[Line]:
-    yield from ((line, None) for line in text.meter_lines(list(run.meters.values()), finished=True))
+def _tests(run: Run, verbose: bool) -> Iterator[Line]:
     listed: Counter[str] = Counter()
     unmeasured: Counter[str | None] = Counter()
     notes: Counter[str] = Counter()
-    peaks: dict[str, list[tuple[int, int, str]]] = {"host": [], "device": []}
-    for result in run:
+    coarse = 0
+    for result in run.noteworthy():
         for heading, line in _about(result):
             listed[heading] += 1
-            if verbose or not heading or listed[heading] <= _MOST_LISTED:
+            if verbose or listed[heading] <= _MOST_LISTED:
                 yield line
         if result.verdict == "unmeasured":
             unmeasured[result.reason] += 1
         elif not result.leaks:
+            coarse += result.verdict == "clean" and bool(result.reason)
             notes.update(result.notes)
-        for place, largest in peaks.items():
-            peak = result.peak.get(place, {})
-            if size := peak.get("live") or peak.get("reserved"):
-                push = heapq.heappush if len(largest) < _PEAKS_LISTED else heapq.heappushpop
-                push(largest, (size, peak.get("reserved") or size, result.nodeid))
     for heading, count in listed.items():
-        if heading and count > _MOST_LISTED and not verbose:
+        if count > _MOST_LISTED and not verbose:
             yield f"and {count - _MOST_LISTED:,} more {heading}: -v lists all", None
+    if coarse:
+        warning = "no exact meter covers the heap, so a small host leak can pass"
+        yield f"coarse, {plural(coarse, 'clean test')}: {warning}", "yellow"
     for finding in run.findings:
         yield f"{finding.kind} outside any test: {finding.message}", "yellow"
     for reason, count in unmeasured.most_common(None if verbose else _MOST_LISTED):
         yield f"unmeasured, {plural(count, 'test')}: {reason}", None
     for note, count in notes.most_common(_MOST_LISTED):
         yield f"note on {plural(count, 'test')}: {note}", None
-    for place, largest in peaks.items() if verbose else ():
-        for live, reserved, name in sorted(largest, reverse=True):
-            sizes = f"{format_size(live)} live, {format_size(reserved)} reserved"
-            yield f"peak on {place}: {sizes}, in {name}", None
+
+
+def _peaks(run: Run) -> Iterator[Line]:
+    for place in ("host", "device"):
+        peaks = ((result.peak.get(place, {}), result.nodeid) for result in run)
+        sized = ((p.get("live") or p.get("reserved") or 0, p.get("reserved"), n) for p, n in peaks)
+        for live, reserved, name in heapq.nlargest(_PEAKS_LISTED, sized, key=lambda peak: peak[0]):
+            if live:
+                sizes = f"{format_size(live)} live, {format_size(reserved or live)} reserved"
+                yield f"peak on {place}: {sizes}, in {name}", None
+
+
+def _lines(run: Run, verbosity: int) -> Iterator[Line]:
+    yield from ((line, None) for line in text.meter_lines(list(run.meters.values()), finished=True))
+    for result in run if verbosity > 1 else ():
+        if result.rule:
+            runs = plural(result.runs, "run")
+            yield f"{result.verdict} {result.nodeid}: by the rule {result.rule}, after {runs}", None
+    for shared in run.causes():
+        yield from _cause(shared, verbosity)
+    for pattern in run.unused_ignores:
+        yield f"unused pattern: --gpuleak-ignore={pattern} matched no cause in this run", "yellow"
+    yield from _tests(run, verbosity > 0)
+    yield from ((line, None) for line in timeline.lines(run))
+    yield from _peaks(run) if verbosity > 0 else ()
     yield counts_line(run), None
     yield from ((f"FAILED: {problem}", "red") for problem in run.problems)
 
 
-def summary(run: Run, verbose: bool) -> Iterator[Line]:
-    return ((text.printable(line), colour) for line, colour in _lines(run, verbose))
+def summary(run: Run, verbosity: int) -> Iterator[Line]:
+    return ((text.printable(line), colour) for line, colour in _lines(run, verbosity))

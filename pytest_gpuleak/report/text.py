@@ -1,18 +1,25 @@
-"""One result in words: what, how much, how sure, where, what next."""
+"""Results and causes in words: what, how much, how sure, where, what next."""
 
 from __future__ import annotations
 
-import shlex
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
-from pytest_gpuleak.model import Growth, MeterStatus, Origin, Result
+from pytest_gpuleak.model import KINDS, Cause, Growth, MeterStatus, Origin, Result
+from pytest_gpuleak.report import causes, ignore
+from pytest_gpuleak.report.causes import Shared
 from pytest_gpuleak.units import format_amount, format_size, plural
 
 _BARS = "▁▂▃▄▅▆▇█"
 _MEMORY = {"host": "host memory", "device": "GPU memory", "pinned": "pinned host memory"}
-_BY_LABEL = {"mapped": "mapped host memory", "locked pages": "locked host memory"}
+_BY_LABEL = {
+    "mapped": "mapped host memory",
+    "locked pages": "locked host memory",
+    "shared memory": "shared memory",
+    "child processes": "memory in child processes",
+}
 _ORIGINS_SHOWN = 3
+_SAME_AMOUNT = 1.1  # tests whose amounts differ by less leak the same
 
 
 def printable(text: str) -> str:
@@ -29,18 +36,47 @@ def sparkline(samples: Sequence[int]) -> str:
     return "".join(_BARS[round((value - low) * 7 / span) if span else 0] for value in picked)
 
 
+def _amount(what: str, size: float, label: str = "") -> str:
+    if what in KINDS:
+        return f"{format_size(size)} of {_BY_LABEL.get(label) or _MEMORY.get(what, what)}"
+    figure = format_amount(size, "count")
+    return f"{figure} {what} handle{'' if figure == '1' else 's'}"
+
+
 def amount(growth: Growth) -> str:
     """Such as "4.0 KiB of GPU memory" or "2 cuda.stream handles"."""
-    figure = format_amount(growth.per_run, growth.unit)
-    if growth.kind == "handles":
-        return f"{figure} {growth.label or growth.meter} handle{'' if figure == '1' else 's'}"
-    return f"{figure} of {_BY_LABEL.get(growth.label) or _MEMORY.get(growth.kind, growth.kind)}"
+    text = _amount(growth.what, growth.per_run, growth.label)
+    if growth.resident is None:
+        return text
+    return f"{text} (address space, of which {format_size(growth.resident)} is resident)"
+
+
+def amounts(cause: Cause, result: Result) -> str:
+    """A cause that is a test's only one has all its leaks, which say more than their sums."""
+    own = result.amounts()
+    if own.keys() == cause.amounts.keys() and all(
+        1 / _SAME_AMOUNT <= (size + 1) / (own[what] + 1) <= _SAME_AMOUNT
+        for what, size in cause.amounts.items()
+    ):
+        return ", ".join(map(amount, result.leaks))
+    return ", ".join(_amount(what, size) for what, size in cause.amounts.items())
 
 
 def summary(result: Result) -> str:
     if result.leaks:
         return f"{', '.join(map(amount, result.leaks))} per run"
     return result.reason or "; ".join(finding.message for finding in result.findings)
+
+
+def failure_line(result: Result) -> str:
+    """What a leaking test fails with. Each cause has its report in the run's summary."""
+    named = [
+        f"{amounts(share, result)} per run, from {share.id}"
+        + (" (more than its baseline)" if share.baseline == "worse" else "")
+        for share in causes.shares_of(result)
+        if not share.accepted
+    ]
+    return printable(f"gpuleak: a leak of {'; and of '.join(named)}")
 
 
 def _evidence(growth: Growth) -> str:
@@ -50,39 +86,72 @@ def _evidence(growth: Growth) -> str:
     same = len({after - before for before, after in pairwise(growth.samples)}) == 1
     figure = f"{growth.per_run:+,.0f} B" if growth.unit == "bytes" else f"{growth.per_run:+g}"
     how = f"in each of {plural(runs, 'run')}" if same else f"per run over {plural(runs, 'run')}"
-    return f"  {where}   {sparkline(growth.samples)}   {figure} {how}"
+    allowed = "" if growth.kind == "handles" else f" (allowed: {format_size(growth.threshold)})"
+    return f"  {where}   {sparkline(growth.samples)}   {figure} {how}{allowed}"
 
 
-def _origin(origin: Origin, several: bool) -> Iterator[str]:
+def origin_lines(origin: Origin, several: bool) -> Iterator[str]:
     place = f"{origin.file}:{origin.line}"
     line = f"  Allocated at {place}" + (f" in {origin.function}" if origin.function else "")
     yield line + (f" ({format_amount(origin.per_run, origin.unit)} per run)" if several else "")
     if origin.source:
         yield f"      {origin.source}"
+    if origin.library:
+        yield f"    in {origin.library}"
     if origin.native:
         yield f"    by {origin.native}"
     if len(origin.stack) > 1:
         yield f"    stack: {' < '.join(origin.stack)}"
 
 
-def report(result: Result, rerun_with: str | None = None) -> str:
-    """The whole story of a leak, or of whatever else the check has to say."""
+def _explanation(cause: Cause, result: Result, most_origins: int | None) -> Iterator[str]:
+    yield from (_evidence(growth) for growth in result.leaks if growth.what in cause.amounts)
+    if result.reason:
+        yield f"  {result.reason[0].upper()}{result.reason[1:]}"
+    if cause.holder:
+        yield f"  Held by {cause.holder}"
+    if cause.kind == "container" and " -> " in cause.path and cause.path != cause.holder:
+        yield f"    path: {cause.path}"
+    for origin in cause.origins[:most_origins]:
+        yield from origin_lines(origin, len(cause.origins) > 1)
+    if more := len(cause.origins) - len(cause.origins[:most_origins]):
+        yield f"  And at {plural(more, 'more line')}: the JSON and HTML reports have them"
+
+
+def headline(shared: Shared) -> str:
+    cause, example = shared.cause, shared.example
+    own = next(share for share in causes.shares_of(example) if share.id == cause.id).amounts
+    varies = any(size > own.get(what, 0) * _SAME_AMOUNT for what, size in cause.amounts.items())
+    tests = plural(len(shared.tests), "test")
+    return f"{'up to ' * varies}{amounts(cause, example)} per run, in {tests}"
+
+
+def cause_report(shared: Shared, most_origins: int | None = _ORIGINS_SHOWN) -> str:
+    """The whole story of one cause."""
+    cause, example = shared.cause, shared.example
+    state = {"new": " (not in the baseline)", "worse": " (worse than the baseline)"}
+    lines = [f"Leak: {headline(shared)}{state.get(cause.baseline or '', '')}"]
+    lines += _explanation(cause, example, most_origins)
+    lines += [f"  {note}" for note in example.notes]
+    if example.command:
+        lines.append(f"  Check it alone: {example.command}")
+    lines.append(f"  Accept it: {ignore.option_for(cause.id)}")
+    return "\n".join(map(printable, lines))
+
+
+def report(result: Result, with_causes: bool = True) -> str:
+    """The whole story of one result."""
     lines = []
-    for growth in result.leaks:
-        allowed = "" if growth.kind == "handles" else f" (allowed: {format_size(growth.threshold)})"
-        lines += [f"Leak: {amount(growth)} per run{allowed}", _evidence(growth)]
+    for cause in causes.shares_of(result) if with_causes else ():
+        lines.append(f"Leak: {amounts(cause, result)} per run")
+        lines += _explanation(cause, result, _ORIGINS_SHOWN)
     if result.verdict in ("inconclusive", "unmeasured"):
         lines.append(f"{result.verdict.capitalize()}: {result.reason}")
-    elif result.reason:
-        lines.append(f"  {result.reason[0].upper()}{result.reason[1:]}")
-    for origin in result.origins[:_ORIGINS_SHOWN]:
-        lines += _origin(origin, len(result.origins) > 1)
-    lines += [f"  Held by {holder}" for holder in result.holders]
+    elif result.verdict == "clean" and result.reason:
+        lines.append(f"Clean, but {result.reason}")
     indent = "  " if lines else ""
     lines += [f"{indent}Finding ({found.kind}): {found.message}" for found in result.findings]
     lines += [f"  {note}" for note in result.notes]
-    if rerun_with:
-        lines.append(f"  Check it alone: pytest --gpuleak {shlex.quote(rerun_with)}")
     return "\n".join(map(printable, lines))
 
 
@@ -91,22 +160,25 @@ def _with_resolution(meter: MeterStatus) -> str:
     return f"{meter.name} ({format_size(meter.resolution or 0)} steps)" if coarse else meter.name
 
 
+def lost_lines(meters: Sequence[MeterStatus]) -> list[str]:
+    return [f"lost midway: {m.name} ({m.lost})" for m in meters if m.lost and m.measured]
+
+
 def meter_lines(meters: Sequence[MeterStatus], finished: bool) -> Iterator[str]:
     """Which meters watch, or watched, and why the others do not."""
-    watching = [m for m in meters if (m.measured if finished else m.available)]
-    waiting = [m for m in meters if m.waiting and m not in watching]
+    working = [m for m in meters if (m.measured if finished else m.available)]
+    watching = [m for m in working if not m.lost]
+    waiting = [m for m in meters if m.waiting and m not in working]
     tense = "watched" if finished else "watching"
     yield f"{tense}: {', '.join(map(_with_resolution, watching)) or 'nothing'}"
     if waiting:
         names = ", ".join(meter.name for meter in waiting)
-        yield f"{'not used by the tests' if finished else 'if the tests use them'}: {names}"
+        yield f"{'had nothing to measure' if finished else 'if the tests use them'}: {names}"
     by_reason: dict[str, list[str]] = {}
     for meter in meters:
-        if meter not in watching and meter not in waiting:
+        if meter not in working and meter not in waiting:
             by_reason.setdefault(meter.reason or "no test was measured", []).append(meter.name)
     if by_reason:
         others = "; ".join(f"{', '.join(names)} ({why})" for why, names in by_reason.items())
         yield f"not {tense}: {others}"
-    yield from (f"lost midway: {m.name} ({m.lost})" for m in watching if m.lost)
-    if {"rss", "malloc"} & {meter.name for meter in watching} == {"rss"}:
-        yield "native leaks show only in RSS, which is coarse: a small one can hide in freed memory"
+    yield from lost_lines(meters)

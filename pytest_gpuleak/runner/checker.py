@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 from collections import deque
 from collections.abc import Callable, Generator
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -12,22 +14,36 @@ from pytest_gpuleak import settings
 from pytest_gpuleak.engine import repeats
 from pytest_gpuleak.engine.check import Check
 from pytest_gpuleak.engine.session import Session
+from pytest_gpuleak.engine.watchdog import Watchdog
 from pytest_gpuleak.meters.base import Leftovers, Pools
 from pytest_gpuleak.meters.meter_set import check_names
 from pytest_gpuleak.model import MeterStatus, Result
-from pytest_gpuleak.report import ci
+from pytest_gpuleak.report import ci, ignore
 from pytest_gpuleak.report.baseline import Baseline
 from pytest_gpuleak.report.text import printable
-from pytest_gpuleak.runner import internals, isolate, plans, policy, ranks, reports, requirements
+from pytest_gpuleak.runner import (
+    internals,
+    isolate,
+    naming,
+    plans,
+    policy,
+    ranks,
+    reports,
+    requirements,
+)
 from pytest_gpuleak.runner.plans import Plan
 from pytest_gpuleak.runner.rerun import Rerun
 from pytest_gpuleak.runner.session_meters import SessionMeters
 from pytest_gpuleak.runner.setup import Setup
 
 if TYPE_CHECKING:
+    from pytest_gpuleak.runner.child import Child
     from pytest_gpuleak.runner.reporter import Reporter
 
 _EXCUSED = ("skipped", "xfailed", "not called")
+_REMEDY = (
+    "Mark the test no_leakcheck, or use --gpuleak-isolate so that a crash fails only this test."
+)
 
 
 class _Test:
@@ -43,12 +59,16 @@ class _Test:
 
 
 class Checker:
+    """Wraps pytest's run of each test: docs/architecture.md, "Repeating a test"."""
+
     def __init__(self, config: pytest.Config, setup: Setup, reporter: Reporter | None) -> None:
         self._config, self._setup, self._reporter = config, setup, reporter
-        self._is_child = config.pluginmanager.has_plugin("gpuleak-child")
+        self._child: Child | None = config.pluginmanager.get_plugin("gpuleak-child")
         self._has_ranks = ranks.rank() is not None
         self._baseline = Baseline(setup.baseline, setup.update_baseline) if setup.baseline else None
         self._test: _Test | None = None
+        self._log = os.dup(2)  # pytest is not capturing now
+        config.add_cleanup(lambda: os.close(self._log))
         self._meters_sent: list[dict[str, Any]] = []
         self._repeated: deque[str] = deque(maxlen=3)
         self._allowed = settings.resolve(*setup.places).allow
@@ -56,9 +76,15 @@ class Checker:
         self.meters = SessionMeters(config, setup.meters)
         config.add_cleanup(self.meters.close)
         workers = getattr(config, "workerinput", {}).get("workercount", 1)
-        self._session = Session(self.meters, workers=workers)
+        self._session = Session(self.meters, self._accepts, setup.budget, workers)
+        if self._child:
+            self._session.learn(self._child.session)
         self.meters.add_project_hooks()
         self._share_meters()
+
+    def _accepts(self, cause: str) -> bool:
+        in_baseline = self._baseline is not None and self._baseline.knows(cause)
+        return in_baseline or ignore.matches(cause, self._setup.ignore)
 
     def _share_meters(self) -> None:
         if self._reporter:
@@ -102,38 +128,52 @@ class Checker:
         return None
 
     def _wants_isolation(self, plan: Plan) -> bool:
-        possible = not (self._is_child or self._has_ranks)
+        possible = not (self._child or self._has_ranks)
         return self._setup.isolate and possible and not (plan.opted_out or plan.error)
 
     def _check(self, test: _Test, nextitem: pytest.Item | None, given: settings.Settings) -> None:
+        """A wider fixture may have patched what we rely on. That must not end the test run."""
         item = test.item
         if given.allow != self._allowed:
             self._allowed_by_marker[item.nodeid] = given.allow
-        runs = Rerun(item, nextitem, self._has_ranks)
-        check = Check(self._session, given, runs, self._setup.fast)
+        try:
+            runs = Rerun(item, nextitem, self._has_ranks, self._session)
+            check = Check(self._session, given, runs, self._setup.fast)
+        except Exception as error:  # pytest goes on to run the test as usual
+            test.result = _own_failure(item, error)
+            return
         try:
             runs.first(check.judges_first_run)
             test.trouble = runs.trouble
             # A rank whose run failed still repeats: the others will wait for it.
             if not runs.trouble or self._has_ranks:
-                result = _finish(check, runs)
+                result = self._finish(check, runs, item)
                 test.result = None if runs.trouble else result
         except BaseException:
             if runs.call:  # interrupted in a repeat: the test itself has passed
-                test.result = Result(item.nodeid, "inconclusive", "the run was interrupted")
+                test.result = Result(runs.name, "inconclusive", "the run was interrupted")
                 test.plan = test.plan._replace(opted_out=True)
             for report in runs.held():
                 item.ihook.pytest_runtest_logreport(report=report)
             raise
         finally:
-            check.close()
-            runs.close()
+            for close in (check.close, runs.close):
+                with suppress(Exception):
+                    close()
         test.replay = lambda: self._replay(test, nextitem, runs.held(), runs.teardown)
+
+    def _finish(self, check: Check, runs: Rerun, item: pytest.Item) -> Result:
+        try:
+            return repeats.finish(check, runs.repeat, Watchdog(runs.name, self._log, _REMEDY))
+        except pytest.exit.Exception:
+            raise
+        except Exception as error:
+            return _own_failure(item, error)
 
     def _isolate(self, test: _Test, nextitem: pytest.Item | None) -> None:
         item = test.item
         item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
-        outcome = isolate.run(item)
+        outcome = isolate.run(item, self._session)
         test.result, test.meters = outcome.result, outcome.meters
         test.trouble = next(filter(None, map(reports.trouble, outcome.reports)), None)
         test.replay = lambda: self._replay(
@@ -150,11 +190,11 @@ class Checker:
         item = test.item
         for report in held:
             item.ihook.pytest_runtest_logreport(report=report)
+        if test.result and test.result.runs > 1 and not self._wants_isolation(test.plan):
+            self._repeated.append(item.nodeid)
         if teardown:
             internals.finish_teardown(item, nextitem, teardown)
         item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
-        if test.result and test.result.runs > 1 and not self._wants_isolation(test.plan):
-            self._repeated.append(item.nodeid)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self) -> None:
@@ -171,15 +211,21 @@ class Checker:
         test.trouble = test.trouble or reports.trouble(report)
         is_call = report.when == "call" and not reports.is_subtest(report)
         if not test.delivered and (is_call or report.when not in ("setup", "call")):
-            self._deliver(test, report)
+            try:
+                self._deliver(test, report)
+            except Exception as error:
+                payload = {"result": _own_failure(test.item, error).to_json(), "meters": []}
+                vars(report)["gpuleak"] = payload
         if test.result and report.when != "setup" and self._config.getoption("xmlpath", None):
             report.user_properties = [*report.user_properties, *ci.junit_properties(test.result)]
 
     def _note_repeats(self, report: pytest.TestReport) -> None:
         names = ", ".join(map(printable, reversed(self._repeated)))
+        own = self._repeated[-1] == report.nodeid
+        which = "this test" if own else "earlier tests"
         note = (
-            f"The leak check repeated earlier tests (last: {names}), which may have changed "
-            "state that this one relies on.\nIf it passes with --no-gpuleak, mark the test "
+            f"The leak check repeated {which} (last: {names}), and the repeats may have changed "
+            "state that this relies on.\nIf it passes with --no-gpuleak, mark the test "
             "that changes that state no_leakcheck."
         )
         if hasattr(report.longrepr, "addsection"):
@@ -192,16 +238,22 @@ class Checker:
         if test.result is None:
             never_ran = test.trouble in _EXCUSED and not plan.opted_out
             reason = (None if never_ran else plan.reason) or f"it {_tense(test.trouble)}"
-            test.result = Result(item.nodeid, "unmeasured", reason)
+            test.result = Result(naming.name(item), "unmeasured", reason)
         result, test.delivered = test.result, True
         result.file, line, _ = item.location
         result.line = None if line is None else line + 1
-        if not self._is_child:  # its parent decides
+        if not self._child:  # its parent decides
+            result.pytest_id = None if result.nodeid == item.nodeid else item.nodeid
+            if result.verdict != "clean" or result.findings:
+                result.command = naming.command(item)
+            for share in result.shares:
+                share.ignored = ignore.matches(share.id, self._setup.ignore)
             if self._baseline:
                 self._baseline.compare(result)
-            excused = plan.opted_out or (test.trouble or "").startswith((*_EXCUSED, "failed"))
-            name = internals.name_from_here(item)
-            policy.apply(result, report, self._setup, excused, name)
+            excused = plan.opted_out or (test.trouble or "").startswith(
+                (*_EXCUSED, "failed", "needed a rerun")
+            )
+            policy.apply(result, report, self._setup, excused)
         vars(report)["gpuleak"] = {
             "result": result.to_json(),
             "meters": test.meters or self._changed_meters(),
@@ -223,8 +275,9 @@ class Checker:
         found = [(owner, finding.to_json()) for some in leftovers for owner, finding in some]
         if self._reporter:
             self._reporter.add_leftovers(found)
-        elif self._is_child:
-            self._config.pluginmanager.get_plugin("gpuleak-child").send("leftovers", found)  # type: ignore[union-attr]
+        elif self._child:
+            self._child.send("leftovers", found)
+            self._child.send("session", self._session.to_json())
         else:
             self._config.workeroutput["gpuleak"] = found  # type: ignore[attr-defined]
 
@@ -232,15 +285,9 @@ class Checker:
         return handle_type.lower() in self._allowed_by_marker.get(owner or "", self._allowed)
 
 
-def _finish(check: Check, runs: Rerun) -> Result:
-    """A wider fixture may have patched what we rely on. That must not end the test run."""
-    try:
-        return repeats.finish(check, runs.repeat)
-    except pytest.exit.Exception:
-        raise
-    except Exception as error:
-        reason = f"the check itself failed: {type(error).__name__}: {error}"
-        return Result(runs.name, "inconclusive", reason)
+def _own_failure(item: pytest.Item, error: Exception) -> Result:
+    reason = f"the check itself failed: {type(error).__name__}: {error}"
+    return Result(item.nodeid, "inconclusive", reason)
 
 
 def _tense(trouble: str | None) -> str:

@@ -34,8 +34,11 @@ _LEFT_TO_THE_PARENT: dict[str, object] = {
 
 
 class Child:
+    """Writes what the parent needs to know into a file, one JSON line for each message."""
+
     def __init__(self, config: pytest.Config, order: dict[str, Any]) -> None:
         self._config, self._order = config, order
+        self.session = order["session"]
 
     def send(self, kind: str, data: object) -> None:
         with open(self._order["messages"], "a", encoding="utf-8") as file:

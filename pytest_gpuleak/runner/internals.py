@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
@@ -22,11 +22,6 @@ def ini_value(config: pytest.Config, key: str) -> object:
         return config._inicfg[key].value
 
 
-def name_from_here(item: pytest.Item) -> str:
-    """The test's id as it would be typed in the working directory."""
-    return str(item.config.cwd_relative_nodeid(_id_of(item)))
-
-
 def _id_of(item: pytest.Item) -> Any:
     return getattr(item, "id", item.nodeid)  # an object of its own since pytest 9.2
 
@@ -41,14 +36,21 @@ def show_line(config: pytest.Config, line: str) -> None:
 
 @contextmanager
 def intercepting(
-    config: pytest.Config, handlers: Mapping[str, Callable[[Mapping[str, Any], Proceed], object]]
+    config: pytest.Config,
+    handlers: Mapping[str, Callable[[Mapping[str, Any], Proceed], object]],
+    filters: Mapping[str, Callable[[Any], bool]],
 ) -> Iterator[None]:
-    """Send calls of the named hooks to a handler, which decides whether plugins get them."""
+    """Send calls of the named hooks to a handler, which decides whether plugins get them.
+
+    A filter picks the implementations of a hook that are called.
+    """
     manager = config.pluginmanager
     original = manager._inner_hookexec
 
     def hookexec(name: str, methods: Any, arguments: Mapping[str, object], first: bool) -> object:
         __tracebackhide__ = True
+        if name in filters:
+            methods = list(filter(filters[name], methods))
         if name not in handlers:
             return original(name, methods, arguments, first)
         result = handlers[name](arguments, lambda given: original(name, methods, given, first))
@@ -120,6 +122,17 @@ def session_records(config: pytest.Config) -> list[list[Any]]:
     if xml := config.stash.get(junitxml.xml_key, None):
         records.append(xml.global_properties)
     return records
+
+
+def add_junit_properties(config: pytest.Config, properties: Iterable[tuple[str, str]]) -> None:
+    """For the whole suite."""
+    if xml := config.stash.get(junitxml.xml_key, None):
+        for name, value in properties:
+            xml.add_global_property(name, value)
+
+
+def tmp_path_factory(config: pytest.Config) -> pytest.TempPathFactory | None:
+    return getattr(config, "_tmp_path_factory", None)
 
 
 def forget_failed_subtests(item: pytest.Item) -> None:

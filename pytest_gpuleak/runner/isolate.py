@@ -15,7 +15,9 @@ from typing import Any, Literal, NamedTuple
 
 import pytest
 
+from pytest_gpuleak.engine.session import Session
 from pytest_gpuleak.model import Finding, Result
+from pytest_gpuleak.runner import naming
 from pytest_gpuleak.runner.reports import is_subtest
 
 ORDER_VARIABLE = "_PYTEST_GPULEAK_ORDER"
@@ -49,7 +51,7 @@ def _command(config: pytest.Config, more: Sequence[str]) -> list[str]:
 
 
 def spawn(
-    item: pytest.Item, options: Sequence[str] = (), timeout: float | None = None
+    item: pytest.Item, session: Session, options: Sequence[str] = (), timeout: float | None = None
 ) -> tuple[int, list[tuple[str, Any]], str]:
     """The exit status, what the process sent, and the end of its output."""
     config = item.config
@@ -58,6 +60,7 @@ def spawn(
         messages.touch()
         order = {
             "address": address(item),
+            "session": session.to_json(),
             "messages": str(messages),
             "basetemp": str(Path(name, "tmp")),
             "seed": config.getoption("randomly_seed", None),
@@ -118,20 +121,25 @@ def _ending(status: int) -> str:
     return f"was killed by {names[status]}" if status in names else f"exited with status {status}"
 
 
-def run(item: pytest.Item) -> Outcome:
-    status, messages, output = spawn(item)
+def run(item: pytest.Item, session: Session) -> Outcome:
+    status, messages, output = spawn(item, session)
     reports: list[pytest.TestReport] = []
     result, meters, expected = None, [], None
     for kind, data in messages:
         if kind == "report":
             if payload := data.pop("gpuleak", None):
                 result, meters = Result.from_json(payload["result"]), payload["meters"]
-                result.nodeid = item.nodeid
+                result.nodeid = naming.name(item)
+                for share in result.shares:
+                    share.id = result.nodeid if share.kind == "test" else share.id
+                result.causes = [share.id for share in result.shares]
             reports.append(_revive(item, data))
         elif kind == "warning":
             _warn(item, *data)
         elif kind == "leftovers" and result:
             result.findings += [Finding.from_json(finding) for _, finding in data]
+        elif kind == "session":
+            session.learn(data)
         elif kind == "finished":
             expected = data
     if expected == pytest.ExitCode.INTERRUPTED and any(kind == "exit" for kind, _ in messages):
@@ -146,7 +154,7 @@ def run(item: pytest.Item) -> Outcome:
         message = f"its process {_ending(status)} {when}"
         reports = reports or [_report(item, "setup")]
         if result is None:
-            result = Result(item.nodeid, "unmeasured", "its process crashed")
+            result = Result(naming.name(item), "unmeasured", "its process crashed")
             reports.append(_report(item, "call", f"Finding (exit-crash): {message}"))
         result.findings.append(Finding("exit-crash", message))
         calls = [r for r in reports if r.when == "call" and not is_subtest(r)]

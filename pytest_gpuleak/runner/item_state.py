@@ -10,7 +10,7 @@ from typing import Any
 
 import pytest
 
-from pytest_gpuleak.runner import internals
+from pytest_gpuleak.runner import internals, other_plugins
 
 _LISTS = ("_report_sections", "user_properties", "own_markers")
 _CONTAINERS = (list, dict, set, deque, bytearray)
@@ -52,7 +52,9 @@ class ItemState:
         return [list(getattr(self._item, name)) for name in _LISTS]
 
     def _record_lengths(self) -> list[tuple[list[Any], int]]:
-        return [(kept, len(kept)) for kept in internals.session_records(self._item.config)]
+        config = self._item.config
+        records = internals.session_records(config) + other_plugins.session_records(config)
+        return [(kept, len(kept)) for kept in records]
 
     def _tables_size(self) -> int:
         return sys.getsizeof(vars(self._item)) + sys.getsizeof(self._item.stash._storage)

@@ -7,6 +7,7 @@ import subprocess
 import pytest
 
 from pytest_gpuleak.engine.recording import LongRun
+from pytest_gpuleak.engine.session import Session
 from pytest_gpuleak.model import Result
 from pytest_gpuleak.runner import isolate
 
@@ -14,10 +15,10 @@ _SECONDS_TO_START = 120  # for imports, collection and the traced runs
 _FEWEST_RUNS = 16  # if it is clean sooner, the growth depends on something in this process
 
 
-def in_a_fresh_process(item: pytest.Item, seconds: float) -> LongRun:
+def in_a_fresh_process(item: pytest.Item, session: Session, seconds: float) -> LongRun:
     options = [f"--gpuleak-max-time={max(seconds, 0.1)}"]
     try:
-        _, messages, _ = isolate.spawn(item, options, 4 * seconds + _SECONDS_TO_START)
+        _, messages, _ = isolate.spawn(item, session, options, 4 * seconds + _SECONDS_TO_START)
     except (OSError, subprocess.TimeoutExpired):
         return LongRun("not seen")
     payloads = (

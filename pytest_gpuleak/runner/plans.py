@@ -35,13 +35,11 @@ def _opt_out(marker: pytest.Mark) -> Plan:
 
 
 def _obstacle(item: pytest.Item) -> str | None:
-    config, function = item.config, getattr(item, "obj", None)
+    config = item.config
     if config.getoption("forked", False) or (
         item.get_closest_marker("forked") and hasattr(config.option, "forked")
     ):
         return "pytest-forked runs it in another process; --gpuleak-isolate can take its place"
-    if getattr(function, "is_hypothesis_test", False):
-        return "Hypothesis draws other examples in each run, and keeps records of them"
     if config.pluginmanager.has_plugin("pytest-benchmark") and {"benchmark", "benchmark_weave"} & {
         *getattr(item, "fixturenames", ())
     }:

@@ -5,22 +5,30 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Generator, Iterable
 from dataclasses import replace
+from datetime import datetime
 from typing import Any
 
 import pytest
 
 from pytest_gpuleak.model import Finding, MeterStatus, Result
-from pytest_gpuleak.report import ci, files, html_report, json_report, terminal, text
+from pytest_gpuleak.report import ci, files, html_report, ignore, json_report, terminal, text
 from pytest_gpuleak.report.baseline import Baseline
 from pytest_gpuleak.report.run import Run
-from pytest_gpuleak.runner import ranks, requirements, termination
+from pytest_gpuleak.runner import internals, ranks, requirements, termination
 from pytest_gpuleak.runner.setup import Setup
 
 
 class Reporter:
+    """Takes each result off its report, from this process or from a worker."""
+
     def __init__(self, config: pytest.Config, setup: Setup) -> None:
         self._config, self._setup = config, setup
         self._run = Run()
+        self._run.project, self._run.every_test = config.rootpath.name, setup.every_test
+        self._run.date = datetime.now().astimezone().isoformat(timespec="seconds")
+        self._announced: set[str] = set()
+        self._failed_to_collect = False
+        self._finished_tests = 0
         self._expected: list[MeterStatus] = []
         self._header_shown = self._finished = False
         self._written: list[str] = []
@@ -38,12 +46,16 @@ class Reporter:
             baseline = Baseline(setup.baseline, may_be_missing=True)
             files.require_writable(setup.baseline, "--gpuleak-baseline")
             self._outputs[f"baseline: {setup.baseline}"] = lambda: baseline.update(self._run)
-        if self._outputs:
-            termination.before_termination(config, self._write_interrupted)
+        self._log = os.dup(1)  # pytest is not capturing now
+        self._termination = termination.Termination(self._write_interrupted)
+        config.add_cleanup(lambda: os.close(self._log))
+        config.add_cleanup(self._termination.close)
 
     def _write_interrupted(self) -> None:
-        self._run.interrupted = True
+        self._run.interrupted, self._run.cut_short_by = True, "SIGTERM"
         self._write()
+        lines = (line for line, _ in terminal.summary(self._run, 0))
+        os.write(self._log, "\n".join(["", "gpuleak:", *lines, ""]).encode(errors="replace"))
 
     def expect(self, meters: Iterable[MeterStatus]) -> None:
         """The meters as this process finds them before any test."""
@@ -66,10 +78,20 @@ class Reporter:
 
     @pytest.hookimpl(trylast=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        self._termination.renew()
+        self._finished_tests += report.when == "teardown"
         # Taken off the report, which pytest keeps for the whole session.
         if payload := vars(report).pop("gpuleak", None):
-            self._run.add(Result.from_json(payload["result"]))
+            result = Result.from_json(payload["result"])
+            self._run.add(result)
+            for share in result.shares:
+                if not share.accepted and share.id not in self._announced:
+                    self._announced.add(share.id)
+                    internals.show_line(self._config, terminal.discovery(result, share.id))
             self._run.add_meters(map(MeterStatus.from_json, payload["meters"]))
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        self._failed_to_collect |= report.failed
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_handlecrashitem(self, crashitem: str) -> None:
@@ -111,6 +133,10 @@ class Reporter:
         except OSError as error:
             self._written.append(f"the step summary could not be written: {error}")
 
+    @pytest.hookimpl(tryfirst=True, specname="pytest_sessionfinish")
+    def pytest_sessionfinish_before_junit(self) -> None:
+        internals.add_junit_properties(self._config, ci.junit_suite_properties(self._run))
+
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, object, object]:
         try:
@@ -118,12 +144,29 @@ class Reporter:
         finally:
             self._finish(session)
 
+    def _cut_short_by(self, session: pytest.Session) -> str:
+        most = self._config.getoption("maxfail")
+        if self._failed_to_collect:
+            return "an error during collection"
+        if most and session.testsfailed >= most and self._finished_tests < session.testscollected:
+            return "-x" if most == 1 else "--maxfail"
+        endings = {
+            pytest.ExitCode.INTERRUPTED: "an interruption",
+            pytest.ExitCode.INTERNAL_ERROR: "an internal error",
+        }
+        return endings.get(session.exitstatus, "")  # type: ignore[call-overload, no-any-return]
+
     def _finish(self, session: pytest.Session) -> None:
         run, status = self._run, session.exitstatus
         if status == pytest.ExitCode.USAGE_ERROR or self._config.getoption("collectonly"):
             return
         self._finished = True
-        run.interrupted = status in (pytest.ExitCode.INTERRUPTED, pytest.ExitCode.INTERNAL_ERROR)
+        run.cut_short_by = self._cut_short_by(session)
+        run.interrupted = bool(run.cut_short_by)
+        if not run.interrupted:
+            run.unused_ignores = ignore.unused(
+                self._setup.ignore, [s.cause.id for s in run.causes()]
+            )
         for meter in self._expected:  # only this process found out which devices are GPUs
             run.meters[meter.name].groups = meter.groups
         run.problems += requirements.unmet(self._setup.require, list(run.meters.values()))
@@ -137,7 +180,7 @@ class Reporter:
         if not self._finished:
             return
         terminalreporter.section("gpuleak")
-        for line, colour in terminal.summary(self._run, self._config.get_verbosity() > 0):
+        for line, colour in terminal.summary(self._run, self._config.get_verbosity()):
             terminalreporter.write_line(line, **({colour: True} if colour else {}))
         for line in self._written:
             terminalreporter.write_line(text.printable(line))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from types import FunctionType, ModuleType
 from typing import Any
@@ -13,15 +13,17 @@ import pytest
 
 from pytest_gpuleak.engine.recording import LongRun
 from pytest_gpuleak.engine.repeats import RepeatError
+from pytest_gpuleak.engine.session import Session
 from pytest_gpuleak.engine.subject import Subject
 from pytest_gpuleak.explain import frames
 from pytest_gpuleak.explain.roots import Root, Tools
 from pytest_gpuleak.meters.support import process
 from pytest_gpuleak.report.text import printable
-from pytest_gpuleak.runner import internals, long_run
+from pytest_gpuleak.runner import internals, long_run, naming, other_plugins
 from pytest_gpuleak.runner.internals import Proceed
 from pytest_gpuleak.runner.item_state import ItemState
 from pytest_gpuleak.runner.reports import is_subtest, trouble
+from pytest_gpuleak.runner.temporary_folders import TemporaryFolders
 
 _FIRST_PROGRESS, _PROGRESS_EVERY = 2.0, 10.0
 _TRACING_SLOWDOWN = 50
@@ -31,6 +33,10 @@ _UNHEARD = (
     "pytest_exception_interact",
     "pytest_warning_recorded",
 )
+_FILTERS = {
+    "pytest_runtest_makereport": other_plugins.is_pytests,
+    "pytest_runtest_protocol": other_plugins.leaves_the_run_to_pytest,
+}
 
 
 def _cause(report: pytest.TestReport) -> str:
@@ -52,24 +58,35 @@ def _extend_timeout(arguments: Mapping[str, Any], proceed: Proceed) -> object:
 
 
 class Rerun(Subject):
-    def __init__(self, item: pytest.Item, nextitem: pytest.Item | None, lockstep: bool) -> None:
-        self.name, self.file = item.nodeid, str(item.path)
-        self.trouble: str | None = None  # why the first run cannot be followed by repeats
+    """One test item as the engine's subject.
+
+    Attributes:
+        trouble: why the first run cannot be followed by repeats.
+        setup, call, teardown: the first run's reports that are held back until there is a result.
+    """
+
+    def __init__(
+        self, item: pytest.Item, nextitem: pytest.Item | None, lockstep: bool, session: Session
+    ) -> None:
+        self.name, self.file = naming.name(item), str(item.path)
+        self.trouble: str | None = None
         self.setup: pytest.TestReport | None = None
         self.call: pytest.TestReport | None = None
         self.teardown: pytest.TestReport | None = None
         self._item, self._nextitem, self.lockstep = item, nextitem, lockstep
         self.alone = item.config.pluginmanager.has_plugin("gpuleak-child")
+        self._session = session
         self._state = ItemState(item)
         self._first_reports: list[pytest.TestReport] = []
-        self._holds_setup = False
+        self._holds_setup = self._was_set_up = False
+        self._folders = TemporaryFolders(item.config)
         self._next_progress = _FIRST_PROGRESS
         self._failure: str | None = None
 
-    def _run(self, handlers: Mapping[str, Callable[[Mapping[str, Any], Proceed], object]]) -> None:
+    def _run(self, handlers: Mapping[str, Any], filters: Mapping[str, Any]) -> None:
         item = self._item
         with (
-            internals.intercepting(item.config, handlers),
+            internals.intercepting(item.config, handlers, filters),
             internals.keeping_wider_fixtures(item, lambda: self.lockstep or not self.trouble),
         ):
             item.config.hook.pytest_runtest_protocol(item=item, nextitem=self._nextitem)
@@ -85,7 +102,9 @@ class Rerun(Subject):
                 "pytest_runtest_logreport": self._hold,
                 "pytest_runtest_logfinish": _ignore,
                 "pytest_enter_pdb": self._note_debugger,
-            }
+                "pytest_runtest_setup": self._note_setup,
+            },
+            {},
         )
         if self.call is None:
             self.trouble = self.trouble or "not called"
@@ -109,6 +128,13 @@ class Rerun(Subject):
         else:
             proceed(arguments)
 
+    def _note_setup(self, arguments: Mapping[str, Any], proceed: Proceed) -> object:
+        __tracebackhide__ = True
+        if self._was_set_up:
+            self.trouble = "needed a rerun"
+        self._was_set_up = True
+        return proceed(arguments)
+
     def _note_debugger(self, arguments: Mapping[str, Any], proceed: Proceed) -> object:
         self.trouble = self.trouble or "stopped in the debugger"
         return proceed(arguments)
@@ -118,6 +144,8 @@ class Rerun(Subject):
         config = self._item.config
         with ExitStack() as stack:
             stack.enter_context(internals.logs_muted(config))
+            stack.enter_context(self._folders.for_a_repeat())
+            stack.enter_context(other_plugins.same_examples(self._item))
             if config.getoption("capture", "no") != "fd" or config.getoption("setupshow", False):
                 stack.enter_context(process.silenced())
             yield
@@ -129,8 +157,10 @@ class Rerun(Subject):
             handlers["pytest_timeout_set_timer"] = _extend_timeout
         self._failure = None
         with self._unheard():
-            self._run(handlers)
-        self._state.reset()
+            try:
+                self._run(handlers, _FILTERS)
+            finally:
+                self._state.reset()
         if self._failure:
             if not self.trouble:
                 internals.forget_failed_subtests(self._item)
@@ -184,12 +214,12 @@ class Rerun(Subject):
         return not (self.alone or self.lockstep or any(map(internals.own_finalizers, fixtures)))
 
     def run_elsewhere(self, seconds: float) -> LongRun:
-        return long_run.in_a_fresh_process(self._item, seconds)
+        return long_run.in_a_fresh_process(self._item, self._session, seconds)
 
     def overhead(self) -> int:
         """The reports, and the three values of PYTEST_CURRENT_TEST, which libc never frees."""
         seen = {id(self._item.nodeid), id(self._item.location), *map(id, self._item.keywords)}
-        size, waiting = 3 * (len(self.name) + 96), list[object](self._first_reports)
+        size, waiting = 3 * (len(self._item.nodeid) + 96), list[object](self._first_reports)
         while waiting:
             part = waiting.pop()
             if id(part) not in seen and type(part) is not type and part is not None:

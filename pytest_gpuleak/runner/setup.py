@@ -19,6 +19,8 @@ _T = TypeVar("_T")
 
 @dataclass(frozen=True)
 class Setup:
+    """What applies to the whole session. docs/reference.md gives the meaning of each."""
+
     off: bool
     every_test: bool
     places: tuple[dict[str, Any], ...]  # per-test settings: the ini file's, the command line's
@@ -29,6 +31,8 @@ class Setup:
     report_only: bool
     baseline: Path | None
     update_baseline: bool
+    ignore: tuple[str, ...]
+    budget: float | None
     isolate: bool
     json: Path | None
     html: Path | None
@@ -45,6 +49,18 @@ def _parse_names(value: object) -> tuple[str, ...]:
     if names := units.parse_list(value):
         return names
     raise ValueError("it names no meter")
+
+
+def _parse_budget(value: object) -> float | None:
+    return 0.0 if str(value).strip() in ("0", "0.0") else units.parse_seconds(value)
+
+
+def _patterns(value: object, spell: Callable[[str], str]) -> list[str]:
+    """One a line in an ini file; a list in TOML and on the command line."""
+    given = list(filter(str.strip, value.splitlines())) if isinstance(value, str) else value or []
+    if not isinstance(given, list) or not all(isinstance(p, str) and p.strip() for p in given):
+        raise SettingError(f"{spell('ignore')}: {value!r} is not a pattern, such as 'numba.*'")
+    return [pattern.strip() for pattern in given]
 
 
 def read(config: pytest.Config, arguments: object) -> Setup:
@@ -93,6 +109,11 @@ def read(config: pytest.Config, arguments: object) -> Setup:
         report_only=switch("report_only"),
         baseline=file("baseline"),
         update_baseline=switch("update_baseline"),
+        ignore=(
+            *_patterns(in_ini("ignore"), options.ini_key),
+            *_patterns(on_command_line("ignore"), options.flag),
+        ),
+        budget=parsed("budget", _parse_budget, None),
         isolate=switch("isolate"),
         json=ranks.own_file(file("json")),
         html=ranks.own_file(file("html")),

@@ -6,35 +6,44 @@ import os
 import signal
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 
-import pytest
-
-from pytest_gpuleak import native
+from pytest_gpuleak.native import signals
 
 _GRACE_SECONDS = 5  # for a native call to return; `docker stop` allows 10
 
 
-def before_termination(config: pytest.Config, last_step: Callable[[], None]) -> None:
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    if not in_main_thread or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
-        return
+class Termination:
+    """Takes the last step, then lets the signal end the process.
 
-    def restore() -> None:
-        if signal.getsignal(signal.SIGTERM) is handler:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    The C library catches SIGTERM unseen by Python, and passes it on as another signal. Without
+    the library, a Python handler stands in, which a test can see and a native call can hold up.
+    """
 
-    def handler(number: int, frame: object) -> None:
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # it often comes twice
+    def __init__(self, last_step: Callable[[], None]) -> None:
+        self._last_step, self._pid = last_step, os.getpid()
+        self._library = signals.library()
+        self._number = signals.TERMINATING if self._library else signal.SIGTERM
+        in_main_thread = threading.current_thread() is threading.main_thread()
+        if in_main_thread and signal.getsignal(self._number) == signal.SIG_DFL:
+            signal.signal(self._number, self._handle)
+        self.renew()
+
+    def renew(self) -> None:
+        """A test that swaps the handler, and puts the default back, has removed ours."""
+        if self._library:
+            self._library.gpuleak_catch_termination(signals.TERMINATING, _GRACE_SECONDS)
+
+    def close(self) -> None:
+        if self._library:
+            self._library.gpuleak_release_termination()
+        if signal.getsignal(self._number) == self._handle:
+            signal.signal(self._number, signal.SIG_DFL)
+
+    def _handle(self, number: int, frame: object) -> None:
+        signal.signal(self._number, signal.SIG_IGN)  # it often comes twice
         try:
-            last_step()
+            if os.getpid() == self._pid:
+                self._last_step()
         finally:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             signal.raise_signal(signal.SIGTERM)
-
-    signal.signal(signal.SIGTERM, handler)
-    with suppress(native.NotBuiltError):
-        native.load("host").gpuleak_limit_termination(_GRACE_SECONDS)
-    config.add_cleanup(restore)
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=restore)

@@ -1,0 +1,99 @@
+"""The process's descriptors, threads and child processes."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterable
+from contextlib import suppress
+from time import sleep
+
+import psutil
+
+from pytest_gpuleak.meters.base import Advisor, Capacity, Channel, Layer, Reading, UnavailableError
+from pytest_gpuleak.meters.support import children, process
+from pytest_gpuleak.units import KIB, MIB
+
+
+def _handles(name: str, footprint: int, held_by: str) -> Channel:
+    plain = Channel("os", f"os.{name}", "handles", Layer.LIVE, "os", footprint=footprint)
+    return plain._replace(lingers=name != "fd", held_by=held_by)
+
+
+_THREADS = _handles("thread", 80 * MIB, "the thread itself, which does not end")  # stack and arena
+_PROCESSES = _handles("process", 16 * KIB, "the process itself, until it ends and is waited for")
+_DESCRIPTORS = _handles("fd", 64 * KIB, "the process, until it is closed")
+_ADVICE = {
+    _THREADS: "Join the thread, or shut down its pool",
+    _PROCESSES: "End the process and wait for it, or close and join its pool",
+}
+_PAUSE, _MOST_PAUSES = 0.001, 20  # in one check, for threads that are just ending
+_listdir, _stat = os.listdir, os.stat  # a test's mock may be in place when we sample
+
+
+def _threads() -> int:
+    return _stat("/proc/self/task").st_nlink - 2
+
+
+def _tasks_left_in_cgroup() -> int | None:
+    with suppress(OSError, ValueError):
+        most, now = (process.read_file(f"/sys/fs/cgroup/pids.{n}") for n in ("max", "current"))
+        return int(most) - int(now)
+    return None
+
+
+class OsHandles(Capacity, Advisor):
+    name = "os"
+    kind = "handles"
+    on_device = False
+
+    def open(self) -> None:
+        if sys.platform != "linux":
+            raise UnavailableError("it needs Linux's /proc")
+        self._counts_links = _threads() == len(_listdir("/proc/self/task"))
+        self._last, self._pauses = self._count_threads(), 0
+
+    def _count_threads(self) -> int:
+        return _threads() if self._counts_links else len(_listdir("/proc/self/task"))
+
+    def probe(self) -> bool:
+        return False
+
+    def begin(self) -> None:
+        self._pauses = _MOST_PAUSES
+
+    def settle(self) -> None:
+        """The kernel still counts a thread for a moment after it has been joined."""
+        while self._pauses and self._count_threads() > self._last:
+            self._pauses -= 1
+            sleep(_PAUSE)
+            if not self._pauses % 4:
+                break
+
+    def read(self) -> Iterable[Reading]:
+        self._last = self._count_threads()
+        return [
+            (_THREADS, self._last),
+            (_PROCESSES, len(children.descendants())),
+            (_DESCRIPTORS, len(_listdir("/proc/self/fd"))),
+        ]
+
+    def free(self, resource: str) -> int | None:
+        if not resource.startswith("os."):
+            return None
+        limits = psutil.Process().rlimit
+        if resource == _DESCRIPTORS.label:
+            return limits(psutil.RLIMIT_NOFILE)[0] - len(_listdir("/proc/self/fd"))
+        tasks = int(process.read_file("/proc/loadavg").split()[3].partition(b"/")[2])
+        most = [int(process.read_file(f"/proc/sys/kernel/{n}")) for n in ("threads-max", "pid_max")]
+        most += [soft for soft in limits(psutil.RLIMIT_NPROC)[:1] if soft > 0]
+        rooms = [limit - tasks for limit in most] + [_tasks_left_in_cgroup()]
+        if resource == _PROCESSES.label:  # each may come to need as much memory as this one
+            rooms.append(psutil.virtual_memory().available // psutil.Process().memory_info().rss)
+        return max(1, min(room for room in rooms if room is not None))
+
+    def advice(self, channel: Channel) -> str | None:
+        return _ADVICE.get(channel)
+
+
+SOURCES = [OsHandles]

@@ -1,0 +1,59 @@
+"""This process's children, and the growth of those that live on."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+
+import psutil
+
+from pytest_gpuleak.meters.support import process
+
+HOLDER = "a child process that outlives the test; check() inside it would say more"
+_listdir = os.listdir  # a test's mock may be in place when we sample
+
+
+def _of(pid: int) -> list[int]:
+    found: list[int] = []
+    with suppress(OSError):  # it has just ended
+        for thread in _listdir(f"/proc/{pid}/task"):
+            with suppress(FileNotFoundError, ProcessLookupError):
+                found += map(int, process.read_file(f"/proc/{pid}/task/{thread}/children").split())
+    return found
+
+
+def _has_any() -> bool:
+    """One system call, which reaps nothing."""
+    try:
+        if sys.platform == "linux":
+            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return False
+    return True
+
+
+def descendants() -> list[int]:
+    """The ids of children and their children, also of those that ended and were not waited for."""
+    if not _has_any():
+        return []
+    if not os.access("/proc/thread-self/children", os.R_OK):  # psutil has to list every process
+        return [child.pid for child in psutil.Process().children(recursive=True)]
+    found = _of(os.getpid())
+    for pid in found:
+        found += _of(pid)
+    return found
+
+
+class Growth:
+    """Adds up what each child gains between two readings. One that starts or ends adds nothing."""
+
+    def __init__(self) -> None:
+        self._sizes: dict[int, int] = {}
+        self._total = 0
+
+    def add(self, sizes: Mapping[int, int]) -> int:
+        self._total += sum(size - self._sizes.get(pid, size) for pid, size in sizes.items())
+        self._sizes = dict(sizes)
+        return self._total

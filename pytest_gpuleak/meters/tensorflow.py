@@ -1,0 +1,40 @@
+"""TensorFlow's allocators, on the CPU and on each GPU."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from pytest_gpuleak.meters.base import Channel, IdleError, Layer, Reading
+from pytest_gpuleak.meters.support import imports
+from pytest_gpuleak.meters.support.gpu_library import GpuLibrary
+
+# Its tensors come from malloc, so the heap may grow by as much beside them.
+_ON_HOST = Channel("tensorflow", "tensors", "host", Layer.LIVE, "tensorflow", host_cost=1.25)
+
+
+class Tensorflow(GpuLibrary):
+    name = "tensorflow"
+    runs_on_rocm = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.waits_for = "the tests did not start TensorFlow"
+
+    def probe(self) -> bool:
+        imports.require_installed(self.name)
+        return False
+
+    def read(self) -> Iterable[Reading]:
+        # Any public call would start the runtime, after which it can no longer be configured.
+        context = imports.imported("tensorflow.python.eager.context").context_safe()
+        if context is None or not context._initialized:
+            raise IdleError(self.waits_for)
+        readings = [(_ON_HOST, context.get_memory_info("CPU:0")["current"])]
+        for number, _ in enumerate(context.list_logical_devices("GPU")):
+            readings.append(
+                (self.live(number), context.get_memory_info(f"GPU:{number}")["current"])
+            )
+        return readings
+
+
+SOURCES = [Tensorflow]

@@ -1,0 +1,65 @@
+"""Each cause once, with the tests that show it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from pytest_gpuleak.model import Cause, Result
+
+_STATES = ("new", "worse", None, "known")  # against a baseline, worst first
+
+
+@dataclass
+class Shared:
+    """A cause over a whole run.
+
+    Attributes:
+        cause: with the largest amounts and the worst standing that any test has.
+        example: the test that confirmed it, which has the longest evidence.
+        tests: the ids of all that show it.
+        failed: whether it made any of them fail.
+    """
+
+    cause: Cause
+    example: Result
+    tests: list[str] = field(default_factory=list)
+    failed: bool = False
+
+    def to_json(self) -> dict[str, Any]:
+        more = {"tests": self.tests, "failed": self.failed, "command": self.example.command}
+        return self.cause.to_json() | more
+
+
+def shares_of(result: Result) -> list[Cause]:
+    """A result that names no cause, as in an early report, is its own cause."""
+    if result.shares or not result.leaks:
+        return result.shares
+    holder = "; ".join(result.holders)
+    amounts = result.amounts()
+    return [Cause(result.nodeid, "test", amounts, holder, holder, result.origins, result.baseline)]
+
+
+def gather(results: Iterable[Result]) -> list[Shared]:
+    """Worst first."""
+    found: dict[str, Shared] = {}
+    for result in results:
+        for share in shares_of(result):
+            shared = found.setdefault(share.id, Shared(share, result))
+            known = shared.cause
+            if result.runs > shared.example.runs:
+                shared.example, shared.cause = result, share
+            amounts = {
+                what: max(known.amounts.get(what, 0), share.amounts.get(what, 0))
+                for what in known.amounts | share.amounts
+            }
+            states = [state for state in _STATES if state in (known.baseline, share.baseline)]
+            ignored = known.ignored and share.ignored
+            baseline = next(iter(states), None)
+            shared.cause = replace(
+                shared.cause, amounts=amounts, baseline=baseline, ignored=ignored
+            )
+            shared.tests.append(result.nodeid)
+            shared.failed |= result.failed and not share.accepted
+    return sorted(found.values(), key=lambda shared: shared.cause.rank())

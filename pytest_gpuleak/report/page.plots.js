@@ -1,0 +1,86 @@
+"use strict";
+const [LEFT, RIGHT, TOP, BOTTOM] = [72, 372, 8, 160];
+const MOST_STEPS_MARKED = 20;
+
+// Users' text only ever goes in as a text node.
+function fill(node, attributes, children) {
+  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
+  node.append(...children.filter(Boolean));
+  return node;
+}
+const html = (tag, attributes, ...children) => fill(document.createElement(tag), attributes, children);
+const svg = (tag, attributes, ...children) =>
+  fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+
+function size(bytes) {
+  const power = Math.min(4, Math.floor(Math.log2(Math.max(Math.abs(bytes), 1)) / 10));
+  const unit = ["B", "KiB", "MiB", "GiB", "TiB"][power];
+  return `${(bytes / 1024 ** power).toFixed(power ? 1 : 0)} ${unit}`;
+}
+
+// The frame of a plot: scales for both axes, and a way to finish it.
+function axes([first, last], [low, high], amount) {
+  const x = (value) => LEFT + ((value - first) / (last - first)) * (RIGHT - LEFT);
+  const y = (value) => BOTTOM - ((value - low) / (high - low)) * (BOTTOM - TOP);
+  const line = (name, points) =>
+    svg("polyline", { class: name, points: points.map(([a, b]) => `${x(a)},${y(b)}`).join(" ") });
+  const label = (at, to, anchor, text) => svg("text", { x: at, y: to, "text-anchor": anchor }, text);
+  function figure(title, ends, legend, ...marks) {
+    const drawing = svg(
+      "svg",
+      { viewBox: "0 0 380 180", role: "group", "aria-label": title },
+      line("axis", [[first, high], [first, low], [last, low]]),
+      ...marks,
+      label(LEFT - 5, TOP + 8, "end", amount(high)),
+      label(LEFT - 5, BOTTOM, "end", amount(low)),
+      label(LEFT, BOTTOM + 15, "start", ends[0]),
+      label(RIGHT, BOTTOM + 15, "end", ends[1]),
+    );
+    const keys = Object.entries(legend).map(([name, text]) => html("span", { class: name }, text));
+    return html("figure", {}, html("p", {}, title), drawing, html("figcaption", {}, ...keys));
+  }
+  return { x, y, line, figure };
+}
+
+function growthFigure(plot) {
+  const [fitFrom, start, slope] = plot.fit;
+  const last = plot.x.at(-1);
+  const low = Math.min(0, ...plot.y);
+  const high = Math.max(low + 1, ...plot.y, start + slope * last);
+  const amount = (value) => (plot.unit === "bytes" ? size(value) : `${+value.toFixed(2)}`);
+  const { x, y, line, figure } = axes([-plot.warmup, last], [low, high], amount);
+  const allowedUntil = plot.threshold ? Math.min(last, high / plot.threshold) : last;
+  const warmup = Math.max(plot.warmup ? 3 : 0, x(0) - LEFT);
+  return figure(
+    `${plot.name}${plot.reserved ? " (reserve)" : ""}: ${amount(slope)} per run`,
+    ["start", `run ${last + plot.warmup}`],
+    { samples: "● samples", fit: "— fit", threshold: "╌ threshold", warmup: "■ warm-up" },
+    svg("rect", { class: "warmup", x: LEFT, y: TOP, width: warmup, height: BOTTOM - TOP }),
+    line("threshold", [[0, 0], [allowedUntil, plot.threshold * allowedUntil]]),
+    ...plot.x.map((at, i) => svg("circle", { class: "samples", cx: x(at), cy: y(plot.y[i]), r: 2.5 })),
+    line("fit", [[fitFrom, start + slope * fitFrom], [last, start + slope * last]]),
+  );
+}
+
+// `link` gives the address and the name of the test with a number.
+function timelineFigure(curve, link) {
+  const levels = curve.live.map((live, i) => live ?? curve.reserved[i] ?? 0);
+  const high = [...levels, ...curve.reserved].reduce((a, b) => Math.max(a, b ?? 0), 1);
+  const { x, y, line, figure } = axes([0, levels.length - 1], [0, high], size);
+  const points = (values) => values.flatMap((value, i) => (value === null ? [] : [[i, value]]));
+  const steps = levels.map((level, i) => [i, i ? level - levels[i - 1] : 0]);
+  const largest = steps.filter(([, step]) => step > high / 200).sort((a, b) => b[1] - a[1]);
+  const dots = largest.slice(0, MOST_STEPS_MARKED).map(([i, step]) => {
+    const [href, name] = link(curve.tests[i]);
+    const dot = svg("circle", { class: "samples", cx: x(i), cy: y(levels[i]), r: 4 });
+    return svg("a", { href }, svg("title", {}, `${name}: +${size(step)}`), dot);
+  });
+  return figure(
+    curve.name,
+    ["test 1", `test ${levels.length}`],
+    { live: "— live", reserved: "╌ reserved" },
+    line("reserved", points(curve.reserved)),
+    line("live", points(curve.live)),
+    ...dots,
+  );
+}

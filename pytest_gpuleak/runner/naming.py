@@ -1,0 +1,68 @@
+"""A test's name in results, and the command that checks it alone."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import sys
+
+import pytest
+
+from pytest_gpuleak import options
+
+# The settings that a verdict depends on. Counts of runs and times only make it more or less sure.
+_DECISIVE = [name for name in options.PER_TEST if not name.endswith(("runs", "time", "growth"))]
+
+
+def _from_here(item: pytest.Item) -> str:
+    here = item.config.invocation_params.dir
+    is_near = item.path.is_relative_to(here) or item.path.is_relative_to(item.config.rootpath)
+    return os.path.relpath(item.path, here) if is_near else str(item.path)
+
+
+def _is_misplaced(item: pytest.Item) -> bool:
+    """Outside the root, pytest cuts the path down to what follows the argument that led to it."""
+    path = item.nodeid.partition("::")[0]
+    return not item.path.is_relative_to(item.config.rootpath) and (
+        not path or item.config.getoption("pyargs")
+    )
+
+
+def _module(item: pytest.Item) -> str | None:
+    """The dotted name by which --pyargs finds its file."""
+    homes = [entry for entry in sys.path if entry and item.path.is_relative_to(entry)]
+    if not item.config.getoption("pyargs") or not homes or item.path.suffix != ".py":
+        return None
+    packages = [home for home in homes if not os.path.exists(os.path.join(home, "__init__.py"))]
+    return ".".join(item.path.relative_to(max(packages or homes, key=len)).with_suffix("").parts)
+
+
+def _within_file(item: pytest.Item) -> str:
+    _, separator, rest = item.nodeid.partition("::")
+    return separator + rest
+
+
+def name(item: pytest.Item) -> str:
+    """pytest's id, unless that does not tell the test from one in another file."""
+    if not _is_misplaced(item):
+        return item.nodeid
+    return (_module(item) or _from_here(item)) + _within_file(item)
+
+
+def command(item: pytest.Item) -> str:
+    """As it must be typed where pytest was started."""
+    config, inside = item.config, _within_file(item)
+    if config.getoption("loadgroup", False) and item.get_closest_marker("xdist_group"):
+        inside = inside.rpartition("@")[0]
+    module = _module(item) if _is_misplaced(item) else None
+    words = ["--pyargs", module + inside] if module else [_from_here(item) + inside]
+    if isinstance(item, pytest.DoctestItem) and item.path.suffix == ".py":
+        words.append("--doctest-modules")
+    if (mode := config.getoption("importmode")) != "prepend":
+        words.append(f"--import-mode={mode}")
+    words += [f"--config-file={file}" for file in [config.getoption("inifilename")] if file]
+    words += [f"--override-ini={entry}" for entry in config.getoption("override_ini") or ()]
+    for setting in (*_DECISIVE, "meters"):
+        if (value := config.getoption(options.ini_key(setting))) is not None:
+            words.append(f"{options.flag(setting)}={value}")
+    return shlex.join(["pytest", "--gpuleak", *words])
