@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from pytest_gpuleak.api import assert_no_leak, check
+    from pytest_gpuleak.loops import steps
     from pytest_gpuleak.meters.custom import Meter
 
-__all__ = ["Meter", "assert_no_leak", "check"]
+__all__ = ["Meter", "assert_no_leak", "check", "steps"]
 
-_HOMES = {"Meter": "meters.custom", "assert_no_leak": "api", "check": "api"}
+_HOMES = {"Meter": "meters.custom", "assert_no_leak": "api", "check": "api", "steps": "loops"}
 
 
 def __getattr__(name: str) -> Any:

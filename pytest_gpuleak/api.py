@@ -49,7 +49,7 @@ class _Function(Subject):
         return [Root(dotted, self.name, self._function)]
 
 
-def _meters(wanted: str | Meter | Iterable[str | Meter]) -> MeterSet:
+def open_meters(wanted: str | Meter | Iterable[str | Meter]) -> MeterSet:
     given = [wanted] if isinstance(wanted, (str, Meter)) else list(wanted)
     own = [CustomSource(meter) for meter in given if isinstance(meter, Meter)]
     names = units.parse_list([name for name in given if not isinstance(name, Meter)])
@@ -81,7 +81,7 @@ def check(
     resolved = settings.resolve(settings.parse(keywords), marked=True)
     subject = _Function(fn)
     with (
-        closing(_meters(meters)) as opened,
+        closing(open_meters(meters)) as opened,
         closing(Check(Session(opened), resolved, subject)) as running,
     ):
         _call_first(fn)
@@ -102,11 +102,17 @@ def _call_first(fn: Callable[[], object]) -> None:
 def assert_no_leak(
     fn: Callable[[], object], *, meters: str | Iterable[str | Meter] = (), **keywords: object
 ) -> Outcome:
-    """As `check`, but raise AssertionError for a leak, or if nothing could be measured."""
+    """As `check`, but raise AssertionError for a leak, a passed limit, or nothing measured."""
     __tracebackhide__ = True
     result = check(fn, meters=meters, **keywords)
-    if result.verdict in ("leak", "unmeasured"):
-        raise AssertionError(str(result))
-    if result.verdict == "inconclusive":
-        warnings.warn(str(result), stacklevel=2)
+    enforce(result)
     return result
+
+
+def enforce(result: Outcome) -> None:
+    __tracebackhide__ = True
+    kinds = {finding.kind for finding in result.findings}
+    if result.verdict in ("leak", "unmeasured") or kinds & {"peak", "kept"}:
+        raise AssertionError(str(result))
+    if result.verdict == "inconclusive" or "unmeasured-limit" in kinds:
+        warnings.warn(str(result), stacklevel=3)

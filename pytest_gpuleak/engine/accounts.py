@@ -114,7 +114,7 @@ def _margin(account: Account) -> float:
         return 0
     # Entries of random sizes make uneven steps. So do swings, but those also make falls.
     scatter = _SCATTERS * (min(found.scatter, weighed) if found.falls else found.scatter)
-    return _WEIGHING_ERROR * weighed + scatter
+    return _WEIGHING_ERROR * (1 + account.series.channel.rounds_up) * weighed + scatter
 
 
 def _share_of(account: Account, filling: Filling) -> Share:
@@ -204,15 +204,34 @@ def memory_per_run(filling: Filling, accounts: Sequence[Account]) -> float:
     return exact + coarse
 
 
-def size_when_full(filling: Filling, accounts: Sequence[Account]) -> float:
-    """Without a known limit, its size by now."""
+def _runs_to_fill(filling: Filling) -> float:
+    """From empty. Without a known limit, to its length by now."""
     container = filling.container
     entries = container.limit or max(container.lengths, default=0)
-    return memory_per_run(filling, accounts) * entries / (filling.gain or container.intake or 1)
+    return entries / (filling.gain or container.intake or 1)
+
+
+def _soonest(filling: Filling, fillings: Sequence[Filling]) -> Filling:
+    """A library's native memory may be any of its caches', so assume the one that fills first."""
+    library = filling.container.library if filling.container.opaque else None
+    others = (
+        other
+        for other in fillings
+        if library and other.container.library == library
+        if other.container.opaque and other.container.limit and other.phase is not Phase.STOPPED
+    )
+    return min([filling, *others], key=_runs_to_fill)
+
+
+def size_when_full(
+    filling: Filling, fillings: Sequence[Filling], accounts: Sequence[Account]
+) -> float:
+    return memory_per_run(filling, accounts) * _runs_to_fill(_soonest(filling, fillings))
 
 
 def standing(
     filling: Filling,
+    fillings: Sequence[Filling],
     accounts: Sequence[Account],
     recording: Recording,
     settings: Settings,
@@ -227,8 +246,9 @@ def standing(
         return Standing.PENDING if slows else Standing.LEAK
     if container.policy == "teardown":
         return Standing.PENDING
-    runs_to_fill = recording.measured + (filling.runs_to_go if container.limit else 0)
-    if runs_to_fill > RUNS_TO_FILL and size_when_full(filling, accounts) > settings.max_cache:
+    to_go = _soonest(filling, fillings).runs_to_go if container.limit else 0
+    too_large = size_when_full(filling, fillings, accounts) > settings.max_cache
+    if too_large and recording.measured + to_go > RUNS_TO_FILL:
         return Standing.LEAK
     if container.policy == "limited":
         return Standing.BOUNDED

@@ -77,7 +77,9 @@ class Case:
         self._growing = growing
         for share in (share for account in found for share in account.shares):
             if share.filling:
-                share.standing = accounts.standing(share.filling, found, recording, self.settings)
+                share.standing = accounts.standing(
+                    share.filling, self.fillings, found, recording, self.settings
+                )
             elif self._stopped_elsewhere(share):
                 share.standing = Standing.BOUNDED
         for account in found:

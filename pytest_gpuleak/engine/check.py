@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Generator, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
+from math import inf
 from time import perf_counter
 
 from pytest_gpuleak.engine import (
@@ -13,13 +15,13 @@ from pytest_gpuleak.engine import (
     gc_dependent,
     layers,
     outcome,
-    peaks,
     replay,
     trend,
 )
 from pytest_gpuleak.engine.allowance import resource_of
 from pytest_gpuleak.engine.case import Case
 from pytest_gpuleak.engine.decision import Decision, Step
+from pytest_gpuleak.engine.own_run import OwnRun
 from pytest_gpuleak.engine.recorder import Recorder
 from pytest_gpuleak.engine.recording import Recording, Stop
 from pytest_gpuleak.engine.session import Session
@@ -68,12 +70,17 @@ class Check:
         self._began = self._confirming_since = 0.0
         self.judges_first_run = recording.fast or not settings.warmup
         self._meters.begin()
-        if self.judges_first_run:
+        self.own_run = OwnRun(
+            session, settings, subject, self._recorder, recording.fast or session.budget < inf
+        )
+        if self.judges_first_run or self.own_run.needs_ledgers:
             self._recorder.start_meters()
         self._recorder.before_first_run()
+        self.own_run.begin()
         self._last_run_began = perf_counter()
 
     def close(self) -> None:
+        self.own_run.rises.stop()
         self._meters.each(self._meters.awake(Source), lambda source: source.stop())
         garbage.thaw()
 
@@ -87,9 +94,10 @@ class Check:
         self._began = perf_counter()
         recording.seconds_per_run = self._began - self._last_run_began
         self.longest_run = max(self._settings.max_time, _LONGEST_RUN * recording.seconds_per_run)
+        self.own_run.rises.stop()
         recorder.after_first_run()
-        recording.can_run_elsewhere = self._subject.can_run_elsewhere
         recording.first_run = recorder.first_run() if recording.fast else None
+        self.own_run.end()
         try:
             while not isinstance(step := self._next_step(), Decision):
                 if step is Step.RUN:
@@ -98,7 +106,11 @@ class Check:
                     self._run_elsewhere()
                 else:
                     yield from self._traced_runs(step)
-            return self._result(step)
+            result = self._result(step)
+            may_run = recording.can_trace and self._budget_left() > recording.seconds_per_run
+            yield from self.own_run.report(result, partial(self._run, True) if may_run else None)
+            result.runs = self.executions
+            return result
         finally:
             self._session.budget -= perf_counter() - self._began
             self._session.allowance.charge({r: grown for r, (_, grown, _) in self._usage().items()})
@@ -116,7 +128,11 @@ class Check:
     def _next_step(self) -> Step | Decision:
         """Only a final decision is kept: any other would be on the heap at the next sample."""
         self._check_limits()
-        if self._subject.lockstep and self._measured < (self._settings.runs or 0):
+        if (
+            self._subject.lockstep
+            and not self._recording.stop
+            and self._measured < (self._settings.runs or 0)
+        ):
             return Step.RUN
         if self._measured < 0 and not self._recording.stop:
             return Step.RUN
@@ -194,7 +210,11 @@ class Check:
         Check._repeating += self._subject.caller is None
         began = perf_counter()
         try:
-            with self._meters.observing() if self.executions == 2 else nullcontext():
+            with (
+                self.own_run.rises.observing()
+                if self.executions == 2 and not traced
+                else nullcontext()
+            ):
                 yield traced
         finally:
             Check._repeating -= self._subject.caller is None
@@ -210,6 +230,8 @@ class Check:
             if self._recording.stop is Stop.END or (self._failure and not self._subject.lockstep):
                 return
             self._recorder.mark()
+            if self.executions == 2:
+                self.own_run.end_first_repeat()
             self._note_disks()
             if most > 1:
                 self._check_limits()
@@ -234,6 +256,7 @@ class Check:
 
     def _traced_runs(self, step: Step) -> Iterator[bool]:
         recorder, recording = self._recorder, self._recording
+        recording.can_run_elsewhere = self._subject.can_run_elsewhere
         case = self._decide().case
         suspects = self._suspects(case)
         rising = [account for account in case.accounts if account.trend.per_run > 0]
@@ -326,10 +349,8 @@ class Check:
         self._remember(final, result)
         if self.executions > 1 or result.verdict == "clean":
             meters.credit({c.meter for c in sampler.columns if c.layer is not Layer.SHARED})
-        result.runs = self.executions
         result.warmup = recording.runs_before if self.executions > 1 else 0
         result.findings[:0] = gc_dependent.findings(sampler, recording.measured)
-        result.peak = peaks.summarise(meters, sampler)
         result.notes = [*meters.notes, *self._notes_on(result, recording)]
         return result
 

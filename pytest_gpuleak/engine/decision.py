@@ -218,9 +218,8 @@ def too_little_to_convict(case: Case) -> Final | None:
     for account in case.leaking:
         found, own = account.trend, account.series.own
         small = account.series.channel.api == HEAP and own[-1] - own[0] < _THREAD_CACHE
-        if account.piles_up or (
-            case.measured >= _FEWEST_ALIKE and not (small and found.scatter > _JITTER)
-        ):
+        held = any(s.filling and s.filling.gain for s in case.shares(Standing.LEAK, [account]))
+        if held or (case.measured >= _FEWEST_ALIKE and not (small and found.scatter > _JITTER)):
             return None
     return Final("inconclusive", _still_growing(case, case.leaking[0])) if case.leaking else None
 

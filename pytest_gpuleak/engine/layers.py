@@ -170,6 +170,7 @@ def compose(samples: Samples, settings: Settings, patience: int) -> list[Series]
     if heaps := [c for c in samples if c.is_live_heap]:
         total = [sum(values) for values in zip(*(samples[heap] for heap in heaps), strict=True)]
         larger = max(heaps, key=lambda heap: samples[heap][-1] - samples[heap][0])
+        larger = larger._replace(rounds_up=any(heap.rounds_up for heap in heaps))
         on_heap = min(footprint, _BESIDE_POOL_GROWTH)  # the rest is a thread's stack
         found.append(Series(larger, Role.EXACT, total, total, allowed + on_heap))
     outer = [c for c in samples if c.api == HEAP and c.layer in (Layer.ALLOCATOR, Layer.SYSTEM)]

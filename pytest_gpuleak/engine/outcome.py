@@ -74,7 +74,7 @@ def _a(noun: str) -> str:
 
 def _limit(filling: Filling, case: Case) -> str:
     container = filling.container
-    size = format_size(accounts.size_when_full(filling, case.accounts))
+    size = format_size(accounts.size_when_full(filling, case.fillings, case.accounts))
     setting = f"; {container.setting} limits it" if container.setting else ""
     if not container.limit:
         return f"holds {size} by now{setting}"

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from pytest_gpuleak.engine import layers
 from pytest_gpuleak.engine.sampler import Column, Sampler
-from pytest_gpuleak.meters.base import Channel, Layer, Peaks
-from pytest_gpuleak.meters.meter_set import MeterSet
+from pytest_gpuleak.meters.base import CHILDREN, Channel, Layer
 
 
-def summarise(meters: MeterSet, sampler: Sampler) -> dict[str, dict[str, int | None]]:
+def summarise(marks: Mapping[Channel, int], sampler: Sampler) -> dict[str, dict[str, int | None]]:
     """Live and reserved bytes for host and device; None where no meter could tell."""
-    marks: dict[Channel, int] = {}
-    meters.each(meters.awake(Peaks), lambda meter: marks.update(meter.peaks()))
     columns = sampler.columns
     highs = {c: max(column.figures[Column.HIGH], marks.get(c, 0)) for c, column in columns.items()}
     firsts = {channel: column.values[0] for channel, column in columns.items()}
@@ -20,7 +19,10 @@ def summarise(meters: MeterSet, sampler: Sampler) -> dict[str, dict[str, int | N
         found = [
             high
             for c, high in highs.items()
-            if c.kind == kind and c.layer is layer and meter in (None, c.meter)
+            if c.kind == kind
+            and c.layer is layer
+            and c.api != CHILDREN
+            and meter in (None, c.meter)
         ]
         return sum(found) if found else None
 
@@ -37,7 +39,7 @@ def summarise(meters: MeterSet, sampler: Sampler) -> dict[str, dict[str, int | N
     if live is not None:
         live += outside_pools
         reserved += [live, (total("device", Layer.RESERVED) or 0) + outside_pools]
-    heap = [high for c, high in highs.items() if c.is_live_heap]
+    heap = [high for c, high in highs.items() if c.is_live_heap and not c.counts_blocks]
     return {
         "host": {
             "live": sum(heap) if layers.has_exact_heap(highs) else None,

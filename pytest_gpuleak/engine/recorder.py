@@ -92,6 +92,11 @@ class Recorder:
 
     def resume(self) -> None:
         """Go on sampling as if nothing had happened since the last sample."""
+        for watched in self._watched:
+            last = watched.lengths[self.sampler.count - 1]
+            if added := (watched.read() or last) - last:
+                for index in range(self.sampler.count):
+                    watched.lengths[index] += added
         self.sampler.retake(garbage.collect_all if self._thorough else garbage.collect, True)
 
     def snapshot(self) -> Recording:

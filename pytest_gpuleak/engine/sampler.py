@@ -85,6 +85,9 @@ class Sampler:
         column = self._columns[channel]
         return column.values[max(self.count - 1, 0)] - column.figures[Column.OFFSET]
 
+    def readings(self) -> dict[Channel, int]:
+        return {channel: self.reading(channel) for channel in self.columns}
+
     def _store(self, readings: dict[Channel, int]) -> bool:
         """Returns whether storage had to be allocated."""
         allocated = False

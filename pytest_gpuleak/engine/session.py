@@ -8,6 +8,7 @@ from typing import Any
 
 from pytest_gpuleak.engine.allowance import Allowance
 from pytest_gpuleak.engine.recording import Known
+from pytest_gpuleak.engine.timeline import Timeline
 from pytest_gpuleak.explain.tracing import Memory
 from pytest_gpuleak.meters.meter_set import MeterSet
 from pytest_gpuleak.model import Cause
@@ -34,6 +35,7 @@ class Session:
         self.meters, self.accepts = meters, accepts
         self.memory = Memory()
         self.allowance = Allowance(meters, workers)
+        self.timeline = Timeline()
         self.known: dict[str, Known] = {}
         self.first_seen: dict[str, Cause] = {}
         self.knows_functions = False

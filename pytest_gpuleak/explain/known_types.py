@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import sys
 from collections.abc import Iterable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any, NamedTuple
 
 from pytest_gpuleak.explain import names
@@ -113,6 +113,13 @@ class Payloads:
             opaque = not issubclass(cls, type) and _may_own_native_memory(cls)
             self._by_class[id(cls)] = Payload(opaque=opaque)
         return self._by_class[id(cls)]
+
+
+def native_figure(descriptor: Any, item: object) -> int:
+    """An attribute that C code computes."""
+    with suppress(Exception), _without_subclass_hooks() if tensors() else nullcontext():
+        return int(descriptor.__get__(item))
+    return 0
 
 
 def graph_size(items: Iterable[object]) -> int:

@@ -37,8 +37,13 @@ class Counter:
 
 class _Tracer:
     def __init__(
-        self, counters: Sequence[Counter], home: str | None, called: set[CodeType] | None
+        self,
+        counters: Sequence[Counter],
+        home: str | None,
+        called: set[CodeType] | None,
+        opcodes: bool,
     ) -> None:
+        self._opcodes = opcodes
         self._counters, self._home, self._called = counters, home, called
         self._running: tuple[FrameType, int] | None = None
         self._lock = threading.RLock()
@@ -64,7 +69,12 @@ class _Tracer:
     def on_call(self, frame: FrameType, event: str, _: object) -> Any:
         if self._called is not None:
             self._called.add(frame.f_code)
-        return self.on_event if self._lines_left > 0 and self._follows(frame) else None
+        if self._lines_left <= 0 or not self._follows(frame):
+            return None
+        if self._opcodes and self._is_users(frame):
+            frame.f_trace = self.on_event  # since Python 3.13 this must come first
+            frame.f_trace_opcodes = True
+        return self.on_event
 
     def on_event(self, frame: FrameType, event: str, _: object) -> Any:
         if self._lines_left <= 0 or not self._follows(frame):
@@ -85,7 +95,9 @@ class _Tracer:
             current: FrameType | None = frame.f_back if event == "return" else frame
             while current and not self._follows(current):
                 current = current.f_back
-            self._running = (current, current.f_lineno) if current and self._lines_left else None
+            self._running = (
+                (current, current.f_lineno or 0) if current and self._lines_left else None
+            )
         return self.on_event
 
     def _poll(self) -> None:
@@ -104,12 +116,17 @@ def following(
     home: str | None,
     caller: FrameType | None = None,
     called: set[CodeType] | None = None,
+    opcodes: bool = False,
 ) -> Iterator[None]:
-    """Follow new frames, and `caller`, which is running already. Note in `called` what runs."""
+    """Follow new frames, and `caller`, which is running already. Note in `called` what runs.
+
+    With `opcodes`, the counters are read within the user's lines too, to see their temporaries.
+    """
     if not counters and called is None:
         yield
         return
-    tracer = _Tracer(counters, home, called)
+    tracer = _Tracer(counters, home, called, opcodes)
+    sys._getframe().f_trace_opcodes = opcodes  # Python 3.12 sends none unless some frame asks first
     for counter in counters:
         counter.value = counter.read()
     earlier = sys.gettrace(), threading.gettrace(), caller.f_trace if caller else None

@@ -134,7 +134,9 @@ def share_out(piles: Sequence[Pile], runs: int) -> list[Pile]:
     followers = {
         pile: watched
         for pile in piles
-        if pile.gain and 2 * len(watched := pile.watched_objects()) >= pile.gain * runs
+        if pile.gain
+        and pile.container.policy == "keeps"
+        and 2 * len(watched := pile.watched_objects()) >= pile.gain * runs
     }
     taken: set[int] = set()
     standing = sorted((pile for pile in piles if pile not in followers), key=_precedence)
@@ -143,7 +145,10 @@ def share_out(piles: Sequence[Pile], runs: int) -> list[Pile]:
         taken |= pile.claimed
     for follower, watched in followers.items():
         leader = max(standing, key=lambda pile: len(pile.claimed & watched), default=None)
-        if leader and leader.claimed & watched:
+        if leader and not leader.claimed & watched:
+            caches = (p for p in standing if p.container.limit and p.opaque)
+            leader = next(caches, None) if follower.is_native_weak_table else None
+        if leader:
             leader.claimed |= follower.reach - taken
             taken |= follower.reach
         elif follower.is_native_weak_table:  # nothing else has its entries: they keep their keys

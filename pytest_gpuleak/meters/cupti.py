@@ -76,6 +76,7 @@ class Cupti(Peaks, Tracer, Advisor):
 
     def begin(self) -> None:
         self._profiler_starts = self._subscription.profiler_starts
+        self._ledger.library.gpuleak_reset_peaks()
 
     def _stand_aside_for_profiler(self) -> None:
         if self._subscription.profiler_starts != self._profiler_starts:

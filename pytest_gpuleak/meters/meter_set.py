@@ -166,8 +166,8 @@ class MeterSet:
             self.each([source], lambda _: observer.close())
 
     @contextmanager
-    def observing(self) -> Iterator[None]:
+    def observing(self, sources: Iterable[Peaks]) -> Iterator[None]:
         with ExitStack() as stack:
-            for source in self.awake(Peaks):
+            for source in sources:
                 stack.enter_context(self._observing(source))
             yield

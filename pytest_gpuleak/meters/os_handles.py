@@ -4,13 +4,23 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from time import sleep
 
 import psutil
 
-from pytest_gpuleak.meters.base import Advisor, Capacity, Channel, Layer, Reading, UnavailableError
+from pytest_gpuleak.meters.base import (
+    Advisor,
+    Capacity,
+    Channel,
+    Layer,
+    Reading,
+    Stamped,
+    Trace,
+    Tracer,
+    UnavailableError,
+)
 from pytest_gpuleak.meters.support import children, process
 from pytest_gpuleak.units import KIB, MIB
 
@@ -42,7 +52,37 @@ def _tasks_left_in_cgroup() -> int | None:
     return None
 
 
-class OsHandles(Capacity, Advisor):
+def _ids(channel: Channel) -> set[object]:
+    if channel == _PROCESSES:
+        return set(children.descendants())
+    if channel == _THREADS:
+        return set(_listdir("/proc/self/task"))
+    found: set[object] = set()
+    for number in _listdir("/proc/self/fd"):
+        with suppress(OSError):  # the listing's own
+            found.add((number, _stat(f"/proc/self/fd/{number}").st_ino))
+    return found
+
+
+class _Births:
+    """Gives a serial number to each handle that has appeared since the last look."""
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel, self._serial = channel, 0
+        self._serials = dict.fromkeys(_ids(channel), 0)
+
+    def serial(self) -> int:
+        alive = _ids(self._channel)
+        self._serial += not alive <= self._serials.keys()
+        self._serials = {handle: self._serials.get(handle, self._serial) for handle in alive}
+        return self._serial
+
+    def survivors(self) -> list[Stamped]:
+        self.serial()
+        return [Stamped(serial, 1) for serial in self._serials.values() if serial]
+
+
+class OsHandles(Capacity, Tracer, Advisor):
     name = "os"
     kind = "handles"
     on_device = False
@@ -91,6 +131,11 @@ class OsHandles(Capacity, Advisor):
         if resource == _PROCESSES.label:  # each may come to need as much memory as this one
             rooms.append(psutil.virtual_memory().available // psutil.Process().memory_info().rss)
         return max(1, min(room for room in rooms if room is not None))
+
+    @contextmanager
+    def trace(self, channel: Channel) -> Iterator[Trace]:
+        births = _Births(channel)
+        yield Trace(births.survivors, births.serial)
 
     def advice(self, channel: Channel) -> str | None:
         return _ADVICE.get(channel)

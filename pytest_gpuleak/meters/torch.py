@@ -27,7 +27,7 @@ _HISTORY_ENTRIES = 100_000
 _POOLED_STREAMS = 33  # 32 and the default one; each gets a cuBLAS workspace of its own
 _SMALLEST_WORKSPACE = MIB
 _STEPS = {"alloc": 1, "free_requested": -1}
-_FLIGHT_RECORDS, _LARGEST_FLIGHT_RECORD = 2000, 16 * KIB  # one holds a Python stack
+_FLIGHT_RECORDS, _LARGEST_FLIGHT_RECORD = 2000, 8 * KIB  # one holds a Python stack
 
 
 def _flight_recorder(torch: Any) -> Iterator[NativeCache]:

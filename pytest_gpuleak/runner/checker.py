@@ -20,11 +20,11 @@ from pytest_gpuleak.meters.meter_set import check_names
 from pytest_gpuleak.model import MeterStatus, Result
 from pytest_gpuleak.report import ci, ignore
 from pytest_gpuleak.report.baseline import Baseline
-from pytest_gpuleak.report.text import printable
 from pytest_gpuleak.runner import (
     internals,
     isolate,
     naming,
+    notes,
     plans,
     policy,
     ranks,
@@ -53,6 +53,7 @@ class _Test:
         self.item, self.plan = item, plan
         self.result: Result | None = None
         self.trouble: str | None = None
+        self.runs: Rerun | None = None
         self.delivered = False
         self.meters: list[dict[str, Any]] = []  # an isolated process's
         self.replay: Callable[[], None] | None = None
@@ -137,13 +138,13 @@ class Checker:
         if given.allow != self._allowed:
             self._allowed_by_marker[item.nodeid] = given.allow
         try:
-            runs = Rerun(item, nextitem, self._has_ranks, self._session)
+            runs = test.runs = Rerun(item, nextitem, self._has_ranks, self._session)
             check = Check(self._session, given, runs, self._setup.fast)
         except Exception as error:  # pytest goes on to run the test as usual
             test.result = _own_failure(item, error)
             return
         try:
-            runs.first(check.judges_first_run)
+            runs.first(check)
             test.trouble = runs.trouble
             # A rank whose run failed still repeats: the others will wait for it.
             if not runs.trouble or self._has_ranks:
@@ -203,12 +204,13 @@ class Checker:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if report.failed and self._repeated:
-            self._note_repeats(report)
+        if report.failed:
+            for note in notes.on_failure(report, self._repeated, self._session.timeline):
+                notes.attach(report, note)
         test = self._test
         if test is None:
             return
-        test.trouble = test.trouble or reports.trouble(report)
+        test.trouble = test.trouble or reports.trouble(report) or (test.runs and test.runs.trouble)
         is_call = report.when == "call" and not reports.is_subtest(report)
         if not test.delivered and (is_call or report.when not in ("setup", "call")):
             try:
@@ -219,20 +221,6 @@ class Checker:
         if test.result and report.when != "setup" and self._config.getoption("xmlpath", None):
             report.user_properties = [*report.user_properties, *ci.junit_properties(test.result)]
 
-    def _note_repeats(self, report: pytest.TestReport) -> None:
-        names = ", ".join(map(printable, reversed(self._repeated)))
-        own = self._repeated[-1] == report.nodeid
-        which = "this test" if own else "earlier tests"
-        note = (
-            f"The leak check repeated {which} (last: {names}), and the repeats may have changed "
-            "state that this relies on.\nIf it passes with --no-gpuleak, mark the test "
-            "that changes that state no_leakcheck."
-        )
-        if hasattr(report.longrepr, "addsection"):
-            report.longrepr.addsection("gpuleak note", note)  # type: ignore[union-attr]
-        else:
-            report.sections.append(("gpuleak note", note))
-
     def _deliver(self, test: _Test, report: pytest.TestReport) -> None:
         item, plan = test.item, test.plan
         if test.result is None:
@@ -241,6 +229,9 @@ class Checker:
             test.result = Result(naming.name(item), "unmeasured", reason)
         result, test.delivered = test.result, True
         result.file, line, _ = item.location
+        result.worker = getattr(self._config, "workerinput", {}).get("workerid")
+        if self._wants_isolation(plan):  # each test has had a process of its own
+            result.after = {}
         result.line = None if line is None else line + 1
         if not self._child:  # its parent decides
             result.pytest_id = None if result.nodeid == item.nodeid else item.nodeid

@@ -5,12 +5,13 @@ from __future__ import annotations
 import gc
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from types import FunctionType, ModuleType
 from typing import Any
 
 import pytest
 
+from pytest_gpuleak.engine.check import Check
 from pytest_gpuleak.engine.recording import LongRun
 from pytest_gpuleak.engine.repeats import RepeatError
 from pytest_gpuleak.engine.session import Session
@@ -91,18 +92,29 @@ class Rerun(Subject):
         ):
             item.config.hook.pytest_runtest_protocol(item=item, nextitem=self._nextitem)
 
-    def first(self, measured: bool) -> None:
+    def first(self, check: Check) -> None:
         """The test's own run. Its passing call and its tear-down are held back.
 
-        If it is `measured`, so is its set-up: other plugins keep records of what they are sent.
+        If the verdict rests on it, so is its set-up: other plugins keep what they are sent.
         """
-        self._holds_setup = measured
+
+        def set_up_fixture(arguments: Mapping[str, Any], proceed: Proceed) -> object:
+            __tracebackhide__ = True
+            fixture = arguments["fixturedef"]
+            with ExitStack() as stack:
+                if fixture.scope != "function":
+                    with suppress(Exception):  # whatever we rely on may have been patched
+                        stack.enter_context(check.own_run.setting_up(fixture.argname))
+                return proceed(arguments)
+
+        self._holds_setup = check.judges_first_run
         self._run(
             {
                 "pytest_runtest_logreport": self._hold,
                 "pytest_runtest_logfinish": _ignore,
                 "pytest_enter_pdb": self._note_debugger,
                 "pytest_runtest_setup": self._note_setup,
+                "pytest_fixture_setup": set_up_fixture,
             },
             {},
         )

@@ -1,0 +1,55 @@
+"""The limits on a run's peak and on what a test keeps, and the findings when one is passed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from pytest_gpuleak.engine.footprint import PLACES
+from pytest_gpuleak.model import Finding, Origin, Result
+from pytest_gpuleak.settings import Settings
+from pytest_gpuleak.units import format_size
+
+_MEMORY = {"host": "host memory", "device": "GPU memory"}
+
+
+class Limit(NamedTuple):
+    kind: str  # "peak" or "kept"
+    place: str
+    most: int
+
+    @property
+    def setting(self) -> str:
+        return f"max_{self.place}_{self.kind}"
+
+    def figure(self, result: Result) -> int | None:
+        if self.kind == "kept":
+            return result.kept[self.place]
+        return result.peak[self.place]["rise"]
+
+    def is_passed(self, result: Result) -> bool:
+        return (self.figure(result) or 0) > self.most
+
+    def finding(self, result: Result, holder: str | None, lines: list[Origin]) -> Finding:
+        size = f"{format_size(self.figure(result) or 0)} of {_MEMORY[self.place]}"
+        what = (
+            f"its first run left {size} alive" if self.kind == "kept" else f"a run rose by {size}"
+        )
+        message = f"{what} ({self.setting} is {format_size(self.most)})"
+        if holder:
+            message += f", held by {holder}"
+        if lines:
+            places = (f"{o.file}:{o.line} ({format_size(o.per_run)})" for o in lines)
+            message += f"; the most at the peak was from {', '.join(places)}"
+        return Finding(self.kind, message)
+
+    def unmeasured(self) -> Finding:
+        message = f"{self.setting} is set, but no meter could measure that in this test"
+        return Finding("unmeasured-limit", message)
+
+
+def given(settings: Settings) -> Iterator[Limit]:
+    for kind in ("peak", "kept"):
+        for place in PLACES:
+            if (most := getattr(settings, f"max_{place}_{kind}")) is not None:
+                yield Limit(kind, place, most)

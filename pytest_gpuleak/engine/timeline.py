@@ -1,0 +1,46 @@
+"""The process's memory after each test's own run, less what repeats have added."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from pytest_gpuleak.engine import footprint
+from pytest_gpuleak.engine.footprint import PLACES, Readings
+from pytest_gpuleak.meters.base import Channel, Layer
+from pytest_gpuleak.model import Result
+from pytest_gpuleak.units import MIB
+
+
+class Timeline:
+    """Follows one process.
+
+    Attributes:
+        keepers: the bytes that each family of tests or fixture left alive, by name and place.
+    """
+
+    def __init__(self) -> None:
+        self.keepers: Counter[tuple[str, str]] = Counter()
+        self._added: Counter[Channel] = Counter()
+
+    def note(
+        self, result: Result, after_own_run: Readings, added: Readings
+    ) -> dict[str, dict[str, int | None]]:
+        """Returns the levels after this test. `added` is what its repeats did."""
+        family = result.nodeid.partition("[")[0]
+        self.keepers.update({(family, p): n for p, n in result.kept.items() if n and n >= MIB})
+        for name, taken in result.fixtures.items():
+            self.keepers.update({(f"fixture {name}", place): n for place, n in taken.items()})
+        # A ledger starts from 0 with each test, so it has no level.
+        levels = {
+            channel: max(0, size - self._added[channel])
+            for channel, size in after_own_run.items()
+            if channel.layer is not Layer.ALLOCATOR
+        }
+        self._added.update(added)
+        return {
+            place: {
+                "live": footprint.live(levels, place),
+                "reserved": footprint.reserved(levels, place),
+            }
+            for place in PLACES
+        }
