@@ -117,6 +117,8 @@ class Steps(Generic[_T]):
                     if self._ended:
                         break
                     began = perf_counter()
+                    if check.executions == 1:
+                        check.end_first_run()
                     next(runs)
                     self._cost += perf_counter() - began
             except StopIteration as end:

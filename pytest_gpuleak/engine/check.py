@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Generator, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
@@ -35,14 +36,15 @@ from pytest_gpuleak.settings import Settings
 _MOST_RUNS_IN_A_ROUND = 8  # of tracing, for a leak on every few calls
 _RUNS_PER_LOOK = 16  # a decision costs more as runs add up, so it is made after a 16th more
 _FEW_RUNS = 8  # a safety stop before so many may be due to frees that come late
-_RUNS_BEFORE_DISKS = 3  # a test that is clean sooner has written little
+_RUNS_BEFORE_DISKS = 4  # a test that is clean sooner has written little
 _LONGEST_RUN = 10  # times the first
 _LATEST = 8  # samples that the allowance looks at
 BUDGET_SPENT = "the time budget for repeats (--gpuleak-budget) was spent"
 
 
 class Check:
-    """Create it just before the subject's own run. Then go through `runs`, and call `close`.
+    """Create it just before the subject's own run. After it, call `end_first_run`, go through
+    `runs`, and call `close`.
 
     `runs` is a generator, so that a driver can be a loop that calls a test, or the user's own loop.
     """
@@ -66,7 +68,7 @@ class Check:
         self.longest_run = settings.max_time  # seconds, after which a repeat counts as blocked
         self._notes: list[str] = []
         self._failure: str | None = None
-        self._disks: dict[str, list[int]] = {}
+        self._disks: dict[str, array[int]] = {}
         self._began = self._confirming_since = 0.0
         self.judges_first_run = recording.fast or not settings.warmup
         self._meters.begin()
@@ -88,8 +90,8 @@ class Check:
         """The run that was last asked for did not go as the first did."""
         self._failure = self._failure or f"run {self.executions} {how}"
 
-    def runs(self) -> Generator[bool, None, Result]:
-        """Yields whenever the subject must run again: whether that run is traced."""
+    def end_first_run(self) -> None:
+        """Sample at once, before the driver puts anything of its own on the heap."""
         recorder, recording = self._recorder, self._recording
         self._began = perf_counter()
         recording.seconds_per_run = self._began - self._last_run_began
@@ -98,6 +100,10 @@ class Check:
         recorder.after_first_run()
         recording.first_run = recorder.first_run() if recording.fast else None
         self.own_run.end()
+
+    def runs(self) -> Generator[bool, None, Result]:
+        """Yields whenever the subject must run again: whether that run is traced."""
+        recording = self._recording
         try:
             while not isinstance(step := self._next_step(), Decision):
                 if step is Step.RUN:
@@ -134,8 +140,9 @@ class Check:
             and self._measured < (self._settings.runs or 0)
         ):
             return Step.RUN
-        if self._measured < 0 and not self._recording.stop:
-            return Step.RUN
+        too_few = self._measured < (0 if self._recording.fast else self._settings.min_runs)
+        if too_few and self.executions > 1 and not self._recording.stop:
+            return Step.RUN  # as the decision would say, at more cost
         found = self._decide()
         if found.rule == "no-meter" and self._may_wake():
             return Step.RUN
@@ -160,7 +167,9 @@ class Check:
     def _usage(self) -> dict[str, tuple[list[int], int, int]]:
         """For each resource: its samples, what the repeats added, and what the first run did."""
         sampler = self._recorder.sampler
-        usage = {folder: (used, used[-1] - used[0], 0) for folder, used in self._disks.items()}
+        usage = {
+            folder: (used.tolist(), used[-1] - used[0], 0) for folder, used in self._disks.items()
+        }
         for channel, column in sampler.columns.items():
             if (resource := resource_of(channel)) and sampler.count > 1:
                 grown, first = (
@@ -200,8 +209,8 @@ class Check:
         if self._measured >= _RUNS_BEFORE_DISKS:
             is_first = not self._disks
             for folder, level in self._session.allowance.disk_levels().items():
-                levels = self._disks.setdefault(folder, [level] * _LATEST)
-                levels[1:] = *levels[2:], level
+                levels = self._disks.setdefault(folder, array("q", [level]) * _LATEST)
+                levels[1:] = array("q", [*levels[2:], level])
             if is_first:
                 self._recorder.resume()
 
@@ -225,13 +234,15 @@ class Check:
         settings = self._settings
         most = 1 + max(self._measured, 0) // _RUNS_PER_LOOK
         for _ in range(most):
+            if self.executions == 1:  # what we noted of the first run is not the test's growth
+                self._recorder.resume()
             self._subject.progress(self.executions, perf_counter() - self._began)
             yield from self._run(traced=False)
             if self._recording.stop is Stop.END or (self._failure and not self._subject.lockstep):
                 return
-            self._recorder.mark()
             if self.executions == 2:
                 self.own_run.end_first_repeat()
+            self._recorder.mark()
             self._note_disks()
             if most > 1:
                 self._check_limits()

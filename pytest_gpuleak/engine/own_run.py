@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
@@ -43,13 +44,12 @@ class OwnRun:
         self._finder = kept.Finder() if any(kind == "kept" for kind, _ in given) else None
         self._fixtures: dict[str, dict[str, int]] = {}
         self._kept: dict[str, int | None] = {}
-        self._start: Readings = {}
+        self._taken: Counter[Channel] = Counter()  # by wider fixtures
         self._end: Readings = {}
         self._in_fixture = False
         self._lines: list[Origin] = []
 
     def begin(self) -> None:
-        self._start = self._recorder.sampler.readings()
         if self._observed:
             self.rises.observe(self._on_device)
 
@@ -76,10 +76,17 @@ class OwnRun:
     def _note_fixture(self, fixture: str, taken: Readings) -> None:
         sizes = {place: footprint.live(taken, place) or 0 for place in PLACES}
         self._fixtures[fixture] = {place: size for place, size in sizes.items() if size > 0}
-        self._start = {c: self._start.get(c, 0) + size for c, size in taken.items()}
+        self._taken.update(taken)
         self._meters.each(self._meters.awake(Peaks), lambda meter: meter.begin())
         if self._observed:
             self.rises.observe(self._on_device)
+
+    @property
+    def _start(self) -> Readings:
+        """The levels from which the test itself started."""
+        columns = self._recorder.sampler.columns
+        first = {c: column.values[0] for c, column in columns.items() if not column.since}
+        return {c: first.get(c, 0) + self._taken[c] for c in first.keys() | self._taken.keys()}
 
     def _measure_kept(self) -> None:
         self._end = self._recorder.sampler.readings()
@@ -99,7 +106,7 @@ class OwnRun:
         self.rises.note_run(self._start, self._end, self._observed)
 
     def end_first_repeat(self) -> None:
-        self.rises.note_run(self._end, self._recorder.sampler.readings(), observed=True)
+        self.rises.note_run(self._end, self._end, observed=True)
 
     def _peak_lines(
         self, place: str, rise: int, run: Callable[[], Iterator[bool]]

@@ -33,6 +33,7 @@ def _repeat(check: Check, repeat: Callable[[bool], None], watchdog: Watchdog, tr
 
 def finish(check: Check, repeat: Callable[[bool], None], watchdog: Watchdog) -> Result:
     """Make the runs that the check asks for. `repeat` is told whether its run is traced."""
+    check.end_first_run()
     with watchdog.installed(), closing(check.runs()) as runs:
         while True:
             try:

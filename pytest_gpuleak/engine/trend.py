@@ -80,8 +80,8 @@ def is_still(samples: Sequence[int], allowed: float, patience: int) -> bool:
     """
     steps = steps_of(samples)
     if all(abs(step) <= allowed for step in steps):
-        # Two swings can be small by chance, so with only two they must be smaller still.
-        return len(steps) != 2 or max(samples) - min(samples) <= allowed / 2
+        # Two swings can be small by chance, so with only two the second must be smaller still.
+        return len(steps) != 2 or abs(steps[1]) <= allowed / 4
     fewest = max(patience, 2 * max(_gaps(steps, allowed), default=0))
     low = high = samples[-1]
     for runs, value in enumerate(reversed(samples[:-1]), start=1):

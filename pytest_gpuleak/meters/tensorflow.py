@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from contextlib import suppress
 
 from pytest_gpuleak.meters.base import Channel, IdleError, Layer, Reading
 from pytest_gpuleak.meters.support import imports
 from pytest_gpuleak.meters.support.gpu_library import GpuLibrary
 
-# Its tensors come from malloc, so the heap may grow by as much beside them.
+# Its pool comes from malloc, so the heap may grow by as much beside them.
 _ON_HOST = Channel("tensorflow", "tensors", "host", Layer.LIVE, "tensorflow", host_cost=1.25)
 
 
@@ -29,11 +30,13 @@ class Tensorflow(GpuLibrary):
         context = imports.imported("tensorflow.python.eager.context").context_safe()
         if context is None or not context._initialized:
             raise IdleError(self.waits_for)
-        readings = [(_ON_HOST, context.get_memory_info("CPU:0")["current"])]
-        for number, _ in enumerate(context.list_logical_devices("GPU")):
-            readings.append(
-                (self.live(number), context.get_memory_info(f"GPU:{number}")["current"])
-            )
+        gpus = range(len(context.list_logical_devices("GPU")))
+        readings = []
+        for device, channel in (("CPU:0", _ON_HOST), *((f"GPU:{n}", self.live(n)) for n in gpus)):
+            with suppress(ValueError):  # its allocator keeps no figures, as plain malloc does not
+                readings.append((channel, context.get_memory_info(device)["current"]))
+        if not readings:
+            raise IdleError("TensorFlow allocates through malloc, which has its own meter")
         return readings
 
 

@@ -47,15 +47,16 @@ def status_bytes(*keys: str) -> list[int | None]:
 
 def loaded_libraries() -> frozenset[str]:
     try:
-        # Reading the map takes a millisecond, and it changes only when the code size does.
-        return _libraries(status_bytes("VmLib")[0] or read_file("/proc/self/statm"))
+        # Reading the map takes a millisecond, and it changes only when more than data does.
+        pages = page_counts()
+        return _libraries(pages.mapped - pages.data)
     except OSError:
         return frozenset()
 
 
 @functools.lru_cache(maxsize=1)
 def _libraries(code_size: object) -> frozenset[str]:
-    paths = re.findall(rb" (/[^\n]*\.so[.\d]*)\n", read_file("/proc/self/maps"))
+    paths = re.findall(rb" (/[^\n]*\.so(?:\.\d[\w.-]*)?)\n", read_file("/proc/self/maps"))
     return frozenset(map(os.fsdecode, paths))
 
 
