@@ -45,7 +45,7 @@ class Project:
     """A scratch project, run by a real pytest in a process of its own."""
 
     def __init__(self, path):
-        self.path = path
+        self.path, self.executable = path, sys.executable
         self.env = {
             name: value
             for name, value in os.environ.items()
@@ -62,7 +62,7 @@ class Project:
         return self
 
     def command(self, *arguments):
-        return [sys.executable, "-m", "pytest", f"--basetemp={self.path / '.tmp'}", *arguments]
+        return [self.executable, "-m", "pytest", f"--basetemp={self.path / '.tmp'}", *arguments]
 
     def execute(self, command, env=None, **keywords):
         done = subprocess.run(

@@ -1,6 +1,7 @@
 """What some tests need of the machine. They are skipped, with the reason, where it is missing."""
 
 import functools
+import glob
 import os
 import shutil
 
@@ -20,6 +21,13 @@ def tool(present, what):
 
 def program(name):
     return tool(shutil.which(name), name)
+
+
+def mpi(project):
+    """Debian's MPICH lacks the name by which mpi4py's wheels ask for it."""
+    library = tool(glob.glob("/usr/lib/*/libmpich.so.12"), "MPICH")[0]
+    (project.path / "libmpi.so.12").symlink_to(library)
+    project.env["LD_LIBRARY_PATH"] = str(project.path)
 
 
 def _works(probe):

@@ -1,5 +1,6 @@
 import json
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -14,6 +15,7 @@ def leak(name): KEPT.append(bytes(int(os.environ.get(name, 0))))
 def test_b(): leak("B")
 def test_a(): leak("A")
 """
+RELEASED = Path(__file__).with_name("released")
 USE, UPDATE = "--gpuleak-baseline=known.json", "--gpuleak-update-baseline"
 # Format 1, as released. It must open in every later release.
 FORMAT_1 = """{
@@ -36,15 +38,20 @@ def standing(path, result):
     return result.baseline
 
 
+def causes_in(path):
+    return {cause: list(tests) for cause, tests in json.loads(path.read_text())["causes"].items()}
+
+
 def test_the_life_of_a_baseline(project):
     project.write(SUITE)
     file = project.path / "known.json"
     assert project.check(USE).status == 4
     assert project.check(USE, UPDATE, env={"A": "8192", "B": "8192"}).status == 0
     written = file.read_text()
-    assert list(json.loads(written)["leaks"]) == ["test_it.py::test_a", "test_it.py::test_b"]
+    assert causes_in(file) == {"test_it.KEPT": ["test_it.py::test_a", "test_it.py::test_b"]}
 
-    assert project.check(USE, "--gpuleak-strict", env={"A": "8192", "B": "9000"}).status == 0
+    known = project.check(USE, "--gpuleak-strict", env={"A": "8192", "B": "9000"})
+    assert (known.status, max(test["runs"] for test in known.report["tests"]) <= 10) == (0, True)
     changed = project.check(USE, env={"A": "20000"})
     assert (changed["test_a"]["baseline"], changed["test_b"]["baseline"]) == ("worse", "fixed")
     assert "1 failed" in changed.last_line
@@ -52,8 +59,37 @@ def test_the_life_of_a_baseline(project):
     assert file.read_text() == written
 
     project.check(USE, UPDATE, "-k", "test_b")
-    assert list(json.loads(file.read_text())["leaks"]) == ["test_it.py::test_a"]
-    assert project.check(USE, env={"B": "8192"})["test_b"]["failed"]
+    assert causes_in(file) == {"test_it.KEPT": ["test_it.py::test_a"]}
+
+
+def test_a_new_test_may_meet_a_known_cause_but_not_a_new_one(project):
+    project.write(SUITE).check(USE, UPDATE, env={"A": "8192"})
+    outcome = project.write(
+        f"{SUITE}OTHER = []\ndef test_c(): leak('A'); OTHER.append(bytes(4096))"
+    ).check(USE, env={"A": "8192", "B": "50000"})
+    assert [test["failed"] for test in outcome.report["tests"]] == [False, False, True]
+    assert [(c["id"], c["baseline"]) for c in outcome.report["causes"]] == [
+        ("test_it.OTHER", "new"),
+        ("test_it.KEPT", "known"),
+    ]
+
+
+def test_a_released_baseline_gives_its_results_and_migrates(project):
+    """It has the thread as host memory."""
+    project.write((RELEASED / "suite.py").read_text()).write(
+        (RELEASED / "baseline.json").read_text(), "known.json"
+    )
+    outcome = project.check(USE)
+    assert [test["baseline"] for test in outcome.report["tests"]] == [*["known"] * 3, None]
+    assert outcome.status == 0
+
+    project.check(USE, UPDATE, "-k", "not elsewhere")
+    assert causes_in(project.path / "known.json") == {
+        "test_it.KEPT": ["test_it.py::test_list"],
+        "test_it.test_thread": ["test_it.py::test_thread"],
+        "test_it.py::test_elsewhere": ["test_it.py::test_elsewhere"],
+    }
+    assert project.check(USE).status == 0
 
 
 @pytest.mark.parametrize(
@@ -82,14 +118,16 @@ def test_other_ways_of_saving_read_the_same(tmp_path, saved):
     [
         (FORMAT_1[:-12], "truncated"),
         ("", "truncated"),
-        (FORMAT_1.replace('"format": 1', '"format": 2'), "upgrade"),
+        (FORMAT_1.replace('"format": 1', '"format": 3'), "upgrade"),
         ("[" * 100_000, "nested deeper"),
         (" " * (MOST_BYTES + 1), "size limit"),
         (FORMAT_1.replace("4096", '"4 KiB"'), "must give numbers"),
         (FORMAT_1.replace("4096", "NaN"), "not a number"),
         ('{"format": 1, "tests": []}', '"leaks"'),
+        ('{"format": 2, "causes": {"a.b": 3}}', '"a.b" table'),
+        (FORMAT_1.replace("4096", "9" * 400), "too large"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_a_bad_baseline_is_refused_by_name(tmp_path, content, words):
     path = tmp_path / "known.json"
@@ -110,9 +148,12 @@ def test_an_update_keeps_what_it_does_not_know(tmp_path):
     path.write_text(FORMAT_1.replace("{", '{"owner": "solvers",', 1))
     Baseline(path).update([Result(NODEID, "inconclusive"), leaking("a.py::test")])
     assert json.loads(path.read_text()) == {
-        "format": 1,
+        "format": 2,
         "owner": "solvers",
-        "leaks": {"a.py::test": {"host": 4096}} | json.loads(FORMAT_1)["leaks"],
+        "causes": {
+            "a.py::test": {"a.py::test": {"host": 4096}},
+            NODEID: json.loads(FORMAT_1)["leaks"],
+        },
     }
 
 

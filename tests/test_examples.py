@@ -40,7 +40,7 @@ def test_growing_pool(project):
 
 
 def test_load_and_unload(project):
-    outcome = checked(project, "test_5_load_and_unload.py")
+    outcome = checked(project, "test_5_load_and_unload.py", "--gpuleak-max-runs=100")
     assert outcome["test_leaking"]["growth"][0]["per_run"] == 16128  # with malloc's header
 
 
@@ -52,6 +52,7 @@ def test_own_meter(project):
 
 
 def test_check_on_fipy(project):
+    needs.mpi(project)  # FiPy starts MPI wherever mpi4py is installed
     outcome = project.python(EXAMPLES / "check_fipy.py", env={"FIPY_SOLVERS": "scipy"})
     assert outcome.status == 0
     assert "Clean after" in outcome.output

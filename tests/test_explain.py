@@ -53,11 +53,16 @@ def test_holders_are_named_without_running_users_code(project):
     assert holders["instance"].startswith(
         "test_it.TOP (Guarded) -> .inner (Slotted) -> .items (dict)"
     )
-    assert (
-        holders["class"]
-        == "test_it.Registry (class Registry) -> .instances (list) -> [18] -> bytes"
+    assert holders["class"].startswith(
+        "test_it.Registry (class Registry) -> .instances (list) -> ["
     )
-    assert holders["fixture"] == "fixture store (dict) -> ['log'] (list) -> [18] -> bytes"
+    assert holders["fixture"].startswith("fixture store (dict) -> ['log'] (list) -> [")
+    assert {cause["id"] for cause in outcome.report["causes"]} == {
+        "test_it.TOP.inner.items",
+        "test_it.Registry.instances",
+        "test_it.store",
+        "test_it.serve.backlog",
+    }
     assert holders["thread"].startswith("thread server, serve(): backlog (list)")
 
 
@@ -83,7 +88,7 @@ def test_five_million_objects(project):
         def test_it(): KEPT["a"]["b"].append(bytes(4096))
     """).check()
     (holder,) = outcome["test_it"]["holders"]
-    assert holder.startswith("test_it.KEPT") or "gave up" in holder
+    assert holder.startswith("test_it.KEPT")
 
 
 def test_the_verdict_stands_if_tracing_fails(project):

@@ -153,7 +153,120 @@ def test_workspaces_of_a_slow_test_are_no_leak(project):
             with torch.cuda.stream(torch.cuda.Stream()):
                 torch.ones(64, 64, device="cuda") @ torch.ones(64, 64, device="cuda")
     """).run("--gpuleak", "--gpuleak-max-time=2")
-    assert outcome["test_it"]["verdict"] == "inconclusive"
+    assert outcome["test_it"]["verdict"] == "clean"
+    assert "CUBLAS_WORKSPACE_CONFIG" in outcome.findings("test_it")["bounded-growth"]
+
+
+def test_plan_caches(project):
+    need("torch", "cupy")
+    outcome = project.write("""
+        import cupy, itertools, time, torch
+        short, long = itertools.count(101), itertools.count(30_001, 2)
+        def test_cupy():
+            time.sleep(0.3)
+            cupy.fft.fft(cupy.ones(next(long)))
+        def test_torch(): torch.fft.rfft(torch.ones(next(long), device="cuda"))
+    """).run("--gpuleak", "--gpuleak-max-time=2")
+    assert outcome.verdicts == {"test_cupy": "clean", "test_torch": "leak"}
+    assert outcome["test_torch"]["causes"] == ["torch.backends.cuda.cufft_plan_cache"]
+    assert "cufft_plan_cache[0].max_size limits it" in outcome.output
+
+
+def test_holders_of_tensors(project):
+    need("torch")
+    outcome = project.write("""
+        import collections, torch
+        VIEWS, RECENT, LAYER = [], collections.deque(maxlen=2000), torch.nn.Linear(8, 8).cuda()
+        LAYER.register_buffer("mean", torch.zeros(8, device="cuda"))
+        def ones(n): return torch.ones(n, device="cuda")
+        def test_cache(): RECENT.append(ones(4096))
+        def test_view_beside_a_cache():
+            test_cache()
+            VIEWS.append(torch.ones(1024, device="cuda").view(32, 32))
+        def test_graph(): LAYER.mean = LAYER.mean / 2 + LAYER(ones(8)).exp()
+    """).run("--gpuleak")
+    assert [test["causes"] for test in outcome.report["tests"]] == [
+        [],
+        ["test_it.VIEWS"],
+        ["test_it.LAYER.mean"],
+    ]
+    assert outcome["test_view_beside_a_cache"]["growth"][0]["per_run"] == 4096
+
+
+def test_a_workers_device_memory(project):
+    need("cupy")
+    outcome = project.write("""
+        import multiprocessing, pytest
+        def allocate(keep):
+            import cupy
+            pointer = cupy.cuda.runtime.malloc(4 << 20)
+            keep or cupy.cuda.runtime.free(pointer)
+        @pytest.fixture(scope="module")
+        def worker():
+            with multiprocessing.get_context("fork").Pool(1) as pool: yield pool
+        def test_clean(worker): worker.apply(allocate, [False])
+        def test_leak(worker): worker.apply(allocate, [True])
+    """).check()
+    if not outcome.meters["nvml"]["measured"]:
+        pytest.skip("NVML does not know this container's process ids")
+    assert outcome.verdicts == {"test_clean": "clean", "test_leak": "leak"}
+    assert outcome["test_leak"]["growth"][0]["per_run"] == 4 * MIB
+
+
+ALLOCATORS = {
+    "torch": 'torch.empty(size, dtype=torch.uint8, device="cuda")',
+    "cupy": 'cupy.empty(size, "uint8")',
+    "raw": "cupy.cuda.Memory(size)",
+}
+
+
+@pytest.mark.parametrize("mode", [[], ["--gpuleak-fast"]], ids=["full", "fast"])
+@pytest.mark.parametrize("allocator", ALLOCATORS)
+def test_device_limits(project, allocator, mode):
+    need("torch", "cupy")
+    outcome = project.write(f"""
+        import cupy, pytest, torch
+        KEPT = {{}}
+        def allocate(size): return {ALLOCATORS[allocator]}
+        allocate(512 << 20)
+        @pytest.mark.parametrize("n", range(10))
+        def test_peak(n): allocate(200 << 20)
+        def test_kept(): KEPT[0] = KEPT.get(0) if KEPT else allocate(100 << 20)
+        def test_small(): allocate(1 << 20)
+    """).run("--gpuleak", "--gpuleak-max-device-peak=150M", "--gpuleak-max-device-kept=50M", *mode)
+    *peaks, kept, small = outcome.report["tests"]
+    for test in peaks:
+        assert test["peak"]["device"]["rise"] == pytest.approx(200 * MIB, rel=0.02)
+        assert "from test_it.py:4 (200.0 MiB)" in test["findings"][0]["message"]
+    assert kept["kept"]["device"] == pytest.approx(100 * MIB, rel=0.02)
+    assert [finding["kind"] for finding in kept["findings"]] == ["kept"]
+    assert ("held by test_it.KEPT" in kept["findings"][0]["message"]) or allocator == "raw"
+    assert not small["failed"]
+
+
+def test_steps_over_a_training_loop(project):
+    need("torch")
+    outcome = project.write("""
+        import pytest, random, torch
+        from pytest_gpuleak import steps
+        def train(keep):
+            model = torch.nn.Sequential(torch.nn.Linear(64, 256), torch.nn.ReLU(), torch.nn.Linear(256, 1)).cuda()
+            optimiser, history, sizes = torch.optim.Adam(model.parameters()), [], random.Random(0)
+            for step in (loop := steps(range(30))):
+                batch = torch.randn(sizes.randrange(8, 512), 64, device="cuda")
+                optimiser.zero_grad()
+                loss = model(batch).square().mean()
+                loss.backward()
+                optimiser.step()
+                history.append(keep(loss))
+                if step % 10 == 9:
+                    with torch.no_grad(): score = model(torch.randn(1024, 64, device="cuda"))
+            return loop.result.verdict
+        def test_item(): assert train(torch.Tensor.item) == "clean"
+        def test_tensor():
+            with pytest.raises(AssertionError, match="Held by test_it.train.history"): train(lambda loss: loss)
+    """).plain()
+    assert "2 passed" in outcome.last_line
 
 
 def test_fipy_solver_handles(project):

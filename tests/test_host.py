@@ -20,7 +20,7 @@ def test_later(): assert bytes(1 << 20)
 
 def test_cases(project):
     path = CASES / "test_host.py"
-    outcome = project.run("--gpuleak", path)
+    outcome = project.run("--gpuleak", "--gpuleak-max-time=5", path)
     assert len(outcome.report["tests"]) > 40
     assert list(mismatches(path, outcome.report["tests"])) == []
     assert outcome["test_cycle"]["runs"] == 3
@@ -34,7 +34,9 @@ def test_cases(project):
 
 def test_fast_convicts_what_leaks_in_each_run(project):
     path = CASES / "test_host.py"
-    outcome = project.run("--gpuleak", "--gpuleak-fast", path, "-k", "not every_third")
+    outcome = project.run(
+        "--gpuleak", "--gpuleak-fast", "--gpuleak-max-runs=150", path, "-k", "not every_third"
+    )
     leaking = {name_of(t["nodeid"]) for t in outcome.report["tests"] if t["verdict"] == "leak"}
     assert leaking == expected_leaks(path).keys() - {"test_every_third_call"}
     assert (outcome["test_cycle"]["verdict"], outcome["test_cycle"]["runs"]) == ("clean", 1)
@@ -73,10 +75,10 @@ def test_bounded_containers_are_never_convicted(project):
     """).run("--gpuleak")
     assert outcome.status == 0
     assert outcome["test_sympy"]["verdict"] in ("clean", "inconclusive")
-    assert "lru_cache of table is still filling" in outcome["test_cache"]["reason"]
-    assert "lru_cache of classes" in outcome["test_full_cache"]["reason"]
-    assert "of 5,000 entries" in outcome["test_deque"]["reason"]
-    assert "fixture 'make' keeps what it makes" in outcome["test_factory"]["reason"]
+    assert "test_it.table, an lru_cache" in outcome.findings("test_cache")["bounded-growth"]
+    assert "test_it.classes" in outcome.findings("test_full_cache")["bounded-growth"]
+    assert "takes 5,000 entries" in outcome.findings("test_deque")["bounded-growth"]
+    assert "test_it.make.made keeps what it makes" in outcome["test_factory"]["reason"]
 
 
 def test_the_time_limit_ends_a_slow_confirmation_and_progress_is_shown(project):
@@ -155,7 +157,7 @@ def test_rss_carries_on_under_another_malloc(project):
         KEPT = []
         def test_leak(): KEPT.append(b"x" * (1 << 18))
         def test_clean(): assert b"x" * (1 << 22)
-    """).run("--gpuleak", env={"LD_PRELOAD": jemalloc})
+    """).run("--gpuleak", "--gpuleak-meters=-jemalloc", env={"LD_PRELOAD": jemalloc})
     assert outcome.verdicts == {"test_leak": "leak", "test_clean": "clean"}
     assert outcome["test_leak"]["growth"][0]["per_run"] == pytest.approx(1 << 18, rel=0.1)
     assert "another malloc" in outcome.meters["malloc"]["reason"]

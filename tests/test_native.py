@@ -31,9 +31,12 @@ def test_no_warnings():
     cc("-fsyntax-only", "-Wall", "-Wextra", "-Werror", *SOURCES.glob("*.c"))
 
 
-@pytest.mark.parametrize("sanitizer", ["address,undefined", "thread"])
-def test_the_cuda_ledger_from_many_threads(tmp_path, sanitizer):
-    sources = HERE / "cuda_stress.c", SOURCES / "cuda_ledger.c", SOURCES / "ledger.c"
+@pytest.mark.parametrize("sanitizer", ["address,undefined", "thread", "undefined"])
+@pytest.mark.parametrize(
+    ("api", "source"), [("cuda", "cuda_ledger.c"), ("opencl", "opencl_layer.c")]
+)
+def test_the_ledgers_from_many_threads(tmp_path, api, source, sanitizer):
+    sources = HERE / f"{api}_stress.c", SOURCES / source, SOURCES / "ledger.c"
     flags = f"-fsanitize={sanitizer}", "-fno-sanitize-recover=all", "-g", "-O1", "-pthread"
     cc(*flags, *sources, "-o", tmp_path / "stress")
     # Older sanitizers cannot cope with how widely newer kernels randomise addresses.

@@ -125,7 +125,7 @@ def test_a_bad_marker_is_an_error_of_its_test(project):
 def test_meter_selection(pair):
     outcome = pair.check("--gpuleak-meters=-pymalloc,rss")
     watched = {name for name, meter in outcome.meters.items() if meter["measured"]}
-    assert (watched, outcome.verdicts["test_leak"]) == ({"malloc", "locked"}, "leak")
+    assert (watched, outcome.verdicts["test_leak"]) == ({"malloc", "locked", "os", "shm"}, "leak")
 
 
 def test_no_meter_is_never_a_clean_verdict(pair):

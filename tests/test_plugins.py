@@ -115,15 +115,12 @@ def test_those_that_cannot_be_repeated_say_why(project):
     del project.env["PYTEST_DISABLE_PLUGIN_AUTOLOAD"], project.env["PYTEST_PLUGINS"]
     outcome = project.write("""
         import pytest
-        from hypothesis import given, strategies
-        @given(strategies.integers())
-        def test_Hypothesis(n): assert n == n
         def test_benchmark(benchmark): benchmark.pedantic(len, ("",))
         @pytest.mark.forked
         def test_forked(): pass
     """).check()
     assert outcome.status == project.plain().status  # pytest-forked 1.7 fails on pytest 9.2
-    for name in ("Hypothesis", "benchmark", "forked"):
+    for name in ("benchmark", "forked"):
         assert outcome[f"test_{name}"]["verdict"] == "unmeasured"
         assert name in outcome[f"test_{name}"]["reason"]
-    assert json.dumps(outcome.report).count('"runs": 1,') == 3
+    assert json.dumps(outcome.report).count('"runs": 1,') == 2

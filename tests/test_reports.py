@@ -1,11 +1,18 @@
 """JSON, merging, JUnit, annotations and the step summary."""
 
 import json
+import resource
 from html.parser import HTMLParser
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 
+from pytest_gpuleak.model import Growth, Result
+from pytest_gpuleak.report import ci
+from pytest_gpuleak.report.run import Run
+
+RELEASED = (Path(__file__).with_name("released") / "report.json").read_text()
 # Format 1 at its barest, as released. It must open, whole, in every later release.
 FORMAT_1 = {
     "format": 1,
@@ -84,6 +91,62 @@ def test_merging_a_bad_report(project, content):
     assert outcome.output.startswith("error: the report bad.json")
 
 
+def merged(project, content):
+    (project.path / "in.json").write_bytes(
+        content if isinstance(content, bytes) else content.encode()
+    )
+    limit = lambda: resource.setrlimit(resource.RLIMIT_DATA, (300 << 20,) * 2)  # noqa: E731
+    arguments = "-m", "pytest_gpuleak", "merge", "in.json", "--json=out.json", "--html=out.html"
+    return project.python(*arguments, preexec_fn=limit)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_released_report_opens_whole(project, encoding):
+    outcome = merged(project, RELEASED.encode(encoding))
+    assert (outcome.status, outcome.last_line) == (0, "4 tests: 3 leak, 1 clean")
+    assert holds(json.loads((project.path / "out.json").read_text()), json.loads(RELEASED))
+
+
+def test_whole_numbers_may_be_written_as_fractions(project):
+    outcome = merged(project, json.dumps(json.loads(RELEASED, parse_int=float)))
+    assert (outcome.status, outcome.last_line) == (0, "4 tests: 3 leak, 1 clean")
+    assert "test_it.py:3 " in outcome.output.replace("\n", " ")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ('"name": "malloc"', '"name": null', "meters[0].name must be text"),
+        ('"nodeid": "test_it.py::test_list"', '"nodeid": null', "tests[0].nodeid must be text"),
+        ('"verdict": "leak"', '"verdict": ["leak"]', "tests[0].verdict must be one of"),
+        ('"threshold": 1024', f'"threshold": {"9" * 400}', "is too large"),
+        ("test_list", '\\"' * (8 << 20), "has a text of over"),
+    ],
+    ids=range(5),
+)
+def test_a_bad_value_is_refused_by_name(project, old, new, words):
+    assert old in RELEASED
+    outcome = merged(project, RELEASED.replace(old, new, 1))
+    assert (outcome.status, outcome.output.count("\n")) == (4, 1)
+    assert "in.json" in outcome.output
+    assert words in outcome.output
+
+
+def test_githubs_limits():
+    run = Run()
+    run.problems.append("--gpuleak-require=cuda: it was lost midway")
+    for number in range(3000):
+        growth = Growth("malloc", "host", "bytes", 4096, 1024, True, [0, 4096])
+        run.add(Result(f"{number}{'<*' * 200}", "leak", growth=[growth], failed=True))
+    assert len(ci.step_summary(run).encode()) < 1 << 20
+    commands = list(ci.workflow_commands(run, Path(), Path()))
+    assert (len(commands), "lost midway" in commands[0], "2,992 more" in commands[-1]) == (
+        10,
+        True,
+        True,
+    )
+
+
 def test_largest_peaks_are_shown_with_v(project):
     project.write("def test_small(): pass\ndef test_large(): assert b'x' * (1 << 28)")
     assert "peak on host" not in project.check().output
@@ -108,17 +171,18 @@ def test_ids_stay_text(project):
     assert "\x1b" not in outcome.output
 
     (annotation,) = (line for line in outcome.output.splitlines() if line.lstrip().startswith("::"))
-    _, properties, message = annotation.split("::")
+    _, properties, message = annotation.split("::", 2)
     file, line, title = properties.removeprefix("warning ").split(",")
     assert (file, line) == ("file=test_it.py", "line=5")
-    assert title.replace("%3A", ":").replace("%2C", ",").replace("%25", "%").endswith(shown)
+    assert title == "title=gpuleak%3A test_it.KEPT"
+    assert shown.replace("%", "%25") in message
     assert message.startswith(("Leak: 4.0 KiB", "Leak: 4.1 KiB"))
 
     tags, texts, parser = set(), [], HTMLParser()
     parser.handle_starttag, parser.handle_data = lambda tag, _: tags.add(tag), texts.append
     summary = (project.path / "summary.md").read_text("utf-8")
     parser.feed(summary)
-    assert (tags, shown in texts) == ({"p", "table", "tr", "th", "td"}, True)
+    assert (tags, shown in "".join(texts)) == ({"p", "pre"}, True)
     assert not set("|`*") & set(summary)
 
     found = ElementTree.parse(project.path / "junit.xml").iter("property")

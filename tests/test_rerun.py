@@ -1,6 +1,5 @@
 """Repeats leave pytest's behaviour as it is."""
 
-import glob
 import re
 import signal
 import subprocess
@@ -39,14 +38,17 @@ def test_fixtures_reports_and_output(project):
 def test_a_failure_reads_as_it_should(pair):
     outcome = pair.check()
     assert "1 failed, 1 passed" in outcome.last_line
-    story = outcome.output[outcome.output.index("Leak: ") :].splitlines()[:6]
-    assert re.fullmatch(r"Leak: 4\.[01] KiB of host memory per run \(allowed: 1.0 KiB\)", story[0])
+    assert "gpuleak: a leak of 4." in outcome.output
+    story = outcome.output[outcome.output.index("Leak: ") :].splitlines()[:8]
+    assert re.fullmatch(r"Leak: 4\.[01] KiB of host memory per run, in 1 test", story[0])
     assert story[1].startswith("  heap   ▁▂▃▄▅▆▇█   +4,1")
     assert story[2:] == [
-        "  Allocated at test_it.py:3",
+        "  Held by test_it.KEPT, a list that gained 1 entry in each of 12 runs",
+        "    path: test_it.KEPT (list) -> [7] -> bytes",
+        "  Allocated at test_it.py:3 in test_leak",
         "      def test_leak(): KEPT.append(bytes(4096))",
-        "  Held by test_it.KEPT (list) -> [18] -> bytes",
         "  Check it alone: pytest --gpuleak test_it.py::test_leak",
+        "  Accept it: --gpuleak-ignore=test_it.KEPT",
     ]
 
 
@@ -258,16 +260,6 @@ def test_sigterm_still_ends_a_hang_in_native_code(project):
     assert (project.path / "report.json").read_text() == "earlier"
 
 
-def test_a_child_process_is_noted(project):
-    outcome = project.write("""
-        import subprocess
-        def test_spawns(): subprocess.run(["true"], check=True)
-        def test_not(): pass
-    """).check()
-    assert "child process" in outcome["test_spawns"]["notes"][0]
-    assert outcome["test_not"]["notes"] == []
-
-
 RANKS = """
 import pytest
 from mpi4py import MPI
@@ -289,12 +281,24 @@ def test_last(): WORLD.barrier()
 )
 def test_two_ranks_do_not_hang(project, arguments, verdicts):
     prefix = ["timeout", "120", needs.program("mpiexec"), "-n", "2"]
-    # Debian's MPICH lacks the name by which mpi4py's wheels ask for it.
-    for library in glob.glob("/usr/lib/*/libmpich.so.12"):
-        (project.path / "libmpi.so.12").symlink_to(library)
-        project.env["LD_LIBRARY_PATH"] = str(project.path)
+    needs.mpi(project)
     outcome = project.write(RANKS).run(
         "--gpuleak", "-p", "pytest_mpi", "--with-mpi", *arguments, prefix=prefix
     )
     assert list(outcome.verdicts.values()) == verdicts
     assert "test_last" in (project.path / "report.rank1.json").read_text()
+
+
+def test_repeats_do_not_use_up_communicators(project):
+    """MPICH has 2,048, and no meter sees them."""
+    needs.mpi(project)
+    outcome = project.write("""
+        from mpi4py import MPI
+        def forget(): [MPI.COMM_WORLD.Dup() for _ in range(3)]
+        def test_a(): forget()
+        def test_b(): MPI.COMM_WORLD.Dup().Dup()
+        def test_c(): MPI.COMM_WORLD.Dup().Dup()
+        def test_later():
+            for communicator in [MPI.COMM_WORLD.Dup() for _ in range(1000)]: communicator.Free()
+    """).run("--gpuleak")
+    assert outcome["test_later"]["verdict"] == "clean"

@@ -19,12 +19,14 @@ _REMEDIES = {
     "is not installed": "needed only if your tests use it",
     "no loader": "install an OpenCL loader and your vendor's driver, or PoCL",
     "no platform": "install your vendor's OpenCL driver or PoCL, or set OCL_ICD_VENDORS",
-    "malloc": "the rss meter carries on, more coarsely",
+    "the process's malloc": "needed only if you preload it",
+    "through mimalloc": "needed only on such a Python",
+    "malloc": "another heap meter, or rss, carries on",
 }
 
 
 def _self_test(name: str) -> tuple[bool, str]:
-    """In a process of its own: a plant starts frameworks and drivers, and leaks."""
+    """In a process of its own: a self-test starts frameworks and drivers, and leaks."""
     if name not in SELF_TESTS:
         return True, "no self-test"
     command = [

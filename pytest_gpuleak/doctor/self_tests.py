@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import atexit
 import ctypes
 import mmap
+import os
+import subprocess
 import sys
+import time
 from collections.abc import Callable
 from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
 from functools import partial
 from importlib import import_module
+from multiprocessing.shared_memory import SharedMemory
+from subprocess import PIPE
 from typing import Any
 
 from pytest_gpuleak.api import check
@@ -42,6 +48,28 @@ def _rss() -> Leak:
         return block
 
     return leak
+
+
+def _shared_memory() -> Leak:
+    def leak() -> None:
+        block = SharedMemory(create=True, size=4 * KIB)
+        block.close()
+        atexit.register(block.unlink)
+
+    return leak
+
+
+def _children() -> Leak:
+    program = "import sys; kept = [print(flush=True) or b'x' * (1 << 20) for _ in sys.stdin]"
+    child = subprocess.Popen([sys.executable, "-c", program], stdin=PIPE, stdout=PIPE, bufsize=0)
+    assert child.stdin and child.stdout
+    ask, answer = child.stdin.write, child.stdout.read
+    return lambda: [ask(b"\n"), answer(1), time.sleep(0.02)]  # type: ignore[func-returns-value]
+
+
+def _tensorflow() -> Leak:
+    os.environ["TF_CPU_ALLOCATOR_USE_BFC"] = "true"  # or it has no figures on a CPU
+    return partial(import_module("tensorflow").ones, KIB)
 
 
 def _locked() -> Leak:
@@ -140,6 +168,14 @@ SELF_TESTS: dict[str, Callable[[], Leak]] = {
     "pymalloc": _pymalloc,
     "rss": _rss,
     "locked": _locked,
+    "mimalloc": _pymalloc,
+    "jemalloc": _malloc,
+    "tcmalloc": _malloc,
+    "os": lambda: partial(os.open, os.devnull, os.O_RDONLY),
+    "shm": _shared_memory,
+    "children": _children,
+    "arrow": lambda: partial(import_module("pyarrow").allocate_buffer, 4 * KIB),
+    "tensorflow": _tensorflow,
     "nvml": _nvml,
     "cupti": _cupti,
     "cupy": _cupy,
@@ -164,8 +200,7 @@ def run(name: str) -> None:
         leak = SELF_TESTS[name]()
         result = check(lambda: kept.append(leak()), meters=name, runs=_RUNS)
     except Exception as error:
-        print(f"no leak could be planted ({type(error).__name__}: {error})".replace("\n", " "))
-        return
+        sys.exit(f"no leak could be planted ({type(error).__name__}: {error})".replace("\n", " "))
     if not result.leaks:
         sys.exit(f"a planted leak was not seen: {' '.join([result.reason or '', *result.notes])}")
     print(f"saw a planted leak of {text.summary(result)}")

@@ -69,9 +69,17 @@ class Account:
         """Whether survivors were counted piling up, and the counters do not contradict it."""
         leaking = [share for share in self.shares if share.standing is Standing.LEAK]
         counted = sum(share.counted for share in leaking)
-        # A buffer reserves ahead, so the counters can be still while it fills.
-        in_place = any(s.container and s.container.in_place and s.counted for s in leaking)
-        return counted > self.series.allowed and (in_place or self.trend.at_most >= counted / 2)
+        agrees = self.fills_a_buffer or self.trend.at_most >= counted / 2
+        return counted > self.series.allowed and agrees
+
+    @property
+    def fills_a_buffer(self) -> bool:
+        """A buffer reserves ahead, so the counters can be still while it fills."""
+        return any(
+            share.container and share.container.in_place and share.counted > self.series.allowed
+            for share in self.shares
+            if share.standing is Standing.LEAK
+        )
 
     @property
     def leaks(self) -> bool:

@@ -140,7 +140,9 @@ class Check:
             and self._measured < (self._settings.runs or 0)
         ):
             return Step.RUN
-        too_few = self._measured < (0 if self._recording.fast else self._settings.min_runs)
+        too_few = self._measured < (
+            0 if self._recording.fast else self._settings.runs or self._settings.min_runs
+        )
         if too_few and self.executions > 1 and not self._recording.stop:
             return Step.RUN  # as the decision would say, at more cost
         found = self._decide()
@@ -277,8 +279,9 @@ class Check:
         leaks = [account.series.channel for account in case.leaking]
         sudden = recording.stop is Stop.SAFETY and case.measured < _FEW_RUNS
         del case, rising
-        if (step is Step.SEARCH or sudden) and recorder.growth_goes_away(leaks, sudden):
-            self._measure_again()
+        may_start_again = not self._settings.runs and (step is Step.SEARCH or sudden)
+        if may_start_again and recorder.growth_goes_away(leaks, sudden):
+            recorder.start_afresh()
             return
         runs = (tracing.ROUNDS if step is Step.TRACE else tracing.SEARCH_ROUNDS) * period
         if not self._session.allowance.fits(rates, runs):
@@ -320,15 +323,6 @@ class Check:
         if problem:
             self._recording.can_trace = False
             self._notes.append(f"Tracing failed, so the origin may be missing: {problem}")
-
-    def _measure_again(self) -> None:
-        recording = self._recording
-        if self._settings.runs:
-            recording.can_trace = False
-            self.end(Stop.FAILURE, "most of the growth was freed by a pause or a full collection")
-        else:
-            self._recorder.start_afresh()
-            recording.stop, recording.runaway = None, 0
 
     def _run_elsewhere(self) -> None:
         long_run = self._subject.run_elsewhere(min(self._settings.max_time, self._budget_left()))

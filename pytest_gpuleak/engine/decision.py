@@ -188,6 +188,21 @@ def search(case: Case) -> Step | None:
     return Step.SEARCH if piles_up or steady or on_a_device else None
 
 
+def _objects_did_not_survive(case: Case) -> bool:
+    """A list that is swept now and then grows steadily for a few runs."""
+    recording, traced = case.recording, case.recording.python_per_run
+    if traced is None or case.measured >= _RUNS_BEFORE_LONG_RUN:
+        return False
+    heaps = [
+        c for c in recording.samples if c.is_live_heap and not (c.native_heap or c.counts_blocks)
+    ]
+    rate = sum(trend.recent_rate(recording.samples[c], case.measured) for c in heaps)
+    return all(
+        a.key == HEAP and not a.piles_up and rate > max(a.series.allowed, 2 * traced)
+        for a in case.leaking
+    )
+
+
 def untrusted(case: Case) -> Final | None:
     """Growth is no leak if the samples are in doubt, or the evidence was cut short."""
     recording = case.recording
@@ -195,6 +210,8 @@ def untrusted(case: Case) -> Final | None:
         return None
     if recording.doubt and all(a.series.channel.kind == "host" for a in case.leaking):
         return Final("inconclusive", recording.doubt)
+    if _objects_did_not_survive(case):
+        return Final("inconclusive", "Python objects piled up, but not in the traced runs")
     unsearched = not recording.searched and any(map(case.is_new, _leaks(case)))
     if unsearched and recording.stop is Stop.BUDGET:
         return _cut_short(case)
@@ -351,4 +368,4 @@ def decide(recording: Recording, settings: Settings, rules: Sequence[Rule] = RUL
     for rule in rules:
         if outcome := rule(case):
             return Decision(rule.__name__.replace("_", "-"), outcome, case)
-    raise AssertionError("no rule applies")
+    raise LookupError("no rule applies")

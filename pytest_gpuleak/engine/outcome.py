@@ -27,12 +27,15 @@ _BYTE_BUFFERS = ("BytesIO", "bytearray")
 def _leaked(account: Account) -> float:
     """Per run. Where the counters are too noisy, what was counted piling up."""
     leaking = [share for share in account.shares if share.standing is Standing.LEAK]
-    in_place = any(share.container and share.container.in_place for share in leaking)
+    in_place = account.fills_a_buffer
     counted, total = sum(share.counted for share in leaking), account.total(Standing.LEAK)
     if account.trend.shape is Shape.STEADY and not in_place:
         rounded = account.series.channel.rounds_up and counted < total < counted * _SIZE_CLASS
         return counted if rounded else total
-    return counted if account.trend.falls or in_place else max(counted, total)
+    if account.trend.falls or in_place:
+        return counted
+    harmless = account.total(Standing.BOUNDED, Standing.TOOL, Standing.PENDING)
+    return max(account.trend.per_run - harmless, counted / 2)
 
 
 def _growth(series: Series, account: Account | None, case: Case) -> Growth:

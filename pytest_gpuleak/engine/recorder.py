@@ -167,6 +167,7 @@ class Recorder:
 
     def start_afresh(self) -> None:
         self._levels_before = {c: self.sampler.reading(c) for c in self._levels_before}
+        self.recording.stop, self.recording.runaway, self.recording.fast = None, 0, False
         self.recording.runs_before += self.sampler.count - 1 - self.first
         self.first = self.sampler.count - 1
 

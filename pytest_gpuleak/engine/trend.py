@@ -147,6 +147,9 @@ def fit(samples: Sequence[int], allowed: float, final: bool) -> Trend:
     if len(slopes) > 1:
         t_value = _T_VALUES[min(len(slopes) - 2, len(_T_VALUES) - 1)]
         error = t_value * _deviation(slopes) / sqrt(len(slopes))
+    usual = median_low(slopes or [0.0])
+    if 3 * sum(abs(slope - usual) <= _CONSTANT * usual for slope in slopes) >= 2 * len(slopes) > 0:
+        rate = usual  # most agree, so the others are disturbances
     shape = Shape.STEADY if rate > allowed and rate - error > allowed / 2 else Shape.UNCLEAR
     if shape is Shape.STEADY:
         if samples[-1] - samples[skipped] < rate * len(window) / 2:
@@ -155,7 +158,7 @@ def fit(samples: Sequence[int], allowed: float, final: bool) -> Trend:
         # A staircase stays level too, between its steps.
         if final or min(raw) < -allowed:
             shape = Shape.LEVEL
-    elif final and runs >= 3 and sum(steps) <= allowed * runs and raw[-1] <= allowed:
+    elif final and sum(steps) <= allowed * runs and abs(raw[-1]) <= allowed:
         shape = Shape.LEVEL
     long_enough = runs >= RUNS_TO_SEE_SWINGS and len(slopes) >= _BLOCKS // 2
     if shape is not Shape.LEVEL and long_enough and _fades(_mean(steps[:skipped]), slopes):

@@ -13,6 +13,7 @@ from pytest_gpuleak.meters.base import Frame, Stack
 
 _TRACER = os.path.dirname(__file__)
 _PLUGIN = os.path.dirname(_TRACER)
+_DOCTOR = os.path.join(_PLUGIN, "doctor", "")
 _STANDARD = tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "platstdlib"))
 _INSTALLED = re.compile(r"[\\/](site|dist)-packages[\\/]")
 _MACHINERY = re.compile(r"[\\/](_pytest|pluggy)[\\/]|[\\/]tracemalloc\.py$")
@@ -21,7 +22,8 @@ _MOST_SHOWN = 8
 
 
 def is_ours(file: str) -> bool:
-    return file.startswith(_PLUGIN + os.sep)
+    """The doctor's leaks are not: they stand in for a user's."""
+    return file.startswith(_PLUGIN + os.sep) and not file.startswith(_DOCTOR)
 
 
 def is_machinery(file: str) -> bool:

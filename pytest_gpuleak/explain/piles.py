@@ -116,7 +116,11 @@ def heaviest(piles: list[Pile], graph_nodes: int | None) -> list[Pile]:
     for pile in piles if graph_nodes else ():
         nodes = known_types.graph_size(pile.survivors.objects[key] for key in pile.reach)
         pile.has_growing_graph = pile.is_slot and 2 * nodes > (graph_nodes or 0)
-    heavy = [p for p in piles if p.has_growing_graph or p.weight >= _FEWEST_BYTES]
+    heavy = [
+        p
+        for p in piles
+        if p.has_growing_graph or p.weight >= _FEWEST_BYTES or (p.gain and p.opaque)
+    ]
     return sorted(heavy, key=lambda p: (not p.has_growing_graph, -p.weight))[:_MOST_PILES]
 
 

@@ -151,7 +151,7 @@ class Source:
         """Undo `open`."""
 
     def begin(self) -> None:
-        """A check begins: forget the last one."""
+        """A check begins, or a wider fixture has been set up: forget earlier peaks."""
 
     def start(self) -> None:
         """Runs are watched from here on. Called again after the first, which may start a device."""

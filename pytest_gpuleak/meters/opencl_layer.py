@@ -76,7 +76,8 @@ class OpenclLayer(Peaks, Tracer, Advisor):
 
     def begin(self) -> None:
         self._ledger.library.gpuleak_reset_peaks()
-        self._parked.value = 0
+        if not self._watching:
+            self._parked.value = 0
         self._watch(True)
 
     def stop(self) -> None:

@@ -61,6 +61,8 @@ typedef struct queue {
     P handle;
     P marker; /* enqueued by a drain, and not complete yet */
     unsigned references;
+    int pinned; /* a drain is using it, so the driver must not destroy it yet */
+    unsigned owed; /* releases by the application, put off until the drain is done */
     int used; /* work was enqueued since the last marker */
     int gated; /* some of its unfinished work waits for a user event, perhaps for ever */
 } queue;
@@ -68,6 +70,22 @@ typedef struct queue {
 static pthread_mutex_t queues_mutex = PTHREAD_MUTEX_INITIALIZER, drain_mutex = PTHREAD_MUTEX_INITIALIZER;
 static queue *queues, *released;
 static int watchers;
+
+/* A fork copies the mutexes but only the calling thread, so one that another thread held would
+ * stay locked in the child. queues_mutex is held only briefly, never across a driver call, so the
+ * fork waits for it. A drain can take seconds, so the child resets its mutex instead. The child
+ * also forgets the markers: the driver threads that would complete them are gone. */
+static void before_fork(void) { pthread_mutex_lock(&queues_mutex); }
+static void after_fork_in_parent(void) { pthread_mutex_unlock(&queues_mutex); }
+static void after_fork_in_child(void) {
+    queues = released = NULL;
+    pthread_mutex_unlock(&queues_mutex);
+    drain_mutex = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+}
+
+__attribute__((constructor)) static void guard_forks(void) {
+    pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child);
+}
 
 static void add_queue(P handle, P context) {
     L properties = 0;
@@ -100,13 +118,18 @@ static void bury_queue(queue *q) {
     pthread_mutex_unlock(&queues_mutex);
 }
 
-static void update_queue(P handle, int references, int used) {
+/* Returns 0 if the driver must not hear of a release yet. */
+static int update_queue(P handle, int references, int used) {
     queue *dead = NULL;
+    int now = 1;
     pthread_mutex_lock(&queues_mutex);
     for (queue **link = &queues, *q; (q = *link); link = &q->next) {
         if (q->handle != handle) continue;
         q->used |= used;
-        if (!(q->references += references)) {
+        if (references < 0 && q->pinned) {
+            q->owed++;
+            now = 0;
+        } else if (!(q->references += references)) {
             *link = q->next;
             dead = q;
         }
@@ -114,6 +137,7 @@ static void update_queue(P handle, int references, int used) {
     }
     pthread_mutex_unlock(&queues_mutex);
     if (dead) bury_queue(dead);
+    return now;
 }
 
 static double now(void) {
@@ -205,30 +229,29 @@ GL_EXPORT int gpuleak_opencl_drain(double seconds, double seconds_if_gated, int 
     for (queue *q = queues; q && work; q = q->next) {
         if (!q->used) continue;
         q->used = 0;
-        /* Still blocked. Leave it be: even a release would queue more work behind the block. */
-        if (q->marker && !completes_by(q->marker, 0)) {
-            busy++;
-            continue;
-        }
-        q->references++; /* a driver callback may release the queue while we wait unlocked */
-        BELOW(clRetainCommandQueue, status, (P))(q->handle);
+        q->pinned = 1; /* a driver callback may release the queue while we wait unlocked */
         work[count++] = q;
     }
     pthread_mutex_unlock(&queues_mutex);
     for (size_t i = 0; i < count; i++) {
-        P handle = work[i]->handle;
+        queue *q = work[i];
+        P handle = q->handle;
+        /* Still blocked. Leave it be: even a release would queue more work behind the block. */
+        int blocked = q->marker && !completes_by(q->marker, 0);
         pthread_mutex_lock(&queues_mutex);
-        int gated = is_gated(work[i]);
-        work[i]->gated = 0;
+        int gated = is_gated(q);
+        q->gated &= blocked;
         pthread_mutex_unlock(&queues_mutex);
-        if (!drain_queue(work[i], gated ? deadline_if_gated : deadline)) {
-            ++*(gated ? parked : &busy);
-            pthread_mutex_lock(&queues_mutex);
-            work[i]->gated |= gated;
-            pthread_mutex_unlock(&queues_mutex);
-        }
-        update_queue(handle, -1, 0);
-        BELOW(clReleaseCommandQueue, status, (P))(handle);
+        int done = !blocked && drain_queue(q, gated ? deadline_if_gated : deadline);
+        if (!done) ++*(gated && !blocked ? parked : &busy);
+        pthread_mutex_lock(&queues_mutex);
+        unsigned owed = q->owed;
+        q->gated |= gated && !done;
+        q->pinned = 0;
+        q->owed = 0;
+        pthread_mutex_unlock(&queues_mutex);
+        while (owed--)
+            if (update_queue(handle, -1, 0)) BELOW(clReleaseCommandQueue, status, (P))(handle);
     }
     pthread_mutex_unlock(&drain_mutex);
     free(work);
@@ -311,7 +334,7 @@ static void clSVMFree(P context, P pointer) {
     }                                                                 \
     static status clRelease##noun(P handle) {                         \
         gl_release(key(space, handle));                               \
-        if (space == QUEUE) update_queue(handle, -1, 0);              \
+        if (space == QUEUE && !update_queue(handle, -1, 0)) return 0; \
         if (space == CONTEXT || space == QUEUE) drain_released(0, 0, 0); \
         return BELOW(clRelease##noun, status, (P))(handle);           \
     }
@@ -382,10 +405,16 @@ static status clEnqueueMarker(P q, P *event) {
 }
 
 static status clEnqueueSVMFree(P q, U count, P *pointers, P callback, P data, U waits, P list, P *event) {
-    /* With a callback the application frees them itself, through clSVMFree. */
-    for (U i = 0; pointers && !callback && i < count; i++) gl_release(key(SVM_SPACE, pointers[i]));
-    return enqueued(BELOW(clEnqueueSVMFree, status, (P, U, P *, P, P, U, P, P *))(
-                        q, count, pointers, callback, data, waits, list, event), q, waits, list, event);
+    /* With a callback the application frees them itself, through clSVMFree. The blocks leave the
+     * ledger before the driver can reuse them, and come back if it refuses. */
+    gl_object *taken = pointers && !callback ? calloc(count, sizeof *taken) : NULL;
+    for (U i = 0; taken && i < count; i++) gl_take(key(SVM_SPACE, pointers[i]), &taken[i]);
+    status result = BELOW(clEnqueueSVMFree, status, (P, U, P *, P, P, U, P, P *))(
+        q, count, pointers, callback, data, waits, list, event);
+    for (U i = 0; taken && result && i < count; i++)
+        if (taken[i].key.space) gl_add(taken[i]);
+    free(taken);
+    return enqueued(result, q, waits, list, event);
 }
 
 /* ---- What the loader calls ---- */

@@ -210,7 +210,8 @@ class Checker:
         test = self._test
         if test is None:
             return
-        test.trouble = test.trouble or reports.trouble(report) or (test.runs and test.runs.trouble)
+        so_far = test.runs.trouble if test.runs else None
+        test.trouble = test.trouble or reports.trouble(report) or so_far
         is_call = report.when == "call" and not reports.is_subtest(report)
         if not test.delivered and (is_call or report.when not in ("setup", "call")):
             try:

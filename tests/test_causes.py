@@ -1,0 +1,206 @@
+"""Causes, end to end: what holds the growth, whose it is, and how often it is confirmed."""
+
+import importlib.util
+import json
+import shlex
+import subprocess
+import sys
+from xml.etree import ElementTree
+
+import pytest
+from expectations import CASES, mismatches
+
+SHARED = """
+import pytest
+LIVE, OTHER = [], []
+def library(): LIVE.append(bytearray(20_000))
+@pytest.mark.parametrize("n", range(8))
+def test_uses(n): library()
+def test_both():
+    library()
+    OTHER.append(bytes(4096))
+"""
+
+
+def needs_module(name):
+    if not importlib.util.find_spec(name):
+        pytest.skip(f"needs {name}")
+
+
+def test_caches_and_the_leaks_beside_them(project):
+    path = CASES / "test_caches.py"
+    outcome = project.run("--gpuleak", path)
+    assert list(mismatches(path, outcome.report["tests"])) == []
+    causes = {
+        test["nodeid"].rpartition("::")[2]: test["causes"] for test in outcome.report["tests"]
+    }
+    assert causes["test_a_list_beside_a_cache"] == ["test_caches.BESIDE"]
+    assert causes["test_malloc_beside_a_cache"] == ["test_caches.test_malloc_beside_a_cache"]
+    assert causes["test_an_unrelated_limit"] == ["test_caches.POOL.history"]
+    assert causes["test_a_buffer"] == ["test_caches.TRANSCRIPT"]
+    assert causes["test_a_chain"] == ["test_caches.test_a_chain.head.link"]
+    assert "8,192 entries and would hold 6" in outcome.findings("test_declared")["bounded-growth"]
+
+
+def test_a_slow_test_cannot_fill_its_cache(project):
+    outcome = project.write("""
+        import itertools, time
+        STATED, UNSTATED, keys = {}, [], itertools.count()
+        def test_stated():
+            time.sleep(0.3)
+            STATED[next(keys)] = bytes(100_000)
+            if len(STATED) > 64: STATED.pop(next(iter(STATED)))
+        def test_unstated():
+            time.sleep(0.3)
+            UNSTATED.append(bytes(100_000))
+            if sum(map(len, UNSTATED)) > 10**7: UNSTATED.pop(0)
+    """).run("--gpuleak", "--gpuleak-max-time=1")
+    assert outcome.verdicts == {"test_stated": "clean", "test_unstated": "inconclusive"}
+
+
+def test_a_native_cache_is_outlasted_in_a_fresh_process(project):
+    outcome = project.write("""
+        import ctypes, itertools
+        calls = itertools.count()
+        def test_it():
+            if next(calls) < 600: ctypes.CDLL(None).malloc(4096)
+        def test_few_runs_here(): assert next(calls) < 50
+    """).run("--gpuleak")
+    assert outcome.status == 0
+    assert outcome["test_it"]["runs"] > 600
+    assert "stopped in a long run" in outcome.findings("test_it")["bounded-growth"]
+
+
+def test_what_tools_keep_is_not_the_tests(project):
+    project.write("""
+        import threading
+        def test_threads():
+            for _ in range(4):
+                (thread := threading.Thread(target=bytes, args=[9000])).start()
+                thread.join()
+        def test_snapshot(snapshot): assert list(range(200)) == snapshot
+    """)
+    outcome = project.run(
+        "--gpuleak", "-ppytest_cov.plugin", "--cov=.", "-psyrupy", "--snapshot-update"
+    )
+    assert set(outcome.verdicts.values()) == {"clean"}
+    assert "1 snapshot generated" in outcome.output
+
+
+def test_holders_behind_arrays(project):
+    outcome = project.write("""
+        import numpy as np
+        VIEWS, BOX = [], np.empty(1, object)
+        BOX[0] = []
+        def test_view(): VIEWS.append(np.ones(4096)[:2])
+        def test_object_array(): BOX[0].append(bytes(4096))
+    """).check()
+    assert outcome["test_view"]["causes"] == ["test_it.VIEWS"]
+    assert outcome["test_object_array"]["causes"] == ["test_it.BOX"]
+
+
+def test_holders_behind_tensors(project):
+    needs_module("torch")
+    outcome = project.write("""
+        import functools, torch
+        VIEWS, LAYER = [], torch.nn.Linear(8, 8)
+        LAYER.register_buffer("mean", torch.zeros(8))
+        def test_view(): VIEWS.append(torch.ones(1 << 14).view(128, 128))
+        def test_graph(): LAYER.mean = LAYER.mean / 2 + LAYER(torch.ones(8)).exp()
+        def test_hook():
+            held = {"data": bytes(8192)}
+            held["out"] = LAYER(torch.ones(8)).exp()
+            held["out"].grad_fn.register_hook(functools.partial(print, held))
+    """).check()
+    assert outcome["test_view"]["causes"] == ["test_it.VIEWS"]
+    assert outcome["test_graph"]["causes"] == ["test_it.LAYER.mean"]
+    assert "autograd graph, through a hook" in outcome["test_hook"]["holders"][0]
+
+
+@pytest.mark.parametrize(
+    "mode",
+    [[], ["--gpuleak-isolate"], ["-pxdist.plugin", "-n2"]],
+    ids=["plain", "isolated", "xdist"],
+)
+def test_a_cause_is_confirmed_and_printed_once(project, mode):
+    env = {"GITHUB_ACTIONS": "true", "GITHUB_STEP_SUMMARY": str(project.path / "summary.md")}
+    arguments = "--gpuleak", "--gpuleak-max-runs=40", "--junitxml=junit.xml", *mode
+    outcome = project.write(SHARED).run(*arguments, env=env)
+    assert "9 failed" in outcome.output
+    found = {cause["id"]: len(cause["tests"]) for cause in outcome.report["causes"]}
+    assert list(found.items()) == [("test_it.LIVE", 9), ("test_it.OTHER", 1)]
+    confirming = [t for t in outcome.report["tests"] if t["runs"] > 10 and "uses" in t["nodeid"]]
+    assert len(confirming) <= (2 if "-n2" in mode else 1)
+
+    lines = outcome.output.splitlines()
+    junit, summary = ((project.path / name).read_text() for name in ("junit.xml", "summary.md"))
+    log = "\n".join(line for line in lines if not line.startswith("::"))
+    for text in (log, junit, summary):
+        assert text.count("Held by test_it.LIVE") == 1
+    assert sum(line.startswith("::error") for line in lines) == 2
+    for failure in ElementTree.fromstring(junit).iter("failure"):
+        assert "test_it.LIVE" in failure.text
+        assert "\n" not in failure.text.strip() or "-n2" in mode
+
+
+def test_ignoring(project):
+    project.write(SHARED)
+    outcome = project.check("--gpuleak-ignore=*.LIVE", "--gpuleak-ignore=numba.*")
+    assert "1 failed, 8 passed" in outcome.last_line
+    assert outcome.report["unused_ignores"] == ["numba.*"]
+    assert "--gpuleak-ignore=numba.* matched no cause" in outcome.output
+    assert outcome["test_it.py::test_uses[0]"]["runs"] <= 10
+    project.write("[pytest]\ngpuleak_ignore =\n  test_it.LIVE\n  test_it.O*", "pytest.ini")
+    assert project.check("--gpuleak-strict").status == 0
+    assert project.check("--gpuleak-ignore=").status == 4
+
+
+def test_the_budget(project):
+    outcome = project.write("""
+        import pytest, time
+        @pytest.mark.parametrize("n", range(6))
+        def test_it(n): time.sleep(0.25)
+    """).run("--gpuleak", "--gpuleak-budget=1.4")
+    first, *_, last = outcome.report["tests"]
+    assert (outcome.status, first["verdict"], last["verdict"]) == (0, "clean", "unmeasured")
+    assert "--gpuleak-budget" in last["reason"]
+    assert sum(test["runs"] - 1 for test in outcome.report["tests"]) <= 5
+
+
+def test_under_pyargs_tests_stay_apart_and_can_be_checked_alone(project, tmp_path_factory):
+    site = tmp_path_factory.mktemp("site")
+    (site / "package").mkdir()
+    for name in ("__init__", "one", "two"):
+        source = "KEPT = []\ndef test_x(): KEPT.append(bytes(4096))"
+        (site / "package" / f"{name}.py").write_text(source * (name != "__init__"))
+    project.env["PYTHONPATH"] = str(site)
+    outcome = project.check("--pyargs", "package.one", "package.two")
+    assert [t["nodeid"] for t in outcome.report["tests"]] == [
+        "package.one::test_x",
+        "package.two::test_x",
+    ]
+    command = shlex.split(outcome.report["causes"][0]["command"])
+    assert "1 failed" in project.python("-m", *command).last_line
+
+
+def test_check_it_alone_from_a_subfolder(project):
+    project.write("KEPT = []\ndef test_x(): KEPT.append(bytes(4096))", "sub/test_it.py")
+    keywords = {
+        "cwd": project.path / "sub",
+        "env": project.env,
+        "capture_output": True,
+        "text": True,
+    }
+    log = subprocess.run(project.command("--gpuleak", "--gpuleak-max-runs=8"), **keywords).stdout
+    command = shlex.split(log.partition("Check it alone: ")[2].splitlines()[0])
+    assert "1 failed" in subprocess.run([sys.executable, "-m", *command], **keywords).stdout
+
+
+def test_a_run_cut_short_says_so(project):
+    outcome = project.write(SHARED).check("-x")
+    assert "the run was cut short by -x" in outcome.output
+    assert outcome.report["interrupted"]
+    outcome = project.write("import missing").check()
+    assert "cut short by an error during collection" in outcome.output
+    assert "pass --gpuleak" not in outcome.output
+    assert json.dumps(outcome.report["causes"]) == "[]"

@@ -1,0 +1,83 @@
+"""Memory that has no slope: peaks, what a test keeps, and the session's timeline."""
+
+import pytest
+
+MIB = 1 << 20
+SUITE = """
+import numpy as np, pytest, time
+BY_SIZE, MODELS = {}, []
+@pytest.fixture(scope="module")
+def dataset(): return np.ones(90 << 17)
+@pytest.mark.parametrize("n", range(8))
+def test_by_size(n): BY_SIZE.setdefault(n, np.ones((8 << 17) + n))
+def test_model():
+    if not MODELS: MODELS.append({"weights": np.ones(100 << 17)})
+def test_peak():
+    small = np.ones(10 << 17)
+    large = np.ones(200 << 17)
+    time.sleep(0.05)
+def test_uses_the_dataset(dataset): pass
+"""
+
+
+def failing(outcome):
+    return [
+        test["nodeid"].rpartition("::")[2] for test in outcome.report["tests"] if test["failed"]
+    ]
+
+
+def test_figures_and_summary(project):
+    outcome = project.write(SUITE).run("--gpuleak", "-q")
+    assert outcome.status == 0
+    assert outcome["test_model"]["kept"]["host"] == pytest.approx(100 * MIB, rel=0.02)
+    assert outcome["test_peak"]["peak"]["host"]["rise"] == pytest.approx(210 * MIB, rel=0.02)
+    assert outcome["test_uses_the_dataset"]["kept"]["host"] < MIB
+    kept = [line for line in outcome.output.splitlines() if line.startswith("kept ")]
+    assert [line.partition(": ")[2] for line in kept] == [
+        "test_it.py::test_model",
+        "fixture dataset (held until its tear-down)",
+        "test_it.py::test_by_size[...], over 8 tests",
+    ]
+
+
+@pytest.mark.parametrize(
+    "mode", [[], ["--gpuleak-fast"], ["--gpuleak-budget=0"]], ids=["full", "fast", "spent"]
+)
+def test_each_limit_fails_its_own_tests(project, mode):
+    project.write(SUITE)
+    peak = project.run("--gpuleak", "--gpuleak-max-host-peak=150M", *mode)
+    assert failing(peak) == ["test_peak"]
+    assert ("from test_it.py:12 (200." in peak.output) == ("--gpuleak-budget=0" not in mode)
+    kept = project.run("--gpuleak", "--gpuleak-max-host-kept=50M", *mode)
+    assert failing(kept) == ["test_model"]
+    assert "held by test_it.MODELS" in kept.findings("test_model")["kept"]
+
+
+def test_a_limit_that_no_meter_can_measure(project):
+    project.write(
+        "import pytest\n@pytest.mark.leakcheck(max_device_peak='1M')\ndef test_it(): pass"
+    )
+    outcome = project.run("--gpuleak-meters=host")
+    assert "max_device_peak is set, but no meter could measure" in outcome.output
+    assert (outcome.status, project.run("--gpuleak-meters=host", "--gpuleak-strict").status) == (
+        0,
+        1,
+    )
+
+
+def test_the_timeline_leaves_out_what_repeats_added(project):
+    outcome = project.write("""
+        KEPT = []
+        def test_before(): pass
+        def test_leak(): KEPT.append(bytes(4 << 20))
+        def test_after(): pass
+    """).check()
+    before, after = (
+        outcome[name]["after"]["host"]["live"] for name in ("test_before", "test_after")
+    )
+    assert after - before == pytest.approx(4 * MIB, rel=0.1)
+
+
+def test_a_test_without_memory_is_told_who_has_it(project):
+    outcome = project.write(f"{SUITE}\ndef test_last(): bytes(1 << 60)").run("--gpuleak")
+    assert "100.0 MiB on the host: test_it.py::test_model" in outcome.output

@@ -1,0 +1,42 @@
+"""The host cases on every supported Python. scripts/test provides those that it can."""
+
+import os
+import sys
+from pathlib import Path
+
+import needs
+import pytest
+from expectations import CASES, mismatches
+from test_system import FOUR_KIB, assert_four_kib
+
+ROOT = Path(__file__).parent.parent
+VERSIONS = ("3.10", "3.11", "3.12", "3.13", "3.14", "3.14t")
+
+
+def run_on(project, version, *arguments, **keywords):
+    python = ROOT / ".pythons" / version / "bin" / "python"
+    needs.tool(python.exists(), f"Python {version}, which scripts/pythons installs")
+    project.executable, project.env["PYTHONPATH"] = python, os.fspath(ROOT)
+    return project.run("--gpuleak", "--gpuleak-max-runs=150", *arguments, **keywords)
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_host_cases(project, version):
+    if version == f"{sys.version_info.major}.{sys.version_info.minor}":
+        pytest.skip("test_host.py runs them on this Python")
+    path = CASES / "test_host.py"
+    outcome = run_on(project, version, path)
+    assert len(outcome.report["tests"]) > 40
+    assert list(mismatches(path, outcome.report["tests"])) == []
+
+
+@pytest.mark.parametrize(
+    ("version", "env"), [("3.13", {"PYTHONMALLOC": "mimalloc"}), ("3.14t", {})]
+)
+def test_mimalloc(project, version, env):
+    assert_four_kib(run_on(project.write(FOUR_KIB), version, env=env), "mimalloc")
+
+
+def test_the_search_after_asyncio(project):
+    project.write(f"import asyncio\nasyncio.run(asyncio.sleep(0.001))\n{FOUR_KIB}")
+    assert run_on(project, "3.12")["test_leak"]["causes"] == ["test_it.KEPT"]

@@ -1,0 +1,118 @@
+"""`steps`, each time in a process of its own."""
+
+import textwrap
+
+import pytest
+
+import pytest_gpuleak
+
+
+def script(project, source):
+    project.write(f"from pytest_gpuleak import steps\n{textwrap.dedent(source)}", "loop.py")
+    return project.python("loop.py")
+
+
+def test_a_leak_is_convicted_at_its_line_within_30_steps(project):
+    outcome = script(
+        project,
+        """
+        def train():
+            history, seen = [], []
+            for step in steps(range(30)):
+                seen.append(step)
+                history.append(bytes(8192))
+                if step == 29: print(seen == list(range(30)))
+        train()
+    """,
+    )
+    assert (outcome.status, outcome.output.split()[0]) == (1, "True")
+    assert "AssertionError: Leak: 8.1 KiB of host memory per run" in outcome.output
+    assert "Held by __main__.train.history" in outcome.output
+    assert "Allocated at loop.py:7 in train" in outcome.output
+
+
+def test_warm_up_varying_batches_and_evaluation_are_clean(project):
+    outcome = script(
+        project,
+        """
+        import random, weakref
+        class Batch:
+            def __init__(self): self.data = bytes(random.randrange(100_000))
+        random.seed(0)
+        loop, state = steps(Batch() for _ in range(60)), []
+        for step, batch in zip(range(100), loop):
+            if step < 3: state.append(bytes(1 << 20))
+            if step % 10 == 9: latest = bytes(1 << 18)
+        print(loop.result.verdict, loop.result.runs)
+    """,
+    )
+    assert outcome.output == "clean 60\n"
+
+
+def test_no_item_is_held(project):
+    outcome = script(
+        project,
+        """
+        import weakref
+        class Item: pass
+        for item in steps(Item() for _ in range(200)):
+            reference = weakref.ref(item)
+            del item
+            assert reference() is None
+    """,
+    )
+    assert (outcome.status, outcome.output) == (0, "")
+
+
+def test_a_leak_that_starts_late(project):
+    outcome = script(
+        project,
+        """
+        import time
+        kept = []
+        for step in steps(range(3000), max_runs=30):
+            time.sleep(0.001)
+            if step > 500: kept.append(bytes(4096))
+    """,
+    )
+    assert "Held by __main__.kept" in outcome.output
+
+
+def test_breaking_out_and_too_few_steps(project):
+    outcome = script(
+        project,
+        """
+        import gc, itertools, sys, tracemalloc
+        kept = []
+        for last in (0, 6, 20):
+            for step in (loop := steps(itertools.count())):
+                kept.append(bytes(4096))
+                if step == last: break
+            print(loop.result.verdict, gc.get_freeze_count() > 5000, sys.gettrace(), tracemalloc.is_tracing())
+        for step in steps(range(2)): pass
+    """,
+    )
+    states = [line for line in outcome.output.splitlines() if line.endswith("False None False")]
+    assert [state.split()[0] for state in states] == ["inconclusive", "inconclusive", "leak"]
+    assert outcome.status == 0
+    assert "too few steps to judge" in outcome.output
+
+
+def test_inside_a_checked_test(project):
+    outcome = project.write("""
+        from pytest_gpuleak import steps
+        def test_clean():
+            for _ in steps(range(20)): bytes(4096)
+        def test_leak():
+            history = []
+            for _ in steps(range(20)): history.append(bytes(4096))
+    """).run("--gpuleak")
+    assert outcome.verdicts == {"test_clean": "clean", "test_leak": "unmeasured"}
+    assert "Held by test_it.test_leak.history" in outcome.output
+
+
+def test_bad_input():
+    with pytest.raises(TypeError, match="not iterable"):
+        pytest_gpuleak.steps(3)
+    with pytest.raises(ValueError, match="did you mean 'threshold'"):
+        pytest_gpuleak.steps([], treshold=1)

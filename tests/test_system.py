@@ -1,0 +1,97 @@
+"""Descriptors, threads, processes, shared memory, and heaps that glibc does not count."""
+
+import glob
+import importlib.util
+import secrets
+from pathlib import Path
+
+import needs
+import pytest
+from expectations import CASES, mismatches
+
+FOUR_KIB = """
+KEPT = []
+def test_leak(): KEPT.append(bytearray(4096))
+def test_clean(): assert bytearray(1 << 20)
+"""
+
+
+def assert_four_kib(outcome, meter):
+    assert outcome.verdicts == {"test_leak": "leak", "test_clean": "clean"}
+    assert outcome["test_leak"]["growth"][0]["per_run"] == pytest.approx(4096, rel=0.1)
+    assert outcome.meters[meter]["measured"]
+    assert "coarse" not in outcome.output
+
+
+def test_cases(project):
+    path, name = CASES / "test_system.py", f"gpuleak-test-{secrets.token_hex(6)}"
+    try:
+        outcome = project.run("--gpuleak", "--gpuleak-max-runs=40", path, env={"CASE_NAME": name})
+    finally:
+        Path("/dev/shm", name).unlink(missing_ok=True)
+    assert list(mismatches(path, outcome.report["tests"])) == []
+    assert [g["label"] for g in outcome["test_thread"]["growth"] if g["exceeded"]] == ["os.thread"]
+    assert outcome["test_thread"]["causes"] == ["test_system.test_thread"]
+    assert outcome["test_a_short_lived_child"]["notes"] == []
+
+
+def test_an_allowed_thread_brings_its_stack(project):
+    source = (
+        "import threading as t\ndef test_it(): t.Thread(target=t.Event().wait, daemon=True).start()"
+    )
+    assert project.write(source).check("--gpuleak-allow=os.thread")["test_it"]["verdict"] == "clean"
+
+
+@pytest.mark.parametrize(
+    ("meter", "library"),
+    [("jemalloc", "libjemalloc.so.2"), ("tcmalloc", "libtcmalloc_minimal.so.4")],
+)
+def test_another_malloc(project, meter, library):
+    path = needs.tool(glob.glob(f"/usr/lib/*/{library}"), meter)[0]
+    assert_four_kib(project.write(FOUR_KIB).check(env={"LD_PRELOAD": path}), meter)
+
+
+def test_arrow(project):
+    outcome = project.write("""
+        import pyarrow
+        KEPT = []
+        def test_leak(): KEPT.append(pyarrow.allocate_buffer(4096))
+        def test_clean(): assert pyarrow.allocate_buffer(1 << 20)
+    """).check()
+    assert_four_kib(outcome, "arrow")
+
+
+def test_tensorflows_own_pool(project):
+    if not importlib.util.find_spec("tensorflow"):
+        pytest.skip("needs tensorflow")
+    outcome = project.write("""
+        import tensorflow as tf
+        KEPT = []
+        def test_leak(): KEPT.append(tf.ones(1024) * 2)
+        def test_clean(): assert tf.reduce_sum(tf.ones(1024)) == 1024
+    """).check(env={"TF_CPU_ALLOCATOR_USE_BFC": "true"})
+    assert_four_kib(outcome, "tensorflow")
+
+
+def test_clean_says_what_it_rules_out_without_an_exact_meter(project):
+    outcome = project.write("def test_a(): pass\ndef test_b(): pass").check("--gpuleak-meters=rss")
+    assert "only a leak of over" in outcome["test_a"]["reason"]
+    assert outcome.output.count("no exact meter covers the heap") == 1
+
+
+def test_hypothesis_is_measured_on_the_same_examples(project):
+    outcome = project.write("""
+        from hypothesis import given, settings, strategies
+        KEPT, DRAWN = [], set()
+        @settings(max_examples=5)
+        @given(strategies.integers())
+        def test_leak(n): KEPT.append(bytes(4096))
+        class TestClass:
+            @settings(max_examples=5)
+            @given(strategies.integers())
+            def test_clean(self, n):
+                DRAWN.add(n)
+                assert len(DRAWN) <= 10
+    """).check("-p_hypothesis_pytestplugin")
+    assert outcome.verdicts == {"test_leak": "leak", "test_clean": "clean"}
+    assert outcome["test_leak"]["causes"] == ["test_it.KEPT"]
