@@ -8,8 +8,10 @@ from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 
 LIBRARIES = {
-    "cuda": ["cuda_ledger.c", "ledger.c"],
-    "opencl": ["opencl_layer.c", "ledger.c"],
+    "cuda": ["cuda_ledger.c", "cuda_graphs.c", "ledger.c"],
+    "opencl": ["opencl_layer.c", "opencl_queues.c", "opencl_extensions.c", "ledger.c"],
+    "rocr": ["rocr_ledger.c", "ledger.c"],
+    "openmp": ["openmp_ledger.c", "ledger.c"],
     "host": ["host.c", "signals.c"],
 }
 

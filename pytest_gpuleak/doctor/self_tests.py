@@ -19,7 +19,7 @@ from typing import Any
 
 from pytest_gpuleak.api import check
 from pytest_gpuleak.meters.base import UnavailableError
-from pytest_gpuleak.meters.support import opencl, process
+from pytest_gpuleak.meters.support import opencl, process, rocm
 from pytest_gpuleak.report import text
 from pytest_gpuleak.units import KIB, MIB
 
@@ -94,9 +94,7 @@ def _cuda(size: int) -> Leak:
 
 
 def _hip(function: str = "hipMalloc", *stream: None) -> Leak:
-    folders = [f"{root}/lib" for root in (*process.prefixes("ROCM_PATH"), "/opt/rocm*")]
-    candidates = process.library_candidates("libamdhip64", folders, (7, 6, 5))
-    hip = process.load_first(candidates, "HIP is not installed")
+    hip = process.load_first(rocm.candidates("libamdhip64", (7, 6, 5)), "HIP is not installed")
     return lambda: _checked(hip[function](byref(c_void_p()), c_size_t(4 * MIB), *stream), function)
 
 
@@ -186,6 +184,7 @@ SELF_TESTS: dict[str, Callable[[], Leak]] = {
     "amgx": _amgx,
     "opencl-layer": _opencl,
     "pyopencl": _pyopencl,
+    "rocr": _hip,
     "hip": _hip_pool,
     "rocm-smi": _hip,
     "amd-smi": _hip,

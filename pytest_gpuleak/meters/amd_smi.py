@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 import struct
+import time
 from collections.abc import Callable, Iterable
 from ctypes import byref, c_uint32, c_void_p
 from functools import partial
@@ -31,7 +32,8 @@ _NEEDS = (
 )
 # amdsmi_proc_info_t as (length of its leading name, size). Its version does not tell which.
 _LAYOUTS = ((32, 224), (256, 704), (256, 672))
-_AFTER_NAME = struct.Struct("=I4x8x64xQ8xQ")  # pid, GTT, VRAM
+_AFTER_NAME = struct.Struct("=I4xQ64xQ8xQ")  # pid, the compute driver's VRAM, GTT, fdinfo's VRAM
+_CACHED_SECONDS = 0.001  # for which the library repeats its last answer
 _MOST_PROCESSES = 256
 
 
@@ -39,8 +41,8 @@ def parse_processes(raw: bytes, count: int, known: set[int]) -> dict[int, tuple[
     """(GTT, VRAM) by pid, in the layout under which every entry is a process that we know of."""
     for name, size in _LAYOUTS:
         entries = [_AFTER_NAME.unpack_from(raw, index * size + name) for index in range(count)]
-        if all(pid in known for pid, _, _ in entries):
-            return {pid: (gtt, vram) for pid, gtt, vram in entries}
+        if all(pid in known for pid, *_ in entries):
+            return {pid: (gtt, compute or vram) for pid, compute, gtt, vram in entries}
     raise IdleError("AMD SMI's process list has a layout that this version does not know")
 
 
@@ -63,7 +65,7 @@ class AmdSmi(Source):
 
     def open(self) -> None:
         smi = self._smi = rocm.open_smi(
-            "libamd_smi", (26, 25, 24), "amdsmi_init", _INIT_GPUS, _NEEDS
+            "libamd_smi", (27, 26, 25, 24), "amdsmi_init", _INIT_GPUS, _NEEDS
         )
         version = (c_uint32 * 16)()
         smi.amdsmi_get_lib_version(version)
@@ -87,6 +89,7 @@ class AmdSmi(Source):
 
     def read(self) -> Iterable[Reading]:
         rocm.require_listed()
+        time.sleep(_CACHED_SECONDS)
         readings = []
         for index, gpu in enumerate(self._gpus):
             known = _driver_pids()

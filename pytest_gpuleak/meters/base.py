@@ -140,6 +140,9 @@ class Source:
         """Whether to read it on both sides of a collection, to see what only that frees."""
         return self.kind != "host"
 
+    def prepare(self) -> None:
+        """Called before any conftest.py runs, for a runtime that takes tools only as it starts."""
+
     def open(self) -> None:
         """Get ready, without importing a framework or creating a context."""
 

@@ -4,23 +4,19 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 
 from pytest_gpuleak.meters.base import (
     Advisor,
+    Capacity,
     Channel,
     IdleError,
     Layer,
-    Peaks,
-    Reading,
     SuspendedError,
-    Trace,
-    Tracer,
     UnavailableError,
 )
 from pytest_gpuleak.meters.support import cuda_driver, cupti_subscription, process
-from pytest_gpuleak.meters.support.ledger_trace import ledger_trace
+from pytest_gpuleak.meters.support.ledger_meter import LedgerMeter
 from pytest_gpuleak.units import KIB, MIB
 
 
@@ -42,6 +38,14 @@ def _channels(device: int) -> dict[int, Channel]:
         4: _handles("cuda.event", device, 4 * KIB)._replace(incidental=True),
         5: _handles("cuda.module", device, MIB),
         6: _handles("cuda.graph", device, 256 * KIB),
+        9: _handles("cuda.texture", device, 4 * KIB),
+        10: _handles("cuda.surface", device, 4 * KIB),
+        11: _handles("cuda.pool", device, MIB),
+        12: _handles("cuda.address-range", device, 64 * KIB)._replace(incidental=True),
+        13: _handles("cuda.link-state", device, MIB),
+        14: _handles("cuda.import", device, 64 * KIB),
+        15: _handles("cuda.multicast", device, 64 * KIB),
+        16: _handles("cuda.green-context", device, 16 * MIB),
     }
     if device == 0:  # where the ledger files what is on no device
         channels[2] = Channel("cupti", "pinned", "pinned", Layer.ALLOCATOR, "cuda", host_cost=1.5)
@@ -50,9 +54,8 @@ def _channels(device: int) -> dict[int, Channel]:
     return channels
 
 
-class Cupti(Peaks, Tracer, Advisor):
+class Cupti(LedgerMeter, Advisor, Capacity):
     name = "cupti"
-    kind = "device"
     groups = ("device", "cuda")
     waits_for = cuda_driver.NOT_STARTED
 
@@ -62,7 +65,7 @@ class Cupti(Peaks, Tracer, Advisor):
         except OSError:
             raise UnavailableError("no NVIDIA driver for Linux") from None
         self._subscription = cupti_subscription.subscription()
-        self._ledger = self._subscription.ledger
+        self.ledger = self._subscription.ledger
         self._subscribed = False
         self._profiler_starts = 0
 
@@ -76,7 +79,7 @@ class Cupti(Peaks, Tracer, Advisor):
 
     def begin(self) -> None:
         self._profiler_starts = self._subscription.profiler_starts
-        self._ledger.library.gpuleak_reset_peaks()
+        super().begin()
 
     def _stand_aside_for_profiler(self) -> None:
         if self._subscription.profiler_starts != self._profiler_starts:
@@ -87,7 +90,7 @@ class Cupti(Peaks, Tracer, Advisor):
         if not self._subscribed:
             self._subscription.acquire()
             self._subscribed = True
-            self._ledger.library.gpuleak_reset_peaks()
+            super().begin()
 
     def stop(self) -> None:
         if self._subscribed:
@@ -97,33 +100,25 @@ class Cupti(Peaks, Tracer, Advisor):
     def settle(self) -> str | None:
         return cuda_driver.synchronise()
 
-    def _figures(self, by_type: Callable[[int], list[int]]) -> Iterator[Reading]:
-        for device in sorted({0, *self._ledger.devices(), *cuda_driver.active_devices()}):
-            figures = by_type(device)
-            yield from ((channel, figures[type_]) for type_, channel in _channels(device).items())
-
-    def read(self) -> Iterable[Reading]:
+    def channels(self) -> Mapping[int, Mapping[int, Channel]]:
         self._stand_aside_for_profiler()
         if not self._subscribed:
             raise IdleError(cuda_driver.NOT_STARTED)
-        return list(self._figures(self._ledger.totals))
+        devices = sorted({0, *self.ledger.devices(), *cuda_driver.active_devices()})
+        return {device: _channels(device) for device in devices}
 
     def peaks(self) -> Mapping[Channel, int]:
-        return dict(self._figures(self._ledger.peaks)) if self._subscribed else {}
+        return super().peaks() if self._subscribed else {}
+
+    def free(self, resource: str) -> int | None:
+        return cuda_driver.free_memory() if resource == "device" else None
 
     def blind_spot(self) -> str | None:
-        if self._subscribed and self._ledger.totals()[_CONTEXTS_EVER_TYPE]:
+        if self._subscribed and self.ledger.totals()[_CONTEXTS_EVER_TYPE]:
             return (
                 "CUPTI's records of new CUDA contexts hide host leaks: try --gpuleak-meters=-cupti"
             )
         return None
-
-    @contextmanager
-    def trace(self, channel: Channel) -> Iterator[Trace]:
-        device = channel.device if isinstance(channel.device, int) else 0
-        (type_,) = (type_ for type_, known in _channels(device).items() if known == channel)
-        with ledger_trace(self._ledger, type_, device) as trace:
-            yield trace
 
 
 _LOAD_ANY = """

@@ -39,7 +39,7 @@ def _containers(owner: object) -> list[Any]:
 
 class Cupy(GpuLibrary, Peaks, Pools, Tracer, Caches):
     name = "cupy"
-    runs_on_rocm = True
+    rocm_build = "*[cC]u[pP]y*rocm*-info"
 
     def open(self) -> None:
         # One pool per device. Their owner's own methods would start CUDA, and see one device.

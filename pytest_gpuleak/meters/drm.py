@@ -71,6 +71,12 @@ def read_clients(root: str = "/proc/self") -> Counter[tuple[str, str]]:
     return sizes
 
 
+def _is_amd(node: str) -> bool:
+    return os.path.realpath(f"/sys/class/drm/{os.path.basename(node)}/device/driver").endswith(
+        "amdgpu"
+    )
+
+
 class Drm(Source):
     name = "drm"
     kind = "device"
@@ -83,7 +89,7 @@ class Drm(Source):
             raise UnavailableError("no render node in /dev/dri")
         if not any(os.access(node, os.R_OK | os.W_OK) for node in nodes):
             raise UnavailableError("no permission for /dev/dri: join the render group")
-        if rocm.has_driver():
+        if rocm.has_driver() and any(map(_is_amd, nodes)):
             self.groups = ("device", "rocm")
 
     def settle(self) -> str | None:
@@ -94,7 +100,7 @@ class Drm(Source):
         if not sizes:
             raise IdleError("this process has no DRM client with memory figures (Linux 5.14+)")
         return [
-            (Channel("drm", region, "device", Layer.SYSTEM, "rocm", device, 2 * MIB), size)
+            (Channel("drm", region, "device", Layer.SYSTEM, "drm", device, 2 * MIB), size)
             for (device, region), size in sizes.items()
         ]
 

@@ -27,8 +27,8 @@ class Hip(Capacity):
     kind = "device"
     waits_for = rocm.NOT_STARTED
 
-    def open(self) -> None:
-        rocm.require_driver()
+    def probe(self) -> bool:
+        return rocm.require_runtime()
 
     def settle(self) -> str | None:
         return rocm.synchronise()

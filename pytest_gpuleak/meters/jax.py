@@ -15,7 +15,7 @@ _CALLBACK_BYTES_PER_ALLOCATION = 512  # records of 80 bytes; two or three are us
 
 class Jax(GpuLibrary, Peaks, Caches):
     name = "jax"
-    runs_on_rocm = True
+    rocm_build = "jax_plugins/xla_rocm*"
 
     def open(self) -> None:
         self._marks: dict[Channel, int] = {}
@@ -45,7 +45,13 @@ class Jax(GpuLibrary, Peaks, Caches):
             readings.append((self._live(device, stats), stats["bytes_in_use"]))
             if "pool_bytes" in stats:
                 readings.append((self.reserved(device), stats["pool_bytes"]))
-        return readings
+        # The pinned pool has no statistics, so its arrays are counted.
+        backends = imports.imported("jax._src.xla_bridge")._backends.values()
+        arrays = (
+            a for backend in backends if backend.platform == "gpu" for a in backend.live_arrays()
+        )
+        pinned = sum(a.nbytes for a in arrays if a.sharding.memory_kind == "pinned_host")
+        return [*readings, (self.pinned()[0], pinned)]
 
     def _high_water(self) -> dict[Channel, int]:
         return {self._live(d, s): s.get("peak_bytes_in_use", 0) for d, s in self._stats().items()}

@@ -15,7 +15,8 @@ class Numba(GpuLibrary):
 
     def _contexts(self) -> dict[int, Any]:
         imports.imported("numba")
-        devices = imports.imported("numba.cuda.cudadrv.driver").driver.devices
+        driver = imports.imported("numba.cuda.cudadrv.driver").driver
+        devices = getattr(driver, "devices", {})  # Numba's simulator has none
         contexts = {
             int(device.id): device.primary_context
             for device in devices.values()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 from pytest_gpuleak.meters.base import (
@@ -59,14 +60,23 @@ class Nvml(Capacity):
         problem = "no NVIDIA GPU"
         for index in range(pynvml.nvmlDeviceGetCount()):
             try:
-                gpu = pynvml.nvmlDeviceGetHandleByIndex(index)
-                pynvml.nvmlDeviceGetComputeRunningProcesses(gpu)
-                self._gpus[os.fsdecode(pynvml.nvmlDeviceGetUUID(gpu))] = gpu  # bytes, in old ones
+                for gpu in self._instances(pynvml.nvmlDeviceGetHandleByIndex(index)):
+                    pynvml.nvmlDeviceGetComputeRunningProcesses(gpu)
+                    self._gpus[os.fsdecode(pynvml.nvmlDeviceGetUUID(gpu))] = gpu  # may be bytes
             except pynvml.NVMLError as error:  # one GPU that we may not read spoils no other
                 problem = f"NVML cannot list the processes of GPU {index}: {error}"
         if not self._gpus:
             self.close()
             raise UnavailableError(problem)
+
+    def _instances(self, gpu: Any) -> list[Any]:
+        """A GPU that MIG has split refuses questions, so its instances are asked instead."""
+        nvml, instances = self._nvml, []
+        with suppress(nvml.NVMLError):
+            for index in range(nvml.nvmlDeviceGetMaxMigDeviceCount(gpu)):
+                with suppress(nvml.NVMLError):  # an empty slot
+                    instances.append(nvml.nvmlDeviceGetMigDeviceHandleByIndex(gpu, index))
+        return instances or [gpu]
 
     def close(self) -> None:
         self._nvml.nvmlShutdown()
@@ -114,9 +124,9 @@ class Nvml(Capacity):
             return None
         try:
             free = [self._nvml.nvmlDeviceGetMemoryInfo(gpu).free for gpu in self._in_use]
-        except self._nvml.NVMLError:  # not offered where the GPU shares the host's memory
-            return None
-        return min(free, default=None)
+        except self._nvml.NVMLError:  # under MIG, or where the GPU shares the host's memory
+            return cuda_driver.free_memory()
+        return min(free) if free else cuda_driver.free_memory()
 
 
 SOURCES = [Nvml]

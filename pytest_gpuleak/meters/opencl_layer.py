@@ -4,27 +4,22 @@ from __future__ import annotations
 
 import ctypes
 import sys
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 
 from pytest_gpuleak.meters.base import (
     Advisor,
     Channel,
     IdleError,
     Layer,
-    Peaks,
-    Reading,
     SuspendedError,
-    Trace,
-    Tracer,
 )
 from pytest_gpuleak.meters.support import opencl, waiting
-from pytest_gpuleak.meters.support.ledger_trace import ledger_trace
+from pytest_gpuleak.meters.support.ledger_meter import LedgerMeter
 from pytest_gpuleak.native.ledger import Ledger
 from pytest_gpuleak.units import KIB, MIB, plural
 
 _NAME = "opencl-layer"
-# In the order of opencl_layer.c, each with the host bytes that it may account for.
+# In the order of opencl_layer.h, each with the host bytes that it may account for.
 _HANDLES = {
     "context": 16 * MIB,
     "queue": MIB,
@@ -33,6 +28,9 @@ _HANDLES = {
     "event": 4 * KIB,
     "sampler": 4 * KIB,
     "sub-buffer": 4 * KIB,
+    "sub-device": 64 * KIB,
+    "mapping": 4 * KIB,
+    "command-buffer": 64 * KIB,
 }
 # On a CPU or an integrated GPU, a buffer is host memory too.
 _MEMORY = Channel(
@@ -46,19 +44,21 @@ _CHANNELS = {1: _MEMORY} | {
 _WAIT_BEHIND_UNSET_EVENT = 0.1
 
 
-class OpenclLayer(Peaks, Tracer, Advisor):
+class OpenclLayer(LedgerMeter, Advisor):
     name = _NAME
-    kind = "device"
     groups = ("device", "opencl")
     waits_for = opencl.NOT_STARTED
 
+    def prepare(self) -> None:
+        opencl.request_layer()
+
     def open(self) -> None:
-        self._ledger = Ledger("opencl")
-        self._drain = self._ledger.library.gpuleak_opencl_drain
+        self.ledger = Ledger("opencl")
+        self._drain = self.ledger.library.gpuleak_opencl_drain
         self._drain.argtypes = ctypes.c_double, ctypes.c_double, ctypes.POINTER(ctypes.c_int)
         self._parked = ctypes.c_int()
         self._watching = False
-        opencl.request_layer()
+        self.prepare()
 
     def probe(self) -> bool:
         return opencl.require_device()
@@ -75,7 +75,7 @@ class OpenclLayer(Peaks, Tracer, Advisor):
         )
 
     def begin(self) -> None:
-        self._ledger.library.gpuleak_reset_peaks()
+        super().begin()
         if not self._watching:
             self._parked.value = 0
         self._watch(True)
@@ -84,7 +84,7 @@ class OpenclLayer(Peaks, Tracer, Advisor):
         self._watch(False)
 
     def _watch(self, watching: bool) -> None:
-        self._ledger.library.gpuleak_opencl_watch(watching - self._watching)
+        self.ledger.library.gpuleak_opencl_watch(watching - self._watching)
         self._watching = watching
 
     def settle(self) -> str | None:
@@ -92,20 +92,9 @@ class OpenclLayer(Peaks, Tracer, Advisor):
         busy = self._drain(waiting.SECONDS, _WAIT_BEHIND_UNSET_EVENT, self._parked)
         return f"work was still waiting in {plural(busy, 'OpenCL queue')}" if busy else None
 
-    def read(self) -> Iterable[Reading]:
+    def channels(self) -> Mapping[int, Mapping[int, Channel]]:
         self._require_layer()
-        totals = self._ledger.totals()
-        return [(channel, totals[type_]) for type_, channel in _CHANNELS.items()]
-
-    def peaks(self) -> Mapping[Channel, int]:
-        self._require_layer()
-        return {_MEMORY: self._ledger.peaks()[1]}
-
-    @contextmanager
-    def trace(self, channel: Channel) -> Iterator[Trace]:
-        (type_,) = (type_ for type_, known in _CHANNELS.items() if known == channel)
-        with ledger_trace(self._ledger, type_, 0) as trace:
-            yield trace
+        return {0: _CHANNELS}
 
     def blind_spot(self) -> str | None:
         loader = opencl.blind_loader() if opencl.layer_is_active() else None

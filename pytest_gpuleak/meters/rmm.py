@@ -3,11 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
-from pytest_gpuleak.meters.base import Channel, IdleError, Peaks, Reading
+from pytest_gpuleak.meters.base import Channel, IdleError, Peaks, Pools, Reading
 from pytest_gpuleak.meters.support import cuda_driver, imports
 from pytest_gpuleak.meters.support.gpu_library import GpuLibrary
+
+_ACCESSORS = [
+    f"{verb}_{which}_device_resource" for verb in ("get", "set") for which in ("current", "per")
+]
 
 
 def _pool_size(resource: Any) -> int | None:
@@ -16,28 +22,75 @@ def _pool_size(resource: Any) -> int | None:
     return None if resource is None else int(resource.pool_size())
 
 
-class Rmm(GpuLibrary, Peaks):
-    """A resource counts nothing, so a counting adaptor wraps it while runs are watched."""
+class Rmm(GpuLibrary, Peaks, Pools):
+    """A resource counts nothing, so a counting adaptor wraps it while a test is checked.
+
+    Meanwhile RMM's functions that get and set a resource are patched, so that a test sees its own
+    resource, and one that it sets is wrapped too. A buffer is freed through the adaptor that made
+    it, so a resource keeps its adaptor from test to test.
+    """
 
     name = "rmm"
 
     def open(self) -> None:
-        self._adaptors: dict[int, Any] = {}
+        self._adaptors: dict[int, Any] = {}  # in place now, by device
+        self._marks: dict[Channel, int] = {}
+        self._made: list[Any] = []
+        self._patches = ExitStack()
+        self._real: dict[str, Any] = {}
+
+    def _wrap(self) -> None:
+        for device in cuda_driver.active_devices() if self._real else ():
+            with cuda_driver.on_device(device):
+                current = self._real["get_per_device_resource"](device)
+                if current is not self._adaptors.get(device):
+                    self._adaptors[device] = self._adaptor_of(current)
+                    self._real["set_per_device_resource"](device, self._adaptors[device])
+
+    def _adaptor_of(self, resource: Any) -> Any:
+        for adaptor in self._made:
+            if resource is adaptor or resource is adaptor.upstream_mr:
+                return adaptor
+        self._made.append(imports.imported("rmm").mr.StatisticsResourceAdaptor(resource))
+        return self._made[-1]
+
+    def _see_through(self, name: str, real: Any, *arguments: object, **keywords: object) -> Any:
+        found = real(*arguments, **keywords)
+        if name.startswith("set"):
+            self._wrap()
+        if any(found is adaptor for adaptor in self._made):
+            return found.upstream_mr
+        return found
 
     def start(self) -> None:
         resources = imports.imported("rmm").mr
-        for device in set(cuda_driver.active_devices()) - set(self._adaptors):
-            with cuda_driver.on_device(device):
-                current = resources.get_per_device_resource(device)
-                self._adaptors[device] = resources.StatisticsResourceAdaptor(current)
-                resources.set_per_device_resource(device, self._adaptors[device])
+        if not self._real:
+            self._real = {name: getattr(resources, name) for name in _ACCESSORS}
+            for name, real in self._real.items():
+                setattr(resources, name, partial(self._see_through, name, real))
+                self._patches.callback(setattr, resources, name, real)
+        self._wrap()
+
+    def begin(self) -> None:
+        self._marks = {}
+        self.start()
+        self._marks = self._figures("peak_bytes")
 
     def stop(self) -> None:
+        self._patches.close()
         while self._adaptors:
             device, adaptor = self._adaptors.popitem()
-            resources = imports.imported("rmm").mr
-            if resources.get_per_device_resource(device) is adaptor:
-                resources.set_per_device_resource(device, adaptor.upstream_mr)
+            if self._real["get_per_device_resource"](device) is adaptor:
+                self._real["set_per_device_resource"](device, adaptor.upstream_mr)
+        self._real = {}
+
+    def idle(self) -> None:
+        """An adaptor with no live bytes must not keep its pool alive."""
+        self._made = [made for made in self._made if made.allocation_counts.current_bytes]
+
+    def settle(self) -> str | None:
+        self._wrap()  # a test may have set a resource through a name that it imported earlier
+        return super().settle()
 
     def _figures(self, which: str) -> dict[Channel, int]:
         imports.imported("rmm")
@@ -56,7 +109,9 @@ class Rmm(GpuLibrary, Peaks):
         return self._figures("current_bytes").items()
 
     def peaks(self) -> Mapping[Channel, int]:
-        return self._figures("peak_bytes")
+        """An adaptor's mark cannot be reset, so it is this test's only if this test moved it."""
+        marks = self._figures("peak_bytes")
+        return {c: mark for c, mark in marks.items() if mark > self._marks.get(c, 0)}
 
 
 SOURCES = [Rmm]

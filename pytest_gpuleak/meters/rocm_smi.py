@@ -70,12 +70,17 @@ class RocmSmi(Capacity):
                 readings.append((gtt, used))
         return readings
 
+    def _is_used(self, device: int) -> bool:
+        """By this process. Old versions cannot tell."""
+        info = ProcessInfo()
+        ask = getattr(self._smi, "rsmi_compute_process_info_by_device_get", None)
+        return not ask or (not ask(os.getpid(), device, byref(info)) and info.vram_usage > 0)
+
     def free(self, resource: str) -> int | None:
         if resource != "device":
             return None
-        sizes = [
-            [self._whole(d, VRAM, figure) for figure in ("total", "usage")] for d in self._devices
-        ]
+        used = filter(self._is_used, self._devices)
+        sizes = [[self._whole(d, VRAM, figure) for figure in ("total", "usage")] for d in used]
         return min((total - used for total, used in sizes if total and used), default=None)
 
 

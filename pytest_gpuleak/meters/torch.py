@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import gc
 import os
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -14,6 +15,7 @@ from pytest_gpuleak.meters.base import (
     IdleError,
     NativeCache,
     Peaks,
+    Pools,
     Reading,
     Stamped,
     Trace,
@@ -45,13 +47,43 @@ def _flight_recorder(torch: Any) -> Iterator[NativeCache]:
         )
 
 
-class Torch(GpuLibrary, Peaks, Tracer, Caches):
+class _PinnedTensors:
+    """PyTorch's own count of pinned bytes in use misses most frees, so storages are followed."""
+
+    def __init__(self) -> None:
+        self._handed_out = 0
+        self._storages: dict[Any, int] = {}  # sizes, by weak reference
+
+    def find(self, objects: Iterable[Any]) -> None:
+        if not self._handed_out:
+            return
+        torch = imports.imported("torch")
+        weak = imports.imported("torch.multiprocessing.reductions").StorageWeakRef
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            for tensor in (found for found in objects if type(found) is torch.Tensor):
+                with suppress(RuntimeError):  # it has no storage
+                    if tensor.is_cpu and tensor.is_pinned():
+                        storage = tensor.untyped_storage()
+                        self._storages[weak(storage)] = storage.nbytes()
+
+    def live_bytes(self, handed_out: int) -> int:
+        """New tensors are looked for only if the pool has handed out more bytes."""
+        if handed_out != self._handed_out:
+            self._handed_out = handed_out
+            self.find(gc.get_objects())
+        for storage in [storage for storage in self._storages if storage.expired()]:
+            del self._storages[storage]
+        return sum(self._storages.values())
+
+
+class Torch(GpuLibrary, Peaks, Tracer, Caches, Pools):
     name = "torch"
-    runs_on_rocm = True
+    rocm_build = "torch/lib/libtorch_hip.so"
 
     def open(self) -> None:
         self._marks: dict[Channel, int] = {}
         self._peaks: dict[Channel, int] = {}
+        self._pinned = _PinnedTensors()
 
     def _cuda(self) -> Any:
         cuda = getattr(imports.imported("torch"), "cuda", None)
@@ -61,7 +93,11 @@ class Torch(GpuLibrary, Peaks, Tracer, Caches):
 
     def _figures(self, which: str) -> dict[Channel, int]:
         cuda = self._cuda()
-        caching = cuda.get_allocator_backend() == "native"  # else the driver's own pool
+        if (backend := cuda.get_allocator_backend()) == "pluggable":
+            raise IdleError(
+                "the tests gave PyTorch an allocator of their own, which has no figures"
+            )
+        caching = backend == "native"  # else the driver's own pool
         figures = {}
         for device in range(cuda.device_count()):
             stats = cuda.memory_stats_as_nested_dict(device)
@@ -85,10 +121,13 @@ class Torch(GpuLibrary, Peaks, Tracer, Caches):
         figures = self._figures("current")
         host: Any = getattr(self._cuda(), "host_memory_stats_as_nested_dict", dict)()
         if "active_bytes" in host:
-            reserved = host["allocated_bytes"]["current"]
-            sizes = min(host["active_bytes"]["current"], reserved), reserved
+            live = self._pinned.live_bytes(host["active_bytes"]["allocated"])
+            sizes = live, host["allocated_bytes"]["current"]
             figures.update(zip(self.pinned(), sizes, strict=True))
         return figures.items()
+
+    def rescan(self, objects: Sequence[object]) -> None:
+        self._pinned.find(objects)
 
     def begin(self) -> None:
         self._peaks, self._marks = {}, {}

@@ -17,7 +17,7 @@ typedef struct entry {
     void **frames;
 } entry;
 
-enum { FIRST_BUCKETS = 4096 };
+enum { FIRST_BUCKETS = 4096, STATIC_ENTRIES = 1 << 16 };
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static entry *first_buckets[FIRST_BUCKETS];
@@ -26,6 +26,9 @@ static size_t bucket_count = FIRST_BUCKETS, entry_count;
 static int64_t totals[GL_DEVICES][GL_TYPES], peaks[GL_DEVICES][GL_TYPES];
 static uint64_t devices_seen;
 static int tracing;
+/* Entries come from here while they last, so that the heap meters do not see the ledger grow. */
+static entry static_entries[STATIC_ENTRIES], *spare_entries;
+static size_t static_entries_used;
 
 uint64_t gpuleak_serial;
 
@@ -34,6 +37,20 @@ static void unlock(void) { pthread_mutex_unlock(&mutex); }
 
 /* A child forked while another thread holds the mutex would never get it. */
 __attribute__((constructor)) static void guard_forks(void) { pthread_atfork(lock, unlock, unlock); }
+
+static entry *new_entry(void) {
+    entry *e = spare_entries;
+    if (e) spare_entries = e->next;
+    else if (static_entries_used < STATIC_ENTRIES) e = &static_entries[static_entries_used++];
+    else e = malloc(sizeof *e);
+    return e;
+}
+
+static void recycle(entry *e) {
+    free(e->frames);
+    e->next = spare_entries;
+    spare_entries = e;
+}
 
 static entry **bucket_of(gl_key key) {
     uint64_t mixed = (key.value + key.space) * UINT64_C(0x9E3779B97F4A7C15);
@@ -86,8 +103,7 @@ static void bury_if_dead(entry *e) {
         *link = e->next;
         entry_count--;
         count(e->object.type, e->object.device, -e->object.amount);
-        free(e->frames);
-        free(e);
+        recycle(e);
         if (parent) parent->children--;
         e = parent;
     }
@@ -105,10 +121,15 @@ static void **capture_frames(void) {
 }
 
 void gl_add(gl_object object) {
-    entry *e = malloc(sizeof *e), *stale;
-    if (!e) return;
-    *e = (entry){.object = object, .references = 1, .frames = capture_frames()};
+    void **frames = capture_frames();
+    entry *e, *stale;
     lock();
+    if (!(e = new_entry())) {
+        unlock();
+        free(frames);
+        return;
+    }
+    *e = (entry){.object = object, .references = 1, .frames = frames};
     if ((stale = find(object.key))) { /* the driver reused the handle, so the old object is gone */
         stale->references = 0;
         bury_if_dead(stale);
@@ -144,6 +165,38 @@ int gl_take(gl_key key, gl_object *taken) {
 }
 
 int gl_release(gl_key key) { return gl_take(key, NULL); }
+
+int gl_has(gl_key key) {
+    lock();
+    int found = find(key) != NULL;
+    unlock();
+    return found;
+}
+
+int gl_retype(gl_key key, int32_t type) {
+    lock();
+    entry *e = find(key);
+    if (e) {
+        count(e->object.type, e->object.device, -e->object.amount);
+        count(e->object.type = type, e->object.device, e->object.amount);
+    }
+    unlock();
+    return e != NULL;
+}
+
+int gl_release_range(uint32_t space, uint64_t address, uint64_t size) {
+    gl_object mapping;
+    for (uint64_t at = address; at < address + size; at += (uint64_t)mapping.amount)
+        if (!gl_take((gl_key){space, at}, &mapping) || !mapping.amount) return 0;
+    return 1;
+}
+
+int64_t gl_total(int32_t type, int32_t device) {
+    lock();
+    int64_t total = totals[device][type];
+    unlock();
+    return total;
+}
 
 void gl_adjust(int32_t type, int32_t device, int64_t amount) {
     lock();
@@ -191,8 +244,7 @@ void gpuleak_clear(void) {
     for (size_t i = 0; i < bucket_count; i++) {
         for (entry *e = buckets[i], *next; e; e = next) {
             next = e->next;
-            free(e->frames);
-            free(e);
+            recycle(e);
         }
         buckets[i] = NULL;
     }

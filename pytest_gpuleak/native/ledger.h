@@ -1,4 +1,4 @@
-/* A thread-safe table of live objects, shared by the CUDA and OpenCL ledgers.
+/* A thread-safe table of live objects, shared by all the ledgers.
  * Driver threads call it while another thread holds the GIL, so it never touches Python. */
 #ifndef GPULEAK_LEDGER_H
 #define GPULEAK_LEDGER_H
@@ -9,7 +9,7 @@
 #define GL_EXPORT __attribute__((visibility("default")))
 
 /* ledger.py mirrors these sizes and gl_survivor. */
-enum { GL_TYPES = 12, GL_DEVICES = 64, GL_FRAMES = 32 };
+enum { GL_TYPES = 20, GL_DEVICES = 64, GL_FRAMES = 32 };
 
 /* Type 0 is bookkeeping: it is tracked but never reported. */
 enum { GL_UNCOUNTED = 0 };
@@ -41,6 +41,12 @@ int gl_retain(gl_key key);
 int gl_release(gl_key key);
 /* Release, and copy the object out so that a failed call can put it back. */
 int gl_take(gl_key key, gl_object *taken);
+int gl_has(gl_key key);
+/* Counts a known object as another type from now on. */
+int gl_retype(gl_key key, int32_t type);
+/* Releases the mappings that cover a range. Each is keyed by its start, with its size as amount. */
+int gl_release_range(uint32_t space, uint64_t address, uint64_t size);
+int64_t gl_total(int32_t type, int32_t device);
 void gl_adjust(int32_t type, int32_t device, int64_t amount);
 void gl_drop_owner(uint64_t owner);
 

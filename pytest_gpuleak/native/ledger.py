@@ -8,10 +8,13 @@ from typing import NamedTuple
 
 from pytest_gpuleak import native
 
-_TYPES, _DEVICES, _FRAMES = 12, 64, 32
+_TYPES, _DEVICES, _FRAMES = 20, 64, 32
 _MOST_SURVIVORS = 100_000
 # Frames that stand between the caller and the ledger, and so say nothing about the caller.
-_PLUMBING = ("libgpuleak", "libcupti", "libcuda.", "libcudart", "libOpenCL", "libffi")
+_PLUMBING = (
+    *("libgpuleak", "libffi", "libOpenCL", "libomp"),
+    *("libcupti", "libcuda.", "libcudart", "libhsa-runtime", "libamdhip64"),
+)
 _INTERPRETER = ("_ctypes", "libpython", "python", "libc.so", "libpthread")
 
 
@@ -48,6 +51,10 @@ class Ledger:
         self._serial = ctypes.c_uint64.in_dll(self.library, "gpuleak_serial")
         self._totals = (ctypes.c_int64 * _TYPES)()
         self._peaks = (ctypes.c_int64 * _TYPES)()
+
+    def number(self, name: str) -> ctypes.c_uint32:
+        """A variable that the library exports."""
+        return ctypes.c_uint32.in_dll(self.library, name)
 
     def serial(self) -> int:
         return self._serial.value

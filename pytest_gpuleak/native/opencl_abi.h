@@ -36,7 +36,9 @@ enum { GL_CL_IMAGE_BUFFER = 0x1118, GL_CL_QUEUE_ON_DEVICE = 4, GL_CL_QUEUE_PROPE
     X(clEnqueueBarrierWithWaitList, 106) X(clEnqueueAcquireGLObjects, 72) \
     X(clEnqueueReleaseGLObjects, 73) X(clEnqueueSVMFree, 128) X(clEnqueueSVMMemcpy, 129) \
     X(clEnqueueSVMMemFill, 130) X(clEnqueueSVMMap, 131) X(clEnqueueSVMUnmap, 132) \
-    X(clEnqueueSVMMigrateMem, 139)
+    X(clEnqueueSVMMigrateMem, 139) X(clCreateSubDevices, 93) X(clRetainDevice, 94) \
+    X(clReleaseDevice, 95) X(clGetExtensionFunctionAddress, 65) \
+    X(clGetExtensionFunctionAddressForPlatform, 107)
 
 #define GL_CL_CALLED(X) \
     X(clGetCommandQueueInfo, 12) X(clGetMemObjectInfo, 20) X(clGetImageInfo, 21) \

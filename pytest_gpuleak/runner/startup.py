@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
 import pytest
@@ -34,16 +34,16 @@ def _setup_of(config: pytest.Config) -> setup.Setup:
 
 
 def before_conftests(config: pytest.Config) -> None:
-    """A conftest.py may start OpenCL, and the loader reads its list of layers only then."""
+    """A conftest.py may start OpenCL, ROCr or OpenMP, and each takes tools only as it starts."""
     with _usage_errors():
         early = setup.read(config, config.known_args_namespace)
     if (early.every_test or early.opencl_layer) and not early.off:
+        from pytest_gpuleak.meters import built_in
         from pytest_gpuleak.meters.meter_set import Selection
-        from pytest_gpuleak.meters.opencl_layer import OpenclLayer
-        from pytest_gpuleak.meters.support import opencl
 
-        if OpenclLayer() in Selection(early.meters):
-            opencl.request_layer()
+        for source in filter(Selection(early.meters).__contains__, built_in()):
+            with suppress(Exception):  # opening the meter fails again, and reports why
+                source.prepare()
 
 
 def configure(config: pytest.Config) -> None:

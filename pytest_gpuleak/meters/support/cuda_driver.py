@@ -7,7 +7,7 @@ import functools
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
-from ctypes import byref, c_int, c_uint, c_void_p
+from ctypes import byref, c_int, c_size_t, c_uint, c_void_p
 
 from pytest_gpuleak.meters.base import IdleError, UnavailableError
 from pytest_gpuleak.meters.support import process, waiting
@@ -110,6 +110,16 @@ def on_device(device: int) -> Iterator[None]:
             yield
     finally:
         driver.cuDevicePrimaryCtxRelease_v2(device)
+
+
+def free_memory() -> int | None:
+    """The least on any device in use. Under MIG, that is of this process's own instance."""
+    sizes, free = [], c_size_t()
+    for device in active_devices() if is_started() else ():
+        with on_device(device):
+            if not started().cuMemGetInfo_v2(byref(free), byref(c_size_t())):
+                sizes.append(free.value)
+    return min(sizes, default=None)
 
 
 def synchronise() -> str | None:

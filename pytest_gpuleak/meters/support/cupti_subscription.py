@@ -20,7 +20,13 @@ _DRIVER_DOMAIN, _RESOURCE_DOMAIN = 1, 3
 _CONTEXT_CALLBACKS = (1, 2)
 _ANOTHER_SUBSCRIBER = 39
 _VERSIONS = (13, 12)
-NO_CUPTI = "libcupti was not found: pip install 'pytest-gpuleak[cuda13]', or [cuda12]"
+_QUERIES = (  # in the order of gl_driver, in cuda_ledger.h
+    "cuCtxGetDevice",
+    "cuMemGetAddressRange_v2",
+    "cuStreamGetCaptureInfo_v2",
+    "cuPointerGetAttributes",
+)
+NO_CUPTI = "libcupti was not found: install this plugin with its cuda13 or cuda12 extra"
 
 # A profiler that finds CUPTI taken stays broken, so we let go just before one starts.
 _PROFILERS = {
@@ -99,14 +105,9 @@ class Subscription:
         library = self.ledger.library
         if self._cupti is None:
             self._cupti = _load_cupti(driver)
-            queries = (
-                driver.cuCtxGetDevice,
-                driver.cuMemGetAddressRange_v2,
-                driver.cuStreamIsCapturing,
-            )
-            library.gpuleak_cuda_bind((c_void_p * 3)(*(ctypes.cast(q, c_void_p) for q in queries)))
             library.gpuleak_cuda_calls.restype = ctypes.POINTER(c_uint32)
-        library.gpuleak_clear()
+        queries = [ctypes.cast(getattr(driver, name), c_void_p) for name in _QUERIES]
+        library.gpuleak_cuda_begin((c_void_p * len(queries))(*queries))
         handle = c_void_p()
         status = self._cupti.cuptiSubscribe(byref(handle), library.gpuleak_cuda_callback, None)
         if status == _ANOTHER_SUBSCRIBER:

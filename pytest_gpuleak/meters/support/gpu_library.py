@@ -2,19 +2,31 @@
 
 from __future__ import annotations
 
+import glob
+import os
+import sys
+
 from pytest_gpuleak.meters.base import Channel, Layer, Source
 from pytest_gpuleak.meters.support import cuda_driver, imports, rocm
 
 
 class GpuLibrary(Source):
     kind = "device"
-    runs_on_rocm = False
+    rocm_build: str | None = None  # a glob in site-packages that only its ROCm build matches
 
     def __init__(self) -> None:
         self.module = self.name
         self.waits_for = f"the tests did not use {self.name} on a GPU"
-        self.api = "rocm" if self.runs_on_rocm and rocm.has_driver() else "cuda"
+        self.api = "rocm" if self._is_built_for_rocm() else "cuda"
         self.groups = ("device", self.api)
+
+    def _is_built_for_rocm(self) -> bool:
+        """A machine may have both vendors' drivers, and the library is not imported yet."""
+        if not self.rocm_build or not rocm.has_driver():
+            return False
+        return any(glob.glob(self.rocm_build, root_dir=folder or None) for folder in sys.path) or (
+            not os.path.exists("/dev/nvidiactl")
+        )
 
     def probe(self) -> bool:
         imports.require_installed(self.name)

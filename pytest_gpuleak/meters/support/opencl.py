@@ -44,10 +44,8 @@ print(*kinds)
 
 def request_layer() -> None:
     """Put our layer nearest the application, after any that the user has named."""
-    path = native.library_path("opencl")
-    layers = [layer for layer in os.environ.get(_VARIABLE, "").split(os.pathsep) if layer]
-    if path.exists() and str(path) not in layers:
-        os.environ[_VARIABLE] = os.pathsep.join([*layers, str(path)])
+    if (path := native.library_path("opencl")).exists():
+        process.append_to_paths(_VARIABLE, str(path))
 
 
 def layer_is_active() -> bool:

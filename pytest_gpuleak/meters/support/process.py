@@ -82,6 +82,12 @@ def prefixes(*variables: str) -> list[str]:
     return [glob.escape(root) for root in (*named, sys.prefix) if root]
 
 
+def append_to_paths(variable: str, path: str) -> None:
+    paths = [known for known in os.environ.get(variable, "").split(os.pathsep) if known]
+    if path not in paths:
+        os.environ[variable] = os.pathsep.join([*paths, path])
+
+
 def load_first(candidates: Iterable[str], missing: str) -> ctypes.CDLL:
     for candidate in candidates:
         with suppress(OSError):

@@ -34,6 +34,16 @@ for path in paths:
 else:
     sys.exit("not found; install ROCm or set ROCM_PATH")
 """
+_START_ANY = """
+import ctypes, os, sys
+for path in sys.argv[1:]:
+    try:
+        status = ctypes.CDLL(path).hsa_init()
+    except OSError:
+        continue
+    sys.exit(f"no AMD GPU driver, or no permission (hsa_init gave {status:#x})" if status else 0)
+sys.exit(0 if os.path.exists("/dev/kfd") else "no AMD GPU driver")  # a wheel may bring the runtime
+"""
 
 
 def has_driver() -> bool:
@@ -43,6 +53,17 @@ def has_driver() -> bool:
 def require_driver() -> None:
     if not has_driver():
         raise UnavailableError("no AMD GPU driver")
+
+
+def candidates(name: str, versions: Sequence[int]) -> list[str]:
+    folders = [f"{root}/lib" for root in (*process.prefixes("ROCM_PATH"), "/opt/rocm*")]
+    return process.library_candidates(name, folders, versions)
+
+
+def require_runtime() -> bool:
+    """Raise unless ROCr could start here. Another process tries."""
+    process.try_in_child("ROCr", _START_ANY, *candidates("libhsa-runtime64", (1,)))
+    return True
 
 
 def open_smi(
@@ -56,10 +77,8 @@ def open_smi(
             "this container has process ids of its own, and AMD's figures use the host's; "
             "the drm meter works here, or try --pid=host"
         )
-    folders = [f"{root}/lib" for root in (*process.prefixes("ROCM_PATH"), "/opt/rocm*")]
-    candidates = process.library_candidates(name, folders, versions)
     # Initialising can crash or print when the driver's files are not as it expects.
-    path = process.try_in_child(name, _TRY_INIT, init, str(flags), *candidates)
+    path = process.try_in_child(name, _TRY_INIT, init, str(flags), *candidates(name, versions))
     with process.silenced():
         library = ctypes.CDLL(path)
         if missing := [symbol for symbol in needs if not hasattr(library, symbol)]:
@@ -85,10 +104,15 @@ def require_listed() -> None:
 _load = functools.cache(ctypes.CDLL)
 
 
+def runtime_is_started() -> bool:
+    hsa = process.loaded_library("libhsa-runtime64")
+    return bool(hsa and not _load(hsa).hsa_system_get_info(_HSA_VERSION_MAJOR, byref(c_uint16())))
+
+
 def started_hip() -> ctypes.CDLL:
-    """HIP, if it is running. Any call of its own would start it, so HSA is asked instead."""
-    hip, hsa = map(process.loaded_library, ("libamdhip64", "libhsa-runtime64"))
-    if not hip or not hsa or _load(hsa).hsa_system_get_info(_HSA_VERSION_MAJOR, byref(c_uint16())):
+    """HIP, if it is running. Any call of its own would start it, so ROCr is asked instead."""
+    hip = process.loaded_library("libamdhip64")
+    if not hip or not runtime_is_started():
         raise IdleError(NOT_STARTED)
     return _load(hip)
 
