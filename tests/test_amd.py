@@ -31,7 +31,7 @@ def on_amd(project):
     needs.tool(os.environ.get("ROCM_PATH") or find_library("rocm_smi64"), "ROCm SMI")
     if subprocess.run(["unshare", "-m", "mount", "-t", "tmpfs", "tmpfs", "/sys"]).returncode:
         pytest.skip("mounting is refused")
-    tree = Path(__file__).with_name("amd_tree.py")
+    tree = Path(__file__).with_name("amd") / "smi_tree.py"
 
     def run(*arguments, without=(), unshare=(), **keywords):
         prefix = ["unshare", "-m", *unshare, sys.executable, tree, *without, "--"]
@@ -92,11 +92,11 @@ def test_hip_is_never_started_by_us(on_amd, project):
 @pytest.mark.parametrize(("name", "size"), [(32, 224), (256, 704)])
 def test_amd_smi_process_lists(name, size):
     def entry(pid):
-        fields = struct.pack("=I4xQ64xQQQ", pid, 1, pid * 10, 2, pid * 100)
+        fields = struct.pack("=I4xQ64xQQQ", pid, pid % 2 * 999, pid * 10, 2, pid * 100)
         return (b"python".ljust(name, b"\0") + fields).ljust(size, b"\0")
 
     raw = (entry(7) + entry(8)).ljust(4096, b"\0")
-    assert amd_smi.parse_processes(raw, 2, {7, 8}) == {7: (70, 700), 8: (80, 800)}
+    assert amd_smi.parse_processes(raw, 2, {7, 8}) == {7: (70, 999), 8: (80, 800)}
     with pytest.raises(IdleError, match="layout"):
         amd_smi.parse_processes(raw, 2, {9})
 

@@ -1,6 +1,7 @@
 """On a real NVIDIA GPU: python -m pytest -m gpu"""
 
 import importlib.util
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +13,7 @@ from expectations import CASES, expected_leaks, mismatches, name_of
 pytestmark = pytest.mark.gpu
 MIB = 1 << 20
 STORY_1 = Path(__file__).parent.parent / "examples" / "test_1_solver_handles.py"
+OFFLOAD = STORY_1.with_name("test_6_openmp_offload.py")
 SUITES = {
     "cuda": "cuda.bindings",
     "cupy": "cupy",
@@ -78,6 +80,31 @@ def test_fast(project, suite):
     outcome = project.check("--gpuleak-fast", path, "-k", " or ".join(leaks))
     convicted = {name_of(t["nodeid"]) for t in outcome.report["tests"] if t["verdict"] == "leak"}
     assert convicted == leaks.keys()
+
+
+def test_torch_on_the_drivers_own_pool(project):
+    need("torch")
+    project.env["PYTORCH_CUDA_ALLOC_CONF"] = "backend:cudaMallocAsync"
+    outcome = project.write("""
+        import torch
+        KEPT = []
+        def test_graph():
+            source, graph = torch.ones(1024, device="cuda"), torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph): doubled = source * 2
+            graph.replay()
+        def test_leak(): KEPT.append(test_graph() or torch.ones(256, device="cuda"))
+    """).check()
+    assert outcome.verdicts == {"test_graph": "clean", "test_leak": "leak"}
+    assert outcome.report["causes"][0]["amounts"]["device"] == 1024
+
+
+def test_openmp_offload(project):
+    need()
+    if not shutil.which("clang-19"):
+        pytest.skip("needs clang-19")
+    project.env |= {"OFFLOAD_ARCH": "sm_90", "OMP_TARGET_OFFLOAD": "mandatory"}
+    outcome = checked(project, OFFLOAD, "-k", "exit_data")
+    assert outcome.meters["openmp"]["measured"] and outcome.meters["cupti"]["measured"]
 
 
 def test_nvml_and_cupy_alone_beside_another_process(project):
@@ -250,7 +277,8 @@ def test_steps_over_a_training_loop(project):
         import pytest, random, torch
         from pytest_gpuleak import steps
         def train(keep):
-            model = torch.nn.Sequential(torch.nn.Linear(64, 256), torch.nn.ReLU(), torch.nn.Linear(256, 1)).cuda()
+            layers = torch.nn.Linear(64, 256), torch.nn.ReLU(), torch.nn.Linear(256, 1)
+            model = torch.nn.Sequential(*layers).cuda()
             optimiser, history, sizes = torch.optim.Adam(model.parameters()), [], random.Random(0)
             for step in (loop := steps(range(30))):
                 batch = torch.randn(sizes.randrange(8, 512), 64, device="cuda")
@@ -264,7 +292,8 @@ def test_steps_over_a_training_loop(project):
             return loop.result.verdict
         def test_item(): assert train(torch.Tensor.item) == "clean"
         def test_tensor():
-            with pytest.raises(AssertionError, match="Held by test_it.train.history"): train(lambda loss: loss)
+            with pytest.raises(AssertionError, match="Held by test_it.train.history"):
+                train(lambda loss: loss)
     """).plain()
     assert "2 passed" in outcome.last_line
 

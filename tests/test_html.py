@@ -188,10 +188,11 @@ def test_a_phone_shows_peaks_and_breaks_names_between_words(show):
     peak = {"host": {"live": 1 << 20}, "device": {"live": 1 << 30}}
     page = show([leak(name, peak=peak)], viewport={"width": 360, "height": 700})
     expect(page.get_by_text("1.0 GiB")).to_be_visible()
-    lines_of_each_part = """name => [...name.childNodes].filter(part => part.nodeType === 3).map(part => {
+    lines_of_each_part = """name => [...name.childNodes].filter(n => n.data).map(part => {
         const range = document.createRange();
         range.selectNode(part);
-        return new Set([...range.getClientRects()].filter(box => box.width).map(box => box.top)).size;
+        const boxes = [...range.getClientRects()].filter(box => box.width);
+        return new Set(boxes.map(box => box.top)).size;
     })"""
     assert set(page.locator("tr.test .name").evaluate(lines_of_each_part)) == {1}
 

@@ -32,11 +32,9 @@ def test_no_warnings():
 
 
 @pytest.mark.parametrize("sanitizer", ["address,undefined", "thread", "undefined"])
-@pytest.mark.parametrize(
-    ("api", "source"), [("cuda", "cuda_ledger.c"), ("opencl", "opencl_layer.c")]
-)
-def test_the_ledgers_from_many_threads(tmp_path, api, source, sanitizer):
-    sources = HERE / f"{api}_stress.c", SOURCES / source, SOURCES / "ledger.c"
+@pytest.mark.parametrize("api", ["cuda", "opencl"])
+def test_the_ledgers_from_many_threads(tmp_path, api, sanitizer):
+    sources = HERE / f"{api}_stress.c", *SOURCES.glob(f"{api}_*.c"), SOURCES / "ledger.c"
     flags = f"-fsanitize={sanitizer}", "-fno-sanitize-recover=all", "-g", "-O1", "-pthread"
     cc(*flags, *sources, "-o", tmp_path / "stress")
     # Older sanitizers cannot cope with how widely newer kernels randomise addresses.
@@ -69,9 +67,9 @@ def test_opencl_hooks_take_what_the_real_functions_do():
     for name, parameters in ours.items():
         theirs = re.sub(r"\([^()]*\)\s*\([^()]*\)", "* callback", real[name]).split(",")
         for mine, their in zip(parameters.split(","), theirs, strict=True):
-            size = 4 if re.fullmatch(r"\s*(U|status) \w+\s*", mine) else 8
+            size = 4 if re.fullmatch(r"\s*(uint32_t|status) \w+\s*", mine) else 8
             kind = "void *" if re.search(r"[*\[]", their) else their.rsplit(maxsplit=1)[0]
-            checks.append(f'_Static_assert(sizeof({kind}) == {size}, "{name}: {mine}");')
+            checks.append(f'_Static_assert(sizeof({kind}) == {size}, "{name}: {mine.strip()}");')
     assert len(ours) > 70
     cc("-fsyntax-only", "-xc", "-", source="\n".join(checks))
 

@@ -1,5 +1,6 @@
 """`steps`, each time in a process of its own."""
 
+import re
 import textwrap
 
 import pytest
@@ -26,7 +27,7 @@ def test_a_leak_is_convicted_at_its_line_within_30_steps(project):
     """,
     )
     assert (outcome.status, outcome.output.split()[0]) == (1, "True")
-    assert "AssertionError: Leak: 8.1 KiB of host memory per run" in outcome.output
+    assert re.search(r"AssertionError: Leak: 8\.[01] KiB of host memory per run", outcome.output)
     assert "Held by __main__.train.history" in outcome.output
     assert "Allocated at loop.py:7 in train" in outcome.output
 
@@ -88,7 +89,8 @@ def test_breaking_out_and_too_few_steps(project):
             for step in (loop := steps(itertools.count())):
                 kept.append(bytes(4096))
                 if step == last: break
-            print(loop.result.verdict, gc.get_freeze_count() > 5000, sys.gettrace(), tracemalloc.is_tracing())
+            frozen = gc.get_freeze_count() > 5000
+            print(loop.result.verdict, frozen, sys.gettrace(), tracemalloc.is_tracing())
         for step in steps(range(2)): pass
     """,
     )

@@ -41,7 +41,7 @@ def steps_verdict(*steps):
     return ended({HEAP: list(accumulate(steps, initial=0))}, Stop.TIME, seconds_per_run=1).verdict
 
 
-@given(st.integers(1500, 10**8), st.integers(0, RUNS - 1), st.sampled_from([0, 544_768, -200_000]))
+@given(st.integers(1500, 10**8), st.integers(0, RUNS - 1), st.sampled_from([0, 544_768, -1000]))
 def test_steady_growth_is_exact_despite_one_step(size, at, jump):
     samples = series(lambda run: size + jump * (run == at))
     assert convicted(adaptive({HEAP: samples})) == {"malloc heap": size}

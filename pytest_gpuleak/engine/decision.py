@@ -155,6 +155,9 @@ def trace(case: Case) -> Step | None:
     recording = case.recording
     if recording.traced or not recording.can_trace or not (case.leaking or case.undecided):
         return None
+    last_steps = ((a.series.own[-1] - a.series.own[-2], a.series.allowed) for a in case.accounts)
+    if case.settings.runs and not case.leaking and all(step <= most for step, most in last_steps):
+        return None  # the user fixed the number of runs, and the last one added nothing
     return Step.SEARCH if case.leaking and not recording.can_skip_search else Step.TRACE
 
 

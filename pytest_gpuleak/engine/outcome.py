@@ -210,9 +210,16 @@ def result(decision: Decision) -> Result:
     series = case.series if case.measured else []
     if not case.measured and final.verdict == "clean" and recording.first_run:
         series = layers.compose(recording.first_run, case.settings, 1)
+
+    def order(one: Series) -> tuple[bool, bool]:
+        return (
+            one.channel not in leaking,
+            one.channel not in leaking and one.channel.unit == "count",
+        )
+
     found.growth = [
         _growth(one, leaking.get(one.channel), case)
-        for one in sorted(series, key=lambda one: one.channel not in leaking)
+        for one in sorted(series, key=order)
         if any(one.raw) or one.channel.kind == "device"
     ]
     if case.measured:

@@ -50,7 +50,7 @@ class Recorder:
         self._watched: list[_Watched] = []
         self._unwatched: list[Container] = []
         self._thorough = False  # collect everything for each sample
-        self._frees_are_late = False
+        self._frees_are_late = self._has_started_afresh = False
         self._levels_before: dict[Channel, int] = {}  # of what is waited for
 
     def start_meters(self) -> None:
@@ -140,9 +140,11 @@ class Recorder:
         """Whether a full collection, or a pause, frees most of what these channels have gained.
 
         Frozen garbage and late frees can pass for growth. If they did, sampling starts afresh,
-        with more care.
+        with more care. Earlier tests' garbage can make it seem so. Then the growth goes on, this
+        is asked again, and the care is dropped.
         """
-        if self._thorough or not channels:
+        if self._has_started_afresh or not channels:
+            self._thorough = False
             return False
         self._frees_are_late = after_a_pause or any(channel.lingers for channel in channels)
         columns = self.sampler.columns
@@ -169,7 +171,10 @@ class Recorder:
         self._levels_before = {c: self.sampler.reading(c) for c in self._levels_before}
         self.recording.stop, self.recording.runaway, self.recording.fast = None, 0, False
         self.recording.runs_before += self.sampler.count - 1 - self.first
-        self.first = self.sampler.count - 1
+        self.first, self._has_started_afresh = self.sampler.count - 1, True
+        self.recording.traced, self.recording.can_skip_search = False, False
+        self.recording.sites = []
+        self.resume()
 
     def _length(self, watch: Watch) -> int | None:
         return watch.length(self._subject.roots())

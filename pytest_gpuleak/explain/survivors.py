@@ -20,6 +20,7 @@ Traceback = tuple[tuple[str, int], ...]  # as tracemalloc has it: innermost firs
 Snapshot = dict[Traceback, tuple[int, int]]  # blocks and bytes
 
 _MOST_OBJECTS = 60_000  # more are a sample of the same lines
+_DEEPEST_TUPLE = 4  # tuples in tuples that are followed to a new object
 _BLOCK_OVERHEAD = 12  # bytes that an allocator adds to a block, on average
 _MANAGED_DICT = 1 << 4
 _BEFORE_INSTANCE = 4 * ctypes.sizeof(ctypes.c_void_p)
@@ -111,16 +112,26 @@ class Survivors:
         for item in level:
             self._add(item, _traceback_of(item) or _instance_traceback(item))
         level += older
-        while level:
+        tuples: dict[int, Any] = {}  # untracked ones of no known birth
+        while level and len(self.objects) < _MOST_OBJECTS:
             following = []
             for chunk in graph.chunks(level):
-                for item in filter(_traceback_of, filterfalse(gc.is_tracked, graph.parts(chunk))):
-                    if len(self.objects) >= _MOST_OBJECTS:
-                        break
-                    if id(item) not in self.objects:
+                untracked = list(filterfalse(gc.is_tracked, graph.parts(chunk)))
+                for item in filter(_traceback_of, untracked):
+                    if id(item) not in self.objects and len(self.objects) < _MOST_OBJECTS:
                         self._add(item, _traceback_of(item))
                         following.append(item)
+                for item in graph.instances(untracked, (tuple,)):
+                    if id(item) not in tuples and id(item) not in self.objects:
+                        tuples[id(item)] = item
+                        following.append(item)
             level = following
+        # A tuple from a free list has no birth. It is new if anything in it is.
+        for _ in range(_DEEPEST_TUPLE):
+            new = [item for item, _ in graph.holders_among(list(tuples.values()), self.objects)]
+            if not new:
+                break
+            self.objects |= {id(item): tuples.pop(id(item)) for item in new}
         for item in young:
             self.objects.setdefault(id(item), item)
 

@@ -270,18 +270,20 @@ class Tracing:
         left.opaque = any(load != known_types.Payload() for load in loads)
         return left
 
-    @staticmethod
-    def _unheld_lines(found: Survivors, unclaimed: set[int]) -> dict[Traceback, float]:
-        """Bytes per run that are in no pile. A line beside claimed objects fills their tables."""
-        claimed = found.by_line(found.objects.keys() - unclaimed)
-        functions = {source.function_at(stack_of(birth[:1])[0]) for birth in claimed} - {None}
+    def _unheld_lines(self, found: Survivors, unclaimed: set[int]) -> dict[Traceback, float]:
+        """Bytes per run that are in no pile. A line beside claimed objects fills their tables.
+
+        Without a search, it may as well fill a container that was not looked at.
+        """
+
+        def place(birth: Traceback) -> object:
+            return source.function_at(stack_of(birth[:1])[0]) if self._search else birth[0]
+
+        beside = set(map(place, found.by_line(found.objects.keys() - unclaimed))) - {None}
         has_objects = set(found.births.values())
         unheld = found.by_line(unclaimed)
         for birth, amount in found.growth.items():
-            if (
-                birth not in has_objects
-                and source.function_at(stack_of(birth[:1])[0]) not in functions
-            ):
+            if birth not in has_objects and place(birth) not in beside:
                 unheld[birth] = amount
         return unheld
 

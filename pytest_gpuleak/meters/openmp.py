@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import functools
 import os
 from collections.abc import Mapping
 
@@ -14,6 +16,14 @@ from pytest_gpuleak.native.ledger import Ledger
 _NOT_STARTED = "the tests did not use OpenMP offload"
 _WATCHING, _NO_CALLBACK = 1, 2  # gpuleak_openmp_state
 _VARIABLE = "OMP_TOOL_LIBRARIES"
+
+
+@functools.cache
+def _finds_libomp() -> bool:
+    try:
+        return bool(ctypes.CDLL("libomp.so", os.RTLD_NOLOAD))
+    except OSError:
+        return False
 
 
 class Openmp(LedgerMeter):
@@ -40,6 +50,12 @@ class Openmp(LedgerMeter):
             return SuspendedError("GCC's OpenMP runtime has no tool interface")
         if not process.loaded_library("libomptarget"):
             return IdleError(_NOT_STARTED)
+        if not _finds_libomp():
+            libomp = process.loaded_library("libomptarget") or ""
+            return SuspendedError(
+                "libomptarget reports to tools only if it finds libomp.so by that name: "
+                f"add {os.path.dirname(libomp)} to LD_LIBRARY_PATH"
+            )
         if self._state.value == _NO_CALLBACK:
             return SuspendedError("this OpenMP runtime does not report data mapping to tools")
         if os.environ.get("OMP_TOOL", "").lower() == "disabled":
@@ -53,7 +69,8 @@ class Openmp(LedgerMeter):
         if self._state.value != _WATCHING:
             raise self._why_not_watching()
         if not (devices := self.ledger.devices()):
-            raise IdleError(_NOT_STARTED)
+            is_cut_off = process.loaded_library("libomptarget") and not _finds_libomp()
+            raise self._why_not_watching() if is_cut_off else IdleError(_NOT_STARTED)
         # The vendor's ledger counts the same bytes. On a CPU device they are host memory too.
         self._api = self._api or ("rocm" if rocm.runtime_is_started() else "cuda")
         mapped = Channel("openmp", "mapped", "device", Layer.LIVE, self._api, in_allocator=True)

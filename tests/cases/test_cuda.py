@@ -116,3 +116,81 @@ def test_context_destroyed_with_its_memory():
     ok(driver.cuMemAlloc(4096))
     ok(driver.cuStreamCreate(0))
     ok(driver.cuCtxDestroy(context))
+
+
+@pytest.fixture(scope="module")
+def stream():
+    return ok(driver.cuStreamCreate(1))
+
+
+def small_array():
+    shape = driver.CUDA_ARRAY3D_DESCRIPTOR()
+    shape.Width, shape.Height, shape.NumChannels = 16, 16, 1
+    shape.Format = driver.CUarray_format.CU_AD_FORMAT_FLOAT
+    shape.Flags = driver.CUDA_ARRAY3D_SURFACE_LDST
+    return ok(driver.cuArray3DCreate(shape))
+
+
+@pytest.fixture(scope="module")
+def image():
+    description = driver.CUDA_RESOURCE_DESC()
+    description.resType = driver.CUresourcetype.CU_RESOURCE_TYPE_ARRAY
+    description.res.array.hArray = small_array()
+    return description
+
+
+def test_texture(image):
+    ok(driver.cuTexObjectCreate(image, driver.CUDA_TEXTURE_DESC(), None))  # leaks cuda.texture 1
+
+
+def test_surface(image):
+    ok(driver.cuSurfObjectCreate(image))  # leaks cuda.surface 1
+
+
+def test_address_range():
+    ok(driver.cuMemAddressReserve(2 * MIB, 0, 0, 0))  # leaks cuda.address-range 1
+
+
+def test_ring_of_older_arrays(ring=[]):  # noqa: B006
+    ring += [small_array() for _ in range(501 - len(ring))]
+    ok(driver.cuArrayDestroy(ring.pop(0)))
+
+
+@pytest.fixture(scope="module")
+def host_pool():
+    properties = driver.CUmemPoolProps()
+    properties.allocType = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+    properties.location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_HOST_NUMA
+    properties.maxSize = 64 * MIB
+    return ok(driver.cuMemPoolCreate(properties))
+
+
+def test_host_pool(host_pool, stream):
+    ok(driver.cuMemAllocFromPoolAsync(4096, host_pool, stream))  # leaks pinned 4096
+
+
+def allocating_graph(stream):
+    ok(driver.cuStreamBeginCapture(stream, driver.CUstreamCaptureMode(0)))
+    block = ok(driver.cuMemAllocAsync(MIB, stream))  # leaks device 1048576 in test_graph_memory
+    graph = ok(driver.cuStreamEndCapture(stream))
+    runnable = ok(driver.cuGraphInstantiate(graph, 0))
+    ok(driver.cuGraphDestroy(graph))
+    return runnable, block
+
+
+def test_graph_memory(stream):
+    runnable, _ = allocating_graph(stream)
+    ok(driver.cuGraphLaunch(runnable, stream))
+    ok(driver.cuGraphExecDestroy(runnable))
+
+
+@pytest.fixture(scope="module")
+def older_graph(stream):
+    return allocating_graph(stream)
+
+
+def test_beside_an_older_graph(older_graph, stream):
+    runnable, block = older_graph
+    ok(driver.cuGraphLaunch(runnable, stream))
+    ok(driver.cuMemFreeAsync(block, stream))
+    ok(driver.cuMemAlloc(4096))  # leaks device 4096

@@ -20,3 +20,8 @@ def test_eager():
 def test_array():
     scratch = jnp.ones(256, jnp.float32)
     KEPT.append(scratch + 1)  # leaks device 1024
+
+
+def test_pinned_array():
+    host = jax.sharding.SingleDeviceSharding(jax.devices()[0], memory_kind="pinned_host")
+    KEPT.append(jax.device_put(jnp.ones(1024, jnp.float32), host))  # leaks pinned 4096

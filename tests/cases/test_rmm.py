@@ -15,3 +15,15 @@ def test_reuse():
 
 def test_buffer():
     KEPT.append(rmm.DeviceBuffer(size=1024))  # leaks device 1024
+
+
+def test_ring_of_older_buffers(ring=[]):  # noqa: B006
+    ring += [rmm.DeviceBuffer(size=1024) for _ in range(501 - len(ring))]
+    ring.pop(0)
+
+
+def test_after_setting_the_resource():
+    pool = rmm.mr.get_current_device_resource()
+    assert not isinstance(pool, rmm.mr.StatisticsResourceAdaptor)
+    rmm.mr.set_current_device_resource(pool)
+    KEPT.append(rmm.DeviceBuffer(size=2048))  # leaks device 2048

@@ -66,3 +66,8 @@ def test_autograd_graph(training):
 
 def test_pinned_tensor():
     KEPT.append(torch.empty(65536, dtype=torch.uint8, pin_memory=True))  # leaks pinned 65536
+
+
+def test_pinned_tensor_from_a_warm_pool():
+    spare = [torch.empty(4096, pin_memory=True) for _ in range(4)]
+    KEPT.append(torch.empty(len(spare) << 10, pin_memory=True))  # leaks pinned 16384

@@ -7,13 +7,18 @@
 
 #define AS_ID(name, id, action, space) name = id,
 enum { GL_DRIVER_CALLS(AS_ID) };
-enum { THREADS = 8, ROUNDS = 4000, CAPTURED = 77, OLD_BLOCK = 5, OLD_SIZE = 512, MIB = 1 << 20 };
+enum { THREADS = 8, ROUNDS = 4000, CAPTURED = 77, GRAPH = 78, OLD_BLOCK = 5, HOST_BLOCK = 6, OLD_SIZE = 512, MIB = 1 << 20 };
 
 static __thread int device;
 static int finished;
 
 static int context_device(int *out) { return *out = device, 0; }
-static int is_capturing(uint64_t stream, int *status) { return *status = stream == CAPTURED, 0; }
+static int capture_info(uint64_t stream, int *status, uint64_t *id, uint64_t *graph, void *nodes, size_t *count) {
+    return *status = stream == CAPTURED, *id = 1, *graph = GRAPH, nodes || count;
+}
+static int pointer_attributes(unsigned count, const int *attributes, void **values, uint64_t address) {
+    return *(int *)values[0] = address == HOST_BLOCK ? GL_MEMORY_TYPE_HOST : 2, !count || !attributes;
+}
 static int address_range(uint64_t *base, size_t *size, uint64_t address) {
     return *base = address, *size = OLD_SIZE, address != OLD_BLOCK;
 }
@@ -121,11 +126,46 @@ static void each_kind(void) {
     assert(total(0, GL_GRAPHS) == 1);
 }
 
+static void graphs(void) {
+    uint64_t kept = 2000, brief = 3000, runnable = 4000;
+    gl_node freeing = {.type = GL_NODE_FREE, .freed = kept};
+    CALL(cuMemAllocAsync, async, &kept, 4096, CAPTURED);
+    CALL(cuMemAllocAsync, async, &brief, MIB, CAPTURED);
+    CALL(cuMemFreeAsync, free_async, brief, CAPTURED);
+    CALL(cuGraphInstantiateWithFlags, instantiate, &runnable, GRAPH);
+    CALL(cuGraphDestroy, destroy, GRAPH);
+    assert(total(0, GL_DEVICE_BYTES) == 0);
+    for (int launch = 0; launch < 2; launch++) CALL(cuGraphLaunch, destroy, runnable);
+    assert(total(0, GL_DEVICE_BYTES) == 4096);
+    CALL(cuGraphExecDestroy, destroy, runnable);
+
+    CALL(cuGraphAddNode, node, NULL, GRAPH, NULL, 0, &freeing);
+    CALL(cuGraphInstantiateWithFlags, instantiate, &runnable, GRAPH);
+    CALL(cuGraphLaunch, destroy, runnable);
+    expect_bytes(0);
+}
+
+static void older_objects(void) {
+    uint64_t handle = HOST_BLOCK;
+    CALL(cuMemAllocFromPoolAsync, pool, &handle, 4096, NULL, 1);
+    assert(total(0, GL_PINNED_BYTES) == 4096);
+    for (int launch = 0; launch < 3; launch++) CALL(cuMemFreeAsync, free_async, OLD_BLOCK, 1);
+    expect_bytes(-OLD_SIZE);
+
+    for (handle = 5000; handle < 5010; handle++) { /* a ring */
+        CALL(cuArrayDestroy, destroy, handle - 5);
+        CALL(cuArrayCreate_v2, array, &handle, &(gl_array_2d){64, 1, 0x01, 1});
+    }
+    assert(total(0, GL_DEVICE_BYTES) == 0);
+    CALL(cuArrayCreate_v2, array, &handle, &(gl_array_2d){64, 1, 0x01, 1});
+    expect_bytes(64);
+}
+
 int main(void) {
-    gpuleak_cuda_bind(&(gl_driver){context_device, address_range, is_capturing});
-    many_threads();
-    gpuleak_clear();
-    each_kind();
-    gpuleak_clear();
+    void (*parts[])(void) = {many_threads, each_kind, graphs, older_objects};
+    for (size_t i = 0; i < sizeof parts / sizeof *parts; i++) {
+        gpuleak_cuda_begin(&(gl_driver){context_device, address_range, capture_info, pointer_attributes});
+        parts[i]();
+    }
     return 0;
 }

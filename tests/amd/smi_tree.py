@@ -1,6 +1,6 @@
 """Run under `unshare -m`: makes up the sysfs tree of one AMD GPU, then runs a command.
 
-python amd_tree.py [PATH_TO_LEAVE_OUT ...] -- COMMAND
+python smi_tree.py [PATH_TO_LEAVE_OUT ...] -- COMMAND
 """
 
 import os
