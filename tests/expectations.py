@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 CASES = Path(__file__).with_name("cases")
-_COMMENT = re.compile(r"# leaks (\S+) (\d+|some)(?: in (\w+))?")
+_COMMENT = re.compile(r"# leaks (\S+) (\d+|some)(?: in (\w+))?( somewhere)?")
 
 
 class Leak(NamedTuple):
     what: str
     per_run: int | None
-    line: int
+    line: int | None  # None: it need not have an origin
 
 
 def expected_leaks(path):
@@ -26,7 +26,8 @@ def expected_leaks(path):
     for line, text in enumerate(source.splitlines(), start=1):
         if match := _COMMENT.search(text):
             name = match[3] or next(t.name for t in tests if t.lineno <= line <= t.end_lineno)
-            leaks[name] = Leak(match[1], None if match[2] == "some" else int(match[2]), line)
+            per_run = None if match[2] == "some" else int(match[2])
+            leaks[name] = Leak(match[1], per_run, None if match[4] else line)
     return leaks
 
 
@@ -59,7 +60,7 @@ def mismatches(path, tests):
             problem = f"leaks {found}, not {leak.per_run}"
         elif leak.per_run and kinds not in ([], [leak.what]):
             problem = f"is reported more than once: {kinds}"
-        elif origins[:1] != [(Path(path).name, leak.line)]:
+        elif leak.line and origins[:1] != [(Path(path).name, leak.line)]:
             problem = f"has origins {origins}, not line {leak.line}: {test['notes']}"
         if problem:
             yield f"{test['nodeid']} {problem}"

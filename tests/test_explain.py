@@ -113,7 +113,7 @@ def test_raw_malloc_without_memray(project):
             libc.malloc(8192)
     """).check()
     assert outcome["test_it"]["origins"][0]["line"] == 6
-    assert "pytest-gpuleak[memray]" in outcome.output
+    assert "pip install memray" in outcome.output
 
 
 def test_check_in_a_script(project):

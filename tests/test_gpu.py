@@ -276,12 +276,12 @@ def test_steps_over_a_training_loop(project):
     outcome = project.write("""
         import pytest, random, torch
         from pytest_gpuleak import steps
-        def train(keep):
+        def train(keep, count):
             layers = torch.nn.Linear(64, 256), torch.nn.ReLU(), torch.nn.Linear(256, 1)
             model = torch.nn.Sequential(*layers).cuda()
             optimiser, history, sizes = torch.optim.Adam(model.parameters()), [], random.Random(0)
-            for step in (loop := steps(range(30))):
-                batch = torch.randn(sizes.randrange(8, 512), 64, device="cuda")
+            for step in (loop := steps(range(count))):
+                batch = torch.randn(sizes.randrange(32, 512, 32), 64, device="cuda")
                 optimiser.zero_grad()
                 loss = model(batch).square().mean()
                 loss.backward()
@@ -290,10 +290,10 @@ def test_steps_over_a_training_loop(project):
                 if step % 10 == 9:
                     with torch.no_grad(): score = model(torch.randn(1024, 64, device="cuda"))
             return loop.result.verdict
-        def test_item(): assert train(torch.Tensor.item) == "clean"
+        def test_item(): assert train(torch.Tensor.item, 150) == "clean"
         def test_tensor():
             with pytest.raises(AssertionError, match="Held by test_it.train.history"):
-                train(lambda loss: loss)
+                train(lambda loss: loss, 30)
     """).plain()
     assert "2 passed" in outcome.last_line
 

@@ -115,7 +115,16 @@ class Case:
                 for share in account.shares
                 if share.standing is Standing.LEAK
             )
-            if apart or not layers.comes_with(account.series, account.trend.per_run, leaks):
+            # A driver rounds up what the exact meter has already put on the same causes.
+            rounding = (
+                account.series.role is Role.COARSE
+                and any(
+                    channel.kind == account.series.channel.kind == "device" for channel in leaks
+                )
+                and all(share.id in causes for share in account.shares)
+            )
+            beside = rounding or layers.comes_with(account.series, account.trend.per_run, leaks)
+            if apart or not beside:
                 kept.append(account)
                 if account.leaks:
                     leaks[account.series.channel] = account.total(Standing.LEAK)

@@ -29,7 +29,7 @@ from pytest_gpuleak.engine.session import Session
 from pytest_gpuleak.engine.subject import Subject
 from pytest_gpuleak.explain import native_heap, tracing
 from pytest_gpuleak.explain.scene import Suspect
-from pytest_gpuleak.meters.base import HEAP, Advisor, Layer, Source
+from pytest_gpuleak.meters.base import HEAP, Advisor, Channel, Layer, Source
 from pytest_gpuleak.model import Result
 from pytest_gpuleak.settings import Settings
 
@@ -148,7 +148,19 @@ class Check:
         found = self._decide()
         if found.rule == "no-meter" and self._may_wake():
             return Step.RUN
+        if found.rule == "confirm" and found.outcome is not Step.RUN and self._may_run_again():
+            # The search collected all older garbage, so what a collection frees now is the test's.
+            leaks = [account.series.channel for account in found.case.leaking]
+            del found
+            if self._growth_goes_away(leaks):
+                self._start_afresh()
+                return Step.RUN
+            found = self._decide()
         return found.outcome if isinstance(found.outcome, Step) else found
+
+    def _may_run_again(self) -> bool:
+        stopped = self._recording.stop in (Stop.FAILURE, Stop.BUDGET, Stop.END)
+        return not (stopped or self._subject.lockstep or self._subject.caller)
 
     def _may_wake(self) -> bool:
         """A library's pool is found only when a watched run allocates from it."""
@@ -273,15 +285,20 @@ class Check:
         case = self._decide().case
         suspects = self._suspects(case)
         rising = [account for account in case.accounts if account.trend.per_run > 0]
-        period = min((trend.runs_per_rise(a.series.own) for a in rising), default=1)
-        period = min(period, _MOST_RUNS_IN_A_ROUND)
+        most_exact = case.accounts[0].series.own if case.accounts else ()
+        period = min(trend.runs_per_rise(most_exact), _MOST_RUNS_IN_A_ROUND)
         rates = {resource_of(a.series.channel) or "host": a.trend.per_run for a in rising}
         leaks = [account.series.channel for account in case.leaking]
         sudden = recording.stop is Stop.SAFETY and case.measured < _FEW_RUNS
-        del case, rising
-        may_start_again = not self._settings.runs and (step is Step.SEARCH or sudden)
-        if may_start_again and recorder.growth_goes_away(leaks, sudden):
-            recorder.start_afresh()
+        del case, rising, most_exact
+        # Late frees and the end of a loop leave no later chance to ask.
+        urgent = sudden or (
+            step is Step.SEARCH and (self._subject.caller or any(c.lingers for c in leaks))
+        )
+        if (urgent and self._growth_goes_away(leaks, sudden)) or (
+            recorder.finds_new_pools(step is Step.SEARCH) and not (self._settings.runs or sudden)
+        ):
+            self._start_afresh()
             return
         runs = (tracing.ROUNDS if step is Step.TRACE else tracing.SEARCH_ROUNDS) * period
         if not self._session.allowance.fits(rates, runs):
@@ -304,6 +321,13 @@ class Check:
             self._confirming_since += max(0, perf_counter() - began - untraced)
         del steps, suspects
         recorder.resume()
+
+    def _growth_goes_away(self, leaks: list[Channel], after_a_pause: bool = False) -> bool:
+        return not self._settings.runs and self._recorder.growth_goes_away(leaks, after_a_pause)
+
+    def _start_afresh(self) -> None:
+        self._confirming_since = 0
+        self._recorder.start_afresh()
 
     def _whatever_happens(self, steps: Iterator[None]) -> Iterator[bool]:
         """Traced runs that fail leave the counters to judge alone."""

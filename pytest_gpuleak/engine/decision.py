@@ -183,7 +183,9 @@ def search(case: Case) -> Step | None:
     # A library that grows fast also swaps a few objects of its own from run to run.
     beyond_churn = left.deep_in_libraries - _CHURN * sum(a.trend.per_run for a in heap[:1])
     piles_up = any(left.near_the_test + max(beyond_churn, 0) > a.series.allowed for a in heap)
-    piles_up = piles_up or (left.opaque and any(map(_rises, case.accounts)))
+    # On a device, a few small tensors hide in the swings of batches that vary in size.
+    swings = any(a.series.channel.kind != "host" for a in case.undecided)
+    piles_up = piles_up or (left.opaque and (swings or any(map(_rises, case.accounts))))
     steady = any(a.trend.shape is Shape.STEADY or case.ended for a in _unexplained(case))
     on_a_device = any(
         site.key != HEAP and site.id not in recording.known for site in recording.sites

@@ -81,6 +81,14 @@ def lent() -> Iterator[None]:
         _State.froze = not theirs
 
 
+def everything() -> list[object]:
+    """All tracked objects, the frozen ones too. Afterwards they are all frozen."""
+    gc.unfreeze()
+    found = gc.get_objects()
+    gc.freeze()
+    return found
+
+
 def clear_caches() -> None:
     """The type cache holds on to attribute names, which looks like a slow leak."""
     _clear_type_cache()

@@ -77,11 +77,12 @@ def _a(noun: str) -> str:
 
 def _limit(filling: Filling, case: Case) -> str:
     container = filling.container
-    size = format_size(accounts.size_when_full(filling, case.fillings, case.accounts))
+    size = format_size(full := accounts.size_when_full(filling, case.fillings, case.accounts))
     setting = f"; {container.setting} limits it" if container.setting else ""
     if not container.limit:
         return f"holds {size} by now{setting}"
-    return f"takes {_entries(container.limit)} and would hold {size} when full{setting}"
+    holds = f" and would hold {size} when full" if full else ""  # it may hold only handles
+    return f"takes {_entries(container.limit)}{holds}{setting}"
 
 
 def _holder(share: Share, case: Case) -> str:
@@ -102,11 +103,15 @@ def _holder(share: Share, case: Case) -> str:
     return f"{start} that gained {gain} {when}"
 
 
-def _origins(share: Share, account: Account, amount: float) -> list[Origin]:
+def _origins(share: Share, account: Account, amount: float, case: Case) -> list[Origin]:
     """Where this share was allocated. For native memory, where its owners were."""
     evidence = share.container or share.site
     channel = account.series.channel
     every = evidence.origins if evidence else []
+    if not every:  # a native cache owns blocks that seemed to have no holder
+        every = [
+            o for site in case.recording.sites if site.key == account.key for o in site.origins
+        ]
     found = [origin for origin in every if origin.what == channel.what] or every
     total = sum(origin.per_run for origin in found)
     scale = amount / total if total and not 0.8 < amount / total < 1.25 else 1
@@ -132,7 +137,7 @@ def _causes(case: Case) -> list[Cause]:
             kind = "container" if share.filling else "function" if share.site else "test"
             cause = causes.setdefault(share.id, Cause(share.id, kind, holder=_holder(share, case)))
             cause.amounts[what] = round(cause.amounts.get(what, 0) + amount, 3)
-            cause.origins += _origins(share, account, amount)
+            cause.origins += _origins(share, account, amount, case)
             cause.path = cause.path or (share.container.path if share.container else cause.holder)
     for cause in causes.values():
         cause.origins = _ranked(cause.origins)
@@ -181,7 +186,9 @@ def _findings(case: Case, clean: bool) -> list[Finding]:
     if clean and not found:
         exact = (series for series in case.series if series.role is Role.EXACT)
         found += [*filter(None, (_stopped(series, case) for series in exact))][:1]
-    for series, rate in case.growing_pools if case.measured >= 3 else ():
+    for series, rate in case.growing_pools:
+        if case.measured < 3 or rate <= 0:
+            continue
         message = (
             f"{series.name} was still growing by {format_size(rate)} per run after "
             f"{plural(case.measured, 'run')}, to {format_size(series.raw[-1])}, "

@@ -17,6 +17,7 @@ from pytest_gpuleak.engine.subject import Subject
 from pytest_gpuleak.explain import native_heap, tracing
 from pytest_gpuleak.explain.containers import Watch
 from pytest_gpuleak.explain.evidence import Container, Site
+from pytest_gpuleak.explain.roots import Root
 from pytest_gpuleak.explain.scene import Scene, Suspect
 from pytest_gpuleak.meters.base import HEAP, Caches, Channel, NativeCache, Pools, Source
 
@@ -50,7 +51,7 @@ class Recorder:
         self._watched: list[_Watched] = []
         self._unwatched: list[Container] = []
         self._thorough = False  # collect everything for each sample
-        self._frees_are_late = self._has_started_afresh = False
+        self._frees_are_late = False
         self._levels_before: dict[Channel, int] = {}  # of what is waited for
 
     def start_meters(self) -> None:
@@ -140,11 +141,9 @@ class Recorder:
         """Whether a full collection, or a pause, frees most of what these channels have gained.
 
         Frozen garbage and late frees can pass for growth. If they did, sampling starts afresh,
-        with more care. Earlier tests' garbage can make it seem so. Then the growth goes on, this
-        is asked again, and the care is dropped.
+        with more care.
         """
-        if self._has_started_afresh or not channels:
-            self._thorough = False
+        if self._thorough or not channels:
             return False
         self._frees_are_late = after_a_pause or any(channel.lingers for channel in channels)
         columns = self.sampler.columns
@@ -167,13 +166,27 @@ class Recorder:
             self.sampler.retake(garbage.freeze, hide_change=True)
         return self._thorough
 
+    def finds_new_pools(self, everywhere: bool) -> bool:
+        """Whether a look at the young objects, or at all, gives the meters more to read."""
+        if not (pools := self._meters.awake(Pools)):
+            return False
+        known = len(self.sampler.columns)
+        with garbage.lent():
+            objects = garbage.everything() if everywhere else gc.get_objects()
+            self._meters.each(pools, lambda meter: meter.rescan(objects))
+            objects.clear()
+        self.resume()
+        return len(self.sampler.columns) > known
+
     def start_afresh(self) -> None:
         self._levels_before = {c: self.sampler.reading(c) for c in self._levels_before}
         self.recording.stop, self.recording.runaway, self.recording.fast = None, 0, False
         self.recording.runs_before += self.sampler.count - 1 - self.first
-        self.first, self._has_started_afresh = self.sampler.count - 1, True
-        self.recording.traced, self.recording.can_skip_search = False, False
-        self.recording.sites = []
+        self.first = self.sampler.count - 1
+        self.recording.traced, self.recording.located, self.recording.sites = False, False, []
+        self.recording.searched, self.recording.long_run = False, None
+        self._watched = [watched for watched in self._watched if watched.container.in_place]
+        self._unwatched = []
         self.resume()
 
     def _length(self, watch: Watch) -> int | None:
@@ -182,7 +195,7 @@ class Recorder:
     def _watch(self, container: Container, read: Callable[[], int | None]) -> None:
         self._watched.append(_Watched(container, read, self.sampler))
 
-    def _scene(self) -> Scene:
+    def _scene(self, caches: Iterable[NativeCache] = ()) -> Scene:
         def settle() -> None:
             self._meters.settle()
             garbage.collect()
@@ -190,9 +203,12 @@ class Recorder:
             self._meters.settle()
 
         subject = self._subject
-        return Scene(
-            self._meters, subject.file, subject.roots, subject.tools, subject.caller, settle
-        )
+        held = [Root(c.id, c.id, c.holder) for c in caches if c.holder is not None]
+
+        def roots() -> list[Root]:
+            return [*subject.roots(), *held]
+
+        return Scene(self._meters, subject.file, roots, subject.tools, subject.caller, settle)
 
     def _counted(self, runs: Generator[None, None, object]) -> Generator[None, None, object]:
         recording = self.recording
@@ -236,14 +252,14 @@ class Recorder:
 
     def trace(self, suspects: Sequence[Suspect], search: bool, runs: int) -> Iterator[None]:
         """Yields whenever the subject must run once more. `runs` make a round."""
-        recording, meters = self.recording, self._meters
+        recording = self.recording
         caches = [(cache, read, read() or 0) for cache, read in self._native_caches()]
         runs_before = recording.traced_runs
         with garbage.lent():
             if search:
                 garbage.collect_all()
-                meters.each(meters.awake(Pools), lambda meter: meter.rescan(gc.get_objects()))
-            traced = tracing.Tracing(self._scene(), suspects, self._session.memory, search, runs)
+            scene = self._scene(cache for cache, *_ in caches)
+            traced = tracing.Tracing(scene, suspects, self._session.memory, search, runs)
             evidence = yield from self._counted(traced.runs(recording.seconds_per_run))
         assert isinstance(evidence, tracing.Evidence)
         recording.traced, recording.searched = True, search
@@ -251,10 +267,10 @@ class Recorder:
         recording.sites = [*evidence.sites, *(s for s in located if self._is_on_host(s))]
         recording.unsearched = evidence.unsearched
         recording.python_per_run = evidence.python_per_run
-        buffers = {w.container.id: w for w in self._watched if w.container.in_place}
         self._watched, self._unwatched = [], []
         for container, watch in evidence.containers:
-            buffers.pop(container.id, None)
+            if container.id.startswith(tuple(c.id for c, *_ in caches if c.holder is not None)):
+                continue  # the meter knows more of it
             if watch and self._length(watch) is not None:
                 self._watch(container, partial(self._length, watch))
             else:

@@ -18,7 +18,7 @@ class Stop(Enum):
 
     TIME = "the time limit"
     SAFETY = "the memory-safety stop"
-    ALLOWANCE = "the session's allowance for repeats"
+    ALLOWANCE = "the memory-safety stop, at the session's allowance for repeats"
     BUDGET = "the time budget"
     FAILURE = "a repeat that failed"
     END = "the end of the loop"

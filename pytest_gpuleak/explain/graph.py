@@ -21,20 +21,27 @@ def chunks(items: list[Any]) -> Iterator[list[Any]]:
     return (items[start : start + _CHUNK] for start in range(0, len(items), _CHUNK))
 
 
-def _are(items: list[Any], cls: type) -> Iterator[bool]:
-    return map(type.__subclasscheck__, repeat(cls), map(type, items))
+def _are(items: list[Any], classes: tuple[type, ...]) -> Iterator[bool]:
+    return map(issubclass, map(type, items), repeat(classes))
 
 
 def instances(items: list[Any], classes: tuple[type, ...]) -> list[Any]:
-    """As isinstance, which could run a `__class__` property or a metaclass's code."""
-    return [item for cls in classes for item in compress(items, _are(items, cls))]
+    """As isinstance, which could run a `__class__` property. No class may be an abstract one."""
+    return list(compress(items, _are(items, classes))) if classes else []
+
+
+def without_modules(items: list[Any]) -> list[Any]:
+    return list(compress(items, map(not_, _are(items, (ModuleType,)))))
 
 
 def parts(items: list[Any]) -> list[Any]:
     """All that these objects refer to."""
+    hiding = (*known_types.arrays(), *known_types.tensors())
+    if not (special := instances(items, (ModuleType, *hiding))):
+        return gc.get_referents(*items)
     # Asking a module can corrupt it (`_asyncio` on Python 3.12.3). Its variables are roots anyway.
-    found = gc.get_referents(*compress(items, map(not_, _are(items, ModuleType))))
-    for item in instances(items, (*known_types.arrays(), *known_types.tensors())):
+    found = gc.get_referents(*without_modules(items))
+    for item in instances(special, hiding):
         found += known_types.hidden_parts(item)
     return found
 

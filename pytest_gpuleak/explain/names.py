@@ -51,6 +51,8 @@ def class_attribute(cls: type, name: str) -> Any:
 
 def attributes_of(item: object) -> dict[Any, Any] | None:
     """An object's own __dict__, past any property that stands in front of it."""
+    if type(item) is ModuleType:
+        return vars(item)
     if issubclass(type(item), type):
         return gc.get_referents(of_type(item, "__dict__"))[0]  # type: ignore[arg-type, no-any-return]
     for base in of_type(type(item), "__mro__"):

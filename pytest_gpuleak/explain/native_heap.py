@@ -17,7 +17,7 @@ from pytest_gpuleak.explain.evidence import Site
 from pytest_gpuleak.explain.scene import Scene, Suspect
 from pytest_gpuleak.meters.base import Block, Frame
 
-INSTALL_MEMRAY = "To see the native function too, pip install 'pytest-gpuleak[memray]'"
+INSTALL_MEMRAY = "To see the native function too, pip install memray"
 _ROUNDS = 2  # what only one of them left behind is no leak
 _MOST_RECORDS, _MOST_NAMED = 2000, 40
 _HEADER_BYTES = 16  # that malloc adds to a block, with its rounding

@@ -32,9 +32,11 @@ class Tools(NamedTuple):
         if name.startswith(known_types.TOOL_MODULES_WITH_USERS_DATA):
             return False
         package = name.partition(".")[0]
-        return package in (_PACKAGE, *known_types.TOOL_PACKAGES) or any(
-            f"{name}.".startswith(f"{module}.") for module in self.modules
-        )
+        if package == _PACKAGE or package in known_types.TOOL_PACKAGES:
+            return True
+        while name and name not in self.modules:
+            name = name.rpartition(".")[0]
+        return bool(name)
 
     def among(self, items: list[Any]) -> list[Any]:
         classes = dict(zip(map(id, map(type, items)), map(type, items), strict=True))
@@ -52,11 +54,25 @@ def modules() -> Iterator[tuple[str, dict[Any, Any]]]:
             yield name, variables
 
 
-def of_modules() -> Iterator[Root]:
-    for name, variables in modules():
-        for key, value in list(variables.items()):
-            if type(key) is str and not issubclass(type(value), ModuleType):
-                yield Root(f"{name}.{key}", f"{name}.{key}", value, name)
+class _Table:
+    """Roots by the id of their value. There are many variables, so their names are found late."""
+
+    def __init__(self) -> None:
+        self.values: dict[int, object] = {}
+        self._places: dict[int, Root | str] = {}  # a root, or the name of a module
+
+    def add(self, values: list[object], place: Root | str) -> None:
+        """Those that are here already keep their place."""
+        new = {key: value for value in values if (key := id(value)) not in self.values}
+        self.values |= new
+        self._places |= dict.fromkeys(new, place)
+
+    def root(self, value: object) -> Root:
+        if isinstance(place := self._places[id(value)], Root):
+            return place
+        variables = names.attributes_of(sys.modules.get(place)) or {}
+        name = f"{place}.{names.key_of(variables, value)}"
+        return Root(name, name, value, place)
 
 
 def of_threads() -> Iterator[Root]:
@@ -92,26 +108,34 @@ def find(
 
     A way through the test runner is taken only where there is no other.
     """
-    users: dict[int, Root] = {id(root.value): root for root in own}
-    others = [*of_modules(), *of_threads()]
-    by_tool = {name: tools.own_module(name) for name, _ in modules()}
-    fenced = set(map(id, tools.among([root.value for root in others])))
-    theirs: dict[int, Root] = {}
-    for root in others:
-        is_tools = by_tool.get(root.module or "") or id(root.value) in fenced
-        (theirs if is_tools else users).setdefault(id(root.value), root)
+    users, theirs, ours = _Table(), _Table(), _Table()
+    for root in own:
+        users.add([root.value], root)
+    places: list[tuple[Root | str, list[object]]] = [
+        (name, graph.without_modules(list(variables.values()))) for name, variables in modules()
+    ]
+    places += ((root, [root.value]) for root in of_threads())
+    fenced = set(map(id, tools.among([value for _, values in places for value in values])))
+    for place, values in places:
+        if isinstance(place, str) and tools.own_module(place):
+            (ours if place.partition(".")[0] == _PACKAGE else theirs).add(values, place)
+        elif fenced.isdisjoint(map(id, values)):
+            users.add(values, place)
+        else:
+            users.add([value for value in values if id(value) not in fenced], place)
+            theirs.add([value for value in values if id(value) in fenced], place)
     search = graph.PathSearch(targets, skip=(id(variables) for _, variables in modules()))
-    search.run([root.value for root in users.values()], tools.among)
-    found = {key: Named(users[id(path[0])], path) for key, path in search.paths.items()}
+    search.run(list(users.values.values()), tools.among)
+    found = {key: Named(users.root(path[0]), path) for key, path in search.paths.items()}
     for item in (*search.fenced, *tools.objects):
         name = f"{names.module_of(type(item))}.{names.type_name(item)}"
-        theirs.setdefault(id(item), Root(name, name, item))
-    ours = [root.value for root in theirs.values() if root.id.startswith(f"{_PACKAGE}.")]
+        (ours if _ours([item]) else theirs).add([item], Root(name, name, item))
     search.fenced = []
-    search.run([r.value for r in theirs.values() if not r.id.startswith(f"{_PACKAGE}.")], _ours)
+    search.run(list(theirs.values.values()), _ours)
     for key in search.paths.keys() - found.keys():
-        found[key] = Named(theirs[id(search.paths[key][0])], search.paths[key], True)
-    return found, set(map(id, ours + graph.parts(ours + search.fenced)))
+        found[key] = Named(theirs.root(search.paths[key][0]), search.paths[key], True)
+    checks = list(ours.values.values())
+    return found, set(map(id, checks + graph.parts(checks + search.fenced)))
 
 
 def _table_of(item: Any) -> dict[Any, Any]:

@@ -99,11 +99,12 @@ def declared_limit(owner: object) -> int | None:
 def census(objects: list[Any]) -> dict[int, int]:
     """The length of every container among the objects that is not empty, by its id."""
     lengths: dict[int, int] = {}
+    collections = graph.instances(objects, COLLECTIONS)
     for base in COLLECTIONS:
-        found = list(filter(base.__len__, graph.instances(objects, (base,))))
+        found = list(filter(base.__len__, graph.instances(collections, (base,))))
         lengths.update(zip(map(id, found), map(base.__len__, found), strict=True))
     classes = dict(zip(map(id, map(type, objects)), map(type, objects), strict=True))
-    caches = tuple(cls for cls in classes.values() if is_native_cache(cls))
+    caches = tuple(cls for cls in classes.values() if type(cls) is type and is_native_cache(cls))
     for item in graph.instances(objects, (*caches, *BUFFERS)):
         lengths[id(item)] = length(item) or 0
     return lengths

@@ -6,6 +6,7 @@ import ctypes
 import functools
 import gc
 import marshal
+import os
 import sys
 import tracemalloc
 from collections import Counter
@@ -20,8 +21,9 @@ Traceback = tuple[tuple[str, int], ...]  # as tracemalloc has it: innermost firs
 Snapshot = dict[Traceback, tuple[int, int]]  # blocks and bytes
 
 _MOST_OBJECTS = 60_000  # more are a sample of the same lines
-_DEEPEST_TUPLE = 4  # tuples in tuples that are followed to a new object
+_DEEPEST_TUPLE = 3  # tuples in tuples that are followed to a new object
 _BLOCK_OVERHEAD = 12  # bytes that an allocator adds to a block, on average
+_THIS_PACKAGE = os.path.dirname(__file__) + os.sep
 _MANAGED_DICT = 1 << 4
 _BEFORE_INSTANCE = 4 * ctypes.sizeof(ctypes.c_void_p)
 # The public functions build an object for each frame, which is too slow for millions of calls.
@@ -59,6 +61,13 @@ class Rise(NamedTuple):
     fraction: float  # of its surviving blocks, that one run adds
 
 
+def _is_ours(traceback: Traceback) -> bool:
+    """No frame of this package is on the stack while the traced code runs."""
+    return frames.made_by_us(stack_of(traceback[:2])) or any(
+        file.startswith(_THIS_PACKAGE) for file, _ in traceback
+    )
+
+
 def growth(taken: Sequence[bytes], runs_apart: int) -> dict[Traceback, Rise]:
     """The lines whose blocks pile up. A block that each run replaces does not."""
     found, snapshots = {}, list(map(_totals, taken))
@@ -66,7 +75,7 @@ def growth(taken: Sequence[bytes], runs_apart: int) -> dict[Traceback, Rise]:
         blocks, totals = zip(*(s.get(traceback, (0, 0)) for s in snapshots), strict=True)
         steps = [after - before for before, after in pairwise(totals)]
         swells = len(steps) > 1 and min(steps) > 0  # as a string does that is appended to
-        if (blocks[-1] > blocks[0] or swells) and not frames.made_by_us(stack_of(traceback[:2])):
+        if (blocks[-1] > blocks[0] or swells) and not _is_ours(traceback):
             # A table that doubles makes one step dwarf the other.
             usual = sum(steps) / len(steps) if max(steps) <= 4 * min(steps) else min(steps)
             if usual > 0:
@@ -91,6 +100,24 @@ def _lookup_by_address() -> Any:
     return lookup
 
 
+def _has_traced_parts(tuples: list[Any]) -> bool:
+    for _ in range(_DEEPEST_TUPLE):
+        inside = gc.get_referents(*tuples)
+        if any(map(_traceback_of, inside)):
+            return True
+        tuples = graph.instances(inside, (tuple,))
+    return False
+
+
+def _traced(untracked: list[Any]) -> list[Any]:
+    """Those born while tracing. A tuple from a free list has no birth, but its parts may."""
+    found = list(filter(_traceback_of, untracked))
+    tuples = graph.instances(untracked, (tuple,))
+    if _has_traced_parts(tuples):
+        found += (item for item in tuples if _has_traced_parts([item]))
+    return found
+
+
 class Survivors:
     """The objects born in traced runs that are still alive. tracemalloc must still be on.
 
@@ -112,26 +139,14 @@ class Survivors:
         for item in level:
             self._add(item, _traceback_of(item) or _instance_traceback(item))
         level += older
-        tuples: dict[int, Any] = {}  # untracked ones of no known birth
-        while level and len(self.objects) < _MOST_OBJECTS:
+        while level:
             following = []
             for chunk in graph.chunks(level):
-                untracked = list(filterfalse(gc.is_tracked, graph.parts(chunk)))
-                for item in filter(_traceback_of, untracked):
+                for item in _traced(list(filterfalse(gc.is_tracked, graph.parts(chunk)))):
                     if id(item) not in self.objects and len(self.objects) < _MOST_OBJECTS:
                         self._add(item, _traceback_of(item))
                         following.append(item)
-                for item in graph.instances(untracked, (tuple,)):
-                    if id(item) not in tuples and id(item) not in self.objects:
-                        tuples[id(item)] = item
-                        following.append(item)
             level = following
-        # A tuple from a free list has no birth. It is new if anything in it is.
-        for _ in range(_DEEPEST_TUPLE):
-            new = [item for item, _ in graph.holders_among(list(tuples.values()), self.objects)]
-            if not new:
-                break
-            self.objects |= {id(item): tuples.pop(id(item)) for item in new}
         for item in young:
             self.objects.setdefault(id(item), item)
 

@@ -117,6 +117,7 @@ class NativeCache(NamedTuple):
     fills: Callable[[Channel], bool]  # whether its entries show on a channel
     setting: str | None = None  # how a user limits it
     largest_entry: int | None = None  # in bytes, where that is known
+    holder: object = None  # a Python object that has its entries, if there is one
 
 
 class Source:

@@ -173,6 +173,7 @@ class Cupy(GpuLibrary, Peaks, Pools, Tracer, Caches):
                     plans.get_size(),
                     lambda channel: channel.kind != "pinned",
                     "cupy.fft.config.get_plan_cache().set_size()",
+                    holder=plans,
                 )
 
     def peaks(self) -> Mapping[Channel, int]:

@@ -141,8 +141,8 @@ class Torch(GpuLibrary, Peaks, Tracer, Caches, Pools):
         """
         torch = imports.imported("torch")
         memory = self._cuda().memory
-        in_use = getattr(torch._C, "_cuda_isHistoryEnabled", lambda: True)()
-        if in_use or torch.cuda.get_allocator_backend() != "native":
+        is_in_use = getattr(torch._C, "_cuda_isHistoryEnabled", lambda: True)
+        if torch.cuda.get_allocator_backend() != "native" or is_in_use():
             yield False
             return
         memory._record_memory_history("all", context=None, max_entries=_HISTORY_ENTRIES)

@@ -217,7 +217,7 @@ class Rerun(Subject):
                 package = name.partition(".")[0]
                 modules.append(package if "pytest" in package else name)
                 objects += [] if is_module else [plugin]
-        return Tools(modules, [*objects, self._item.config, self._item.session])
+        return Tools(set(modules), [*objects, self._item.config, self._item.session])
 
     @property
     def can_run_elsewhere(self) -> bool:  # type: ignore[override]

@@ -149,7 +149,7 @@ def test_a_removal_that_bounds_nothing():
 
 
 def test_a_buffer():
-    TRANSCRIPT.write(bytes(6000))  # leaks host 6000
+    TRANSCRIPT.write(bytes(6000))  # leaks host 6000 somewhere
 
 
 def test_a_chain(head=Model()):  # noqa: B008
