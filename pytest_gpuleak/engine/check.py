@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Generator, Iterator
-from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from math import inf
@@ -231,15 +230,13 @@ class Check:
     def _run(self, traced: bool) -> Iterator[bool]:
         self.executions += 1
         Check._repeating += self._subject.caller is None
+        if self.executions == 2 and not traced:
+            self.own_run.begin_first_repeat(self._recording.seconds_per_run)
         began = perf_counter()
         try:
-            with (
-                self.own_run.rises.observing()
-                if self.executions == 2 and not traced
-                else nullcontext()
-            ):
-                yield traced
+            yield traced
         finally:
+            self.own_run.rises.stop()
             Check._repeating -= self._subject.caller is None
         if not traced:
             self._recording.seconds_per_run = perf_counter() - began

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping
 
 from pytest_gpuleak.engine import layers
 from pytest_gpuleak.meters.base import CHILDREN, HEAP, Channel, Layer, Peaks
@@ -72,25 +71,19 @@ class Rises:
 
     def __init__(self, meters: MeterSet) -> None:
         self._meters = meters
-        self._observers = ExitStack()
+        self._stop: Callable[[], object] | None = None
         self.by_place: dict[str, int | None] = dict.fromkeys(PLACES)
         self.highs: dict[Channel, int] = {}
 
-    def observe(self, on_device: bool) -> None:
+    def observe(self, on_host: bool, on_device: bool) -> None:
         """Follow peaks closely, until `stop`."""
-        wanted = [m for m in self._meters.awake(Peaks) if on_device or not m.on_device]
-        self._observers.enter_context(self._meters.observing(wanted))
+        wanted = [m for m in self._meters.awake(Peaks) if (on_device if m.on_device else on_host)]
+        self._stop = self._meters.observe(wanted)
 
     def stop(self) -> None:
-        self._observers.close()
-
-    @contextmanager
-    def observing(self) -> Iterator[None]:
-        self.observe(on_device=True)
-        try:
-            yield
-        finally:
-            self.stop()
+        stop, self._stop = self._stop, None
+        if stop:
+            stop()
 
     def note_run(self, before: Readings, after: Readings, observed: bool) -> None:
         """Take in the marks of the run that has just ended."""

@@ -20,6 +20,7 @@ from pytest_gpuleak.units import MIB
 
 _WORTH_A_FULL_COLLECTION = 8 * MIB  # kept by a run: it may be only garbage
 _LINES_NAMED = 3
+_TOO_QUICK_TO_POLL = 0.001  # seconds: the first look would come after the run
 
 
 class OwnRun:
@@ -51,7 +52,7 @@ class OwnRun:
 
     def begin(self) -> None:
         if self._observed:
-            self.rises.observe(self._on_device)
+            self.rises.observe(on_host=True, on_device=self._on_device)
 
     def _read(self) -> Readings:
         self._meters.settle()
@@ -79,7 +80,7 @@ class OwnRun:
         self._taken.update(taken)
         self._meters.each(self._meters.awake(Peaks), lambda meter: meter.begin())
         if self._observed:
-            self.rises.observe(self._on_device)
+            self.rises.observe(on_host=True, on_device=self._on_device)
 
     @property
     def _start(self) -> Readings:
@@ -104,6 +105,10 @@ class OwnRun:
             self._recorder.sampler.retake(garbage.freeze, hide_change=False)
             self._measure_kept()
         self.rises.note_run(self._start, self._end, self._observed)
+
+    def begin_first_repeat(self, seconds: float) -> None:
+        """`seconds` is how long the first run took."""
+        self.rises.observe(on_host=seconds > _TOO_QUICK_TO_POLL, on_device=True)
 
     def end_first_repeat(self) -> None:
         self.rises.note_run(self._end, self._end, observed=True)

@@ -58,7 +58,7 @@ class Recorder:
         self._meters.each(self._meters.awake(Source), lambda source: source.start())
 
     def before_first_run(self) -> None:
-        self.sampler.take(garbage.freeze)
+        self.sampler.take_first(garbage.freeze)
         garbage.thaw()  # the first run is the test's own, and may look for old objects
 
     def after_first_run(self) -> None:

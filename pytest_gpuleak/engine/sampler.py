@@ -35,15 +35,16 @@ class Sampler:
 
     def __init__(self, meters: MeterSet) -> None:
         self._meters = meters
-        self._columns: dict[Channel, Column] = {}
         self.capacity, self.count = _FIRST_CAPACITY, 0
+        self._columns: dict[Channel, Column] = {}
         self._retaking = False
         self.unsettled: str | None = None
         self.cycle: str | None = None  # one that held device memory until a collection
 
     @property
     def columns(self) -> dict[Channel, Column]:
-        broken = self._meters.broken
+        if not (broken := self._meters.broken):
+            return self._columns
         return {c: column for c, column in self._columns.items() if c.meter not in broken}
 
     def samples(self, start: int = 0) -> dict[Channel, list[int]]:
@@ -98,6 +99,23 @@ class Sampler:
             column.values[self.count] = value + column.figures[Column.OFFSET]
             column.figures[Column.HIGH] = max(column.figures[Column.HIGH], value)
         return allocated
+
+    def take_first(self, collect: Callable[[], int]) -> None:
+        """Storage for the host's channels is made beforehand, to spare a second reading."""
+        self._store(self._collect(collect, after_repeat=False))
+        expected = self._meters.on_host
+        self._columns |= {channel: Column(0, self.capacity, 0) for channel in expected}
+        garbage.clear_caches()
+        readings = self._read(on_device=False)
+        if readings.keys() != expected.keys():
+            for channel in expected.keys() - readings.keys():
+                del self._columns[channel]
+            self._meters.on_host = dict.fromkeys(readings)
+            self._store(readings)
+            del readings, expected
+            readings = self._read(on_device=False)
+        self._store(readings)
+        self.count = 1
 
     def take(self, collect: Callable[[], int], after_repeat: bool = False) -> None:
         for column in self._columns.values():  # a channel that falls silent has not changed

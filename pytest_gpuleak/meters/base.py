@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -33,6 +33,8 @@ class Layer(Enum):
     ALLOCATOR = auto()  # what was asked of the driver or the kernel
     SYSTEM = auto()  # what the system charges to this process
     SHARED = auto()  # a whole device, with other processes: never convicts
+
+    __hash__ = object.__hash__  # channels are looked up all the time, and Enum's own is slow
 
 
 class Channel(NamedTuple):
@@ -174,10 +176,9 @@ class Source:
 class Peaks(Source):
     """Knows how high a channel went between two samples."""
 
-    @contextmanager
-    def observe(self) -> Iterator[None]:
+    def observe(self) -> AbstractContextManager[None] | None:
         """Surrounds one run, for peaks that cost something to follow."""
-        yield
+        return None
 
     def peaks(self) -> Mapping[Channel, int]:
         """High-water marks since `begin`."""

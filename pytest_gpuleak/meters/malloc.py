@@ -6,8 +6,8 @@ import ctypes
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
 
 from pytest_gpuleak.meters.base import (
     HEAP,
@@ -93,13 +93,11 @@ class Malloc(Peaks):
     def begin(self) -> None:
         self._peak = 0
 
-    @contextmanager
-    def observe(self) -> Iterator[None]:
-        if not self._wide:
-            yield
-            return
-        with host_helper.polling(self._info, lambda peak: setattr(self, "_peak", peak)):
-            yield
+    def _note(self, peaks: host_helper.Peaks) -> None:
+        self._peak = max(self._peak, peaks.heap)
+
+    def observe(self) -> AbstractContextManager[None]:
+        return host_helper.poller.polling(self._note)
 
     def peaks(self) -> Mapping[Channel, int]:
         return {_IN_USE: self._peak}

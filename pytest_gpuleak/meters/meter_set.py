@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
 
 from pytest_gpuleak.meters.base import (
     Channel,
@@ -59,8 +59,11 @@ class MeterSet:
         self.steps: list[Callable[[], object]] = []  # a project's own settle steps
         self.notes: dict[str, None] = {}  # what the current test's check had to do without
         self.broken: set[str] = set()  # meters that failed during it
+        self.on_host: dict[Channel, None] = {}  # the channels that were last read on the host
         self._working: list[Source] = []
         self._opened: list[Source] = []
+        self._awaited: list[str] = []  # the modules that some meters wait for
+        self._by_role: dict[tuple[type, bool], list[Any]] = {}
 
     def add(self, source: Source) -> None:
         if source.name in self.sources or source.name in GROUPS:
@@ -74,7 +77,7 @@ class MeterSet:
         except Exception as error:
             status.reason = _reason(error)
         else:
-            self._working.append(source)
+            self._set_working([*self._working, source])
             self._opened.append(source)
             status.waiting, status.reason = source.waits_for is not None, source.waits_for
             if not status.waiting:
@@ -95,7 +98,8 @@ class MeterSet:
 
     def close(self) -> None:
         self.each(self._opened, lambda source: source.close())
-        self._working, self._opened = [], []
+        self._opened = []
+        self._set_working([])
 
     def _set_aside(self, source: Source, error: Exception) -> None:
         status = self.statuses[source.name]
@@ -109,7 +113,7 @@ class MeterSet:
         self.notes[f"The {source.name} meter could not watch: {reason}"] = None
         self.broken.add(source.name)
         if not isinstance(error, SuspendedError) and source in self._working:
-            self._working = [other for other in self._working if other is not source]
+            self._set_working([other for other in self._working if other is not source])
             self.each([source], lambda broken: broken.stop())
 
     def each(self, sources: Iterable[_S], call: Callable[[_S], _T]) -> list[_T]:
@@ -123,11 +127,22 @@ class MeterSet:
         return results
 
     def working(self, role: type[_S]) -> list[_S]:
-        return [source for source in self._working if isinstance(source, role)]
+        if (found := self._by_role.get((role, False))) is None:
+            found = self._by_role[role, False] = [s for s in self._working if isinstance(s, role)]
+        return found
 
     def awake(self, role: type[_S]) -> list[_S]:
         """The working meters, less those whose library is not even imported."""
-        return [s for s in self.working(role) if s.module is None or s.module in sys.modules]
+        if not sys.modules.keys().isdisjoint(self._awaited):
+            self._set_working(self._working)
+        if (found := self._by_role.get((role, True))) is None:
+            found = [source for source in self.working(role) if source.module not in self._awaited]
+            self._by_role[role, True] = found
+        return found
+
+    def _set_working(self, sources: list[Source]) -> None:
+        self._working, self._by_role = sources, {}
+        self._awaited = [s.module for s in sources if s.module and s.module not in sys.modules]
 
     def begin(self) -> None:
         self.notes, self.broken = {}, set()
@@ -145,7 +160,11 @@ class MeterSet:
 
     def read(self, sources: Iterable[Source]) -> dict[Channel, int]:
         readings: dict[Channel, int] = {}
-        self.each(sources, lambda source: readings.update(source.read()))
+        for source in sources:
+            try:
+                readings.update(source.read())
+            except Exception as error:
+                self._set_aside(source, error)
         return readings
 
     def credit(self, names: Iterable[str]) -> None:
@@ -156,18 +175,14 @@ class MeterSet:
             if not status.lost:
                 status.available, status.waiting, status.reason = True, False, None
 
-    @contextmanager
-    def _observing(self, source: Peaks) -> Iterator[None]:
-        observer = ExitStack()
-        self.each([source], lambda _: observer.enter_context(source.observe()))
-        try:
-            yield
-        finally:
-            self.each([source], lambda _: observer.close())
+    def observe(self, sources: Iterable[Peaks]) -> Callable[[], object]:
+        """Have these follow their peaks closely, until the returned function is called."""
+        observers: dict[Peaks, AbstractContextManager[None]] = {}
 
-    @contextmanager
-    def observing(self, sources: Iterable[Peaks]) -> Iterator[None]:
-        with ExitStack() as stack:
-            for source in sources:
-                stack.enter_context(self._observing(source))
-            yield
+        def enter(source: Peaks) -> None:
+            if observer := source.observe():
+                observer.__enter__()
+                observers[source] = observer
+
+        self.each(sources, enter)
+        return lambda: self.each(observers, lambda s: observers[s].__exit__(None, None, None))

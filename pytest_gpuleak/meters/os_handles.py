@@ -45,6 +45,11 @@ def _threads() -> int:
     return _stat("/proc/self/task").st_nlink - 2
 
 
+def _descriptors() -> int:
+    """Linux gives their number as the folder's size from 6.2 on."""
+    return _stat("/proc/self/fd").st_size or len(_listdir("/proc/self/fd")) - 1
+
+
 def _tasks_left_in_cgroup() -> int | None:
     with suppress(OSError, ValueError):
         most, now = (process.read_file(f"/sys/fs/cgroup/pids.{n}") for n in ("max", "current"))
@@ -115,7 +120,7 @@ class OsHandles(Capacity, Tracer, Advisor):
         return [
             (_THREADS, self._last),
             (_PROCESSES, len(children.descendants())),
-            (_DESCRIPTORS, len(_listdir("/proc/self/fd"))),
+            (_DESCRIPTORS, _descriptors()),
         ]
 
     def free(self, resource: str) -> int | None:
@@ -123,7 +128,7 @@ class OsHandles(Capacity, Tracer, Advisor):
             return None
         limits = psutil.Process().rlimit
         if resource == _DESCRIPTORS.label:
-            return limits(psutil.RLIMIT_NOFILE)[0] - len(_listdir("/proc/self/fd"))
+            return limits(psutil.RLIMIT_NOFILE)[0] - _descriptors()
         tasks = int(process.read_file("/proc/loadavg").split()[3].partition(b"/")[2])
         most = [int(process.read_file(f"/proc/sys/kernel/{n}")) for n in ("threads-max", "pid_max")]
         most += [soft for soft in limits(psutil.RLIMIT_NPROC)[:1] if soft > 0]

@@ -5,8 +5,8 @@ from __future__ import annotations
 import mmap
 import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
 
 import psutil
 
@@ -31,7 +31,7 @@ class Rss(Peaks):
     def open(self) -> None:
         self._process = psutil.Process()
         self._shared = (-1, 0)
-        self._peak = self._high_water = 0
+        self._peak = self._high_water = self._mark_at_start = 0
         self.read()
 
     def read(self) -> Iterable[Reading]:
@@ -49,15 +49,26 @@ class Rss(Peaks):
         ]
 
     def _process_peak(self) -> int:
-        return (process.status_bytes("VmHWM")[0] or 0) if _LINUX else 0
+        if sys.platform != "linux":
+            return 0
+        import resource
+
+        # This figure is quick to get, but starts from that of the program that ran ours.
+        mark = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
+        if mark > self._mark_at_start > 0:
+            return mark
+        own = process.status_bytes("VmHWM")[0] or 0
+        self._mark_at_start = mark
+        return own
 
     def begin(self) -> None:
         self._peak, self._high_water = 0, self._process_peak()
 
-    @contextmanager
-    def observe(self) -> Iterator[None]:
-        with host_helper.polling(None, lambda peak: setattr(self, "_peak", peak)):
-            yield
+    def _note(self, peaks: host_helper.Peaks) -> None:
+        self._peak = max(self._peak, peaks.resident)
+
+    def observe(self) -> AbstractContextManager[None]:
+        return host_helper.poller.polling(self._note)
 
     def peaks(self) -> Mapping[Channel, int]:
         # The kernel's mark is never reset, so it is this test's only if this test moved it.

@@ -1,6 +1,7 @@
-/* Two host helpers that Python would do too slowly, or not at all while a test holds the GIL. */
+/* Host helpers that Python would do too slowly, or not at all while a test holds the GIL. */
 #define _GNU_SOURCE
 #include <fcntl.h>
+#include <link.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdint.h>
@@ -12,13 +13,27 @@
 
 /* glibc counts the chunks in a thread's cache as in use. Filling every bin before a reading
  * turns up to 240 kB of noise into a constant. */
-GL_EXPORT void gpuleak_fill_tcache(void) {
-    enum { BINS = 64, DEPTH = 18 };
-    void *volatile chunks[DEPTH];
+GL_EXPORT void gpuleak_fill_tcache(int depth) {
+    enum { BINS = 64, DEEPEST = 32 };
+    void *volatile chunks[DEEPEST];
+    if (depth > DEEPEST) depth = DEEPEST;
     for (size_t bin = 0; bin < BINS; bin++) {
-        for (int i = 0; i < DEPTH; i++) chunks[i] = malloc(24 + 16 * bin);
-        for (int i = 0; i < DEPTH; i++) free(chunks[i]);
+        for (int i = 0; i < depth; i++) chunks[i] = malloc(24 + 16 * bin);
+        for (int i = 0; i < depth; i++) free(chunks[i]);
     }
+}
+
+static int note_changes(struct dl_phdr_info *info, size_t size, void *changes) {
+    (void)size;
+    *(int *)changes = (int)(info->dlpi_adds + info->dlpi_subs);
+    return 1;
+}
+
+/* A number that changes whenever a shared library is loaded or unloaded. */
+GL_EXPORT int gpuleak_library_changes(void) {
+    int changes = 0;
+    dl_iterate_phdr(note_changes, &changes);
+    return changes;
 }
 
 /* glibc's struct mallinfo2. */
@@ -26,15 +41,18 @@ typedef struct {
     size_t arena, ordblks, smblks, hblks, hblkhd, usmblks, fsmblks, uordblks, fordblks, keepcost;
 } malloc_info2;
 
+/* A thread that polls the heap and the resident set while a run is watched. */
 typedef struct {
     pthread_t thread;
     pthread_mutex_t mutex;
     pthread_cond_t wake;
     pid_t pid;
-    int stop;
+    int watching, parked, ending;
     malloc_info2 (*mallinfo2)(void);
-    int64_t peak;
-} watch;
+    int64_t began, due, heap_peak, resident_peak;
+} poller;
+
+enum { TICK = 1000000, TICKS_BEFORE_PARKING = 20 }; /* a tick is a millisecond */
 
 static int64_t nanoseconds(void) {
     struct timespec t;
@@ -53,66 +71,90 @@ static int64_t resident_bytes(void) {
     return strtoll(second, NULL, 10) * sysconf(_SC_PAGESIZE);
 }
 
-static int64_t measure(const watch *w) {
-    if (!w->mallinfo2) return resident_bytes();
-    malloc_info2 info = w->mallinfo2();
-    return (int64_t)(info.uordblks + info.hblkhd);
+static void look(poller *p) {
+    int64_t before = nanoseconds(), value = resident_bytes(), after;
+    if (value > p->resident_peak) p->resident_peak = value;
+    if (p->mallinfo2) {
+        malloc_info2 info = p->mallinfo2();
+        value = (int64_t)(info.uordblks + info.hblkhd);
+        if (value > p->heap_peak) p->heap_peak = value;
+    }
+    /* A fragmented heap is slow to read, and a long test needs fewer looks. */
+    after = nanoseconds();
+    p->due = after + TICK + 10 * (after - before) + (before - p->began) / 200;
 }
 
-static void *poll_until_stopped(void *argument) {
-    watch *w = argument;
-    int64_t began = nanoseconds(), pause = 1000000;
-    pthread_mutex_lock(&w->mutex);
-    while (!w->stop) {
-        int64_t due = nanoseconds() + pause, before, value;
+/* Between two runs it keeps ticking for a while, because waking it costs more than a quick test. */
+static void *poll_until_ended(void *argument) {
+    poller *p = argument;
+    int idle_ticks = 0;
+    pthread_mutex_lock(&p->mutex);
+    while (!p->ending) {
+        int64_t due = p->watching ? p->due : nanoseconds() + TICK;
         struct timespec until = {due / 1000000000, due % 1000000000};
-        pthread_cond_timedwait(&w->wake, &w->mutex, &until);
-        if (w->stop) break;
-        before = nanoseconds();
-        if ((value = measure(w)) > w->peak) w->peak = value;
-        /* A fragmented heap is slow to read, and a long test needs fewer looks. */
-        pause = 1000000 + 100 * (nanoseconds() - before) + (before - began) / 200;
+        idle_ticks = p->watching ? 0 : idle_ticks + 1;
+        p->parked = idle_ticks > TICKS_BEFORE_PARKING;
+        if (p->parked)
+            pthread_cond_wait(&p->wake, &p->mutex);
+        else
+            pthread_cond_timedwait(&p->wake, &p->mutex, &until);
+        if (p->watching && nanoseconds() >= p->due) look(p);
     }
-    pthread_mutex_unlock(&w->mutex);
+    pthread_mutex_unlock(&p->mutex);
     return NULL;
 }
 
-/* Polls malloc's bytes in use if given mallinfo2, else the resident set. */
-GL_EXPORT watch *gpuleak_watch_start(malloc_info2 (*mallinfo2)(void)) {
-    watch *w = calloc(1, sizeof *w);
+/* Without mallinfo2, it polls only the resident set. */
+GL_EXPORT poller *gpuleak_poller_start(malloc_info2 (*mallinfo2)(void)) {
+    poller *p = calloc(1, sizeof *p);
     pthread_condattr_t clock;
     pthread_attr_t attributes;
     sigset_t all, previous;
     int failed;
-    if (!w) return NULL;
-    w->mallinfo2 = mallinfo2;
-    w->pid = getpid();
-    pthread_mutex_init(&w->mutex, NULL);
+    if (!p) return NULL;
+    p->mallinfo2 = mallinfo2;
+    p->pid = getpid();
+    pthread_mutex_init(&p->mutex, NULL);
     pthread_condattr_init(&clock);
     pthread_condattr_setclock(&clock, CLOCK_MONOTONIC);
-    pthread_cond_init(&w->wake, &clock);
+    pthread_cond_init(&p->wake, &clock);
     pthread_attr_init(&attributes);
     pthread_attr_setstacksize(&attributes, 256 << 10);
     sigfillset(&all); /* the test's signals must not land on this thread */
     pthread_sigmask(SIG_SETMASK, &all, &previous);
-    failed = pthread_create(&w->thread, &attributes, poll_until_stopped, w);
+    failed = pthread_create(&p->thread, &attributes, poll_until_ended, p);
     pthread_sigmask(SIG_SETMASK, &previous, NULL);
     pthread_attr_destroy(&attributes);
-    if (!failed) return w;
-    free(w);
+    if (!failed) return p;
+    free(p);
     return NULL;
 }
 
-/* Returns the highest value seen, or 0 if there was no time to look. */
-GL_EXPORT int64_t gpuleak_watch_stop(watch *w) {
-    int64_t peak;
-    if (!w || w->pid != getpid()) return 0; /* a forked child has no such thread */
-    pthread_mutex_lock(&w->mutex);
-    w->stop = 1;
-    pthread_cond_signal(&w->wake);
-    pthread_mutex_unlock(&w->mutex);
-    pthread_join(w->thread, NULL);
-    peak = w->peak;
-    free(w);
-    return peak;
+static int is_running(const poller *p) { return p && p->pid == getpid(); /* not in a forked child */ }
+
+/* Starts or stops watching. Either way `peaks` gets the heap's and the resident set's since the
+ * last call, or 0 if there was no time to look. */
+GL_EXPORT void gpuleak_poller_watch(poller *p, int watching, int64_t *peaks) {
+    peaks[0] = peaks[1] = 0;
+    if (!is_running(p)) return;
+    pthread_mutex_lock(&p->mutex);
+    int64_t now = nanoseconds();
+    peaks[0] = p->heap_peak;
+    peaks[1] = p->resident_peak;
+    if (watching && (p->parked || p->due > now + TICK)) pthread_cond_signal(&p->wake);
+    if (watching) p->due = now + TICK;
+    p->heap_peak = p->resident_peak = 0;
+    p->watching = watching;
+    p->began = now;
+    pthread_mutex_unlock(&p->mutex);
+}
+
+GL_EXPORT void gpuleak_poller_end(poller *p) {
+    if (!is_running(p)) return;
+    pthread_mutex_lock(&p->mutex);
+    p->ending = 1;
+    pthread_cond_signal(&p->wake);
+    pthread_mutex_unlock(&p->mutex);
+    pthread_join(p->thread, NULL);
+    free(p);
 }

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections import deque
 from collections.abc import Callable, Generator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -15,8 +15,9 @@ from pytest_gpuleak.engine import repeats
 from pytest_gpuleak.engine.check import Check
 from pytest_gpuleak.engine.session import Session
 from pytest_gpuleak.engine.watchdog import Watchdog
-from pytest_gpuleak.meters.base import Leftovers, Pools
+from pytest_gpuleak.meters.base import Leftovers, Peaks, Pools
 from pytest_gpuleak.meters.meter_set import check_names
+from pytest_gpuleak.meters.support import host_helper
 from pytest_gpuleak.model import MeterStatus, Result
 from pytest_gpuleak.report import ci, ignore
 from pytest_gpuleak.report.baseline import Baseline
@@ -76,6 +77,10 @@ class Checker:
         self._allowed_by_marker: dict[str, frozenset[str]] = {}
         self.meters = SessionMeters(config, setup.meters)
         config.add_cleanup(self.meters.close)
+        if setup.fast and any(not meter.on_device for meter in self.meters.working(Peaks)):
+            stack = ExitStack()
+            config.add_cleanup(stack.close)
+            stack.enter_context(host_helper.poller.kept())
         workers = getattr(config, "workerinput", {}).get("workercount", 1)
         self._session = Session(self.meters, self._accepts, setup.budget, workers)
         if self._child:

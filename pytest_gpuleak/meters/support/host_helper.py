@@ -4,10 +4,20 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import os
+import platform
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from pytest_gpuleak import native
+
+
+class Peaks(NamedTuple):
+    """In bytes; 0 if there was no time to look."""
+
+    heap: int
+    resident: int
 
 
 @functools.cache
@@ -16,28 +26,86 @@ def _library() -> ctypes.CDLL | None:
         library = native.load("host")
     except native.NotBuiltError:
         return None
-    library.gpuleak_watch_start.restype = ctypes.c_void_p
-    library.gpuleak_watch_stop.argtypes = (ctypes.c_void_p,)
-    library.gpuleak_watch_stop.restype = ctypes.c_int64
-    library.gpuleak_fill_tcache.restype = None
-    # glibc keeps the threads' stacks for later ones: pay for them before any sample.
-    for watch in [library.gpuleak_watch_start(None) for _ in range(2)]:
-        library.gpuleak_watch_stop(watch)
+    library.gpuleak_poller_start.restype = ctypes.c_void_p
+    library.gpuleak_poller_watch.argtypes = ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p
+    library.gpuleak_poller_end.argtypes = (ctypes.c_void_p,)
+    # glibc keeps a thread's stack for the next one: pay for it before any sample.
+    library.gpuleak_poller_end(library.gpuleak_poller_start(None))
     return library
+
+
+@functools.cache
+def _tcache_depth() -> int:
+    """Two more than a bin takes: 7 chunks, or 16 in newer and in tuned ones."""
+    version = tuple(map(int, filter(None, platform.libc_ver()[1].split(".")[:2])))
+    return 9 if version < (2, 42) and "GLIBC_TUNABLES" not in os.environ else 18
 
 
 def fill_tcache() -> None:
     if library := _library():
-        library.gpuleak_fill_tcache()
+        library.gpuleak_fill_tcache(_tcache_depth())
 
 
-@contextmanager
-def polling(mallinfo2: object, report: Callable[[int], None]) -> Iterator[None]:
-    """Report the peak of malloc's bytes in use, or with None of the resident set."""
+def library_changes() -> int | None:
+    """A number that changes whenever a shared library is loaded or unloaded."""
     library = _library()
-    watch = library.gpuleak_watch_start(mallinfo2) if library else None
-    try:
-        yield
-    finally:
-        if library:
-            report(library.gpuleak_watch_stop(watch))
+    return library.gpuleak_library_changes() if library else None
+
+
+class _Poller:
+    """The one thread that polls for all host meters, and for checks inside checks.
+
+    It lives only while a run is watched, so that a test's own run finds no thread of ours.
+    """
+
+    def __init__(self) -> None:
+        self._keepers = 0
+        self._thread: int | None = None
+        self._reports: list[Callable[[Peaks], None]] = []
+        self._peaks = (ctypes.c_int64 * 2)()
+
+    def _update(self, library: ctypes.CDLL, watching: bool) -> None:
+        library.gpuleak_poller_watch(self._thread, watching, self._peaks)
+        peaks = Peaks(*self._peaks)
+        for report in self._reports:
+            report(peaks)
+
+    def _start(self) -> None:
+        if (library := _library()) and not self._thread:
+            mallinfo2 = getattr(ctypes.CDLL(None), "mallinfo2", None)
+            self._thread = library.gpuleak_poller_start(mallinfo2)
+
+    def _end(self) -> None:
+        if (library := _library()) and not (self._reports or self._keepers):
+            library.gpuleak_poller_end(self._thread)
+            self._thread = None
+
+    @contextmanager
+    def kept(self) -> Iterator[None]:
+        """Keep the thread from one run to the next, where the tests' own runs are watched too."""
+        self._keepers += 1
+        self._start()
+        try:
+            yield
+        finally:
+            self._keepers -= 1
+            self._end()
+
+    @contextmanager
+    def polling(self, report: Callable[[Peaks], None]) -> Iterator[None]:
+        """`report` gets the peaks of one stretch after another, the last on leaving."""
+        if not (library := _library()):
+            yield
+            return
+        self._start()
+        self._update(library, watching=True)
+        self._reports.append(report)
+        try:
+            yield
+        finally:
+            self._update(library, watching=len(self._reports) > 1)
+            self._reports.remove(report)
+            self._end()
+
+
+poller = _Poller()

@@ -14,15 +14,20 @@ from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from pytest_gpuleak.meters.base import UnavailableError
+from pytest_gpuleak.meters.support import host_helper
 
 # Tests replace these with mocks, and a wider fixture's mock is still in place when we sample.
 _open, _read, _close = os.open, os.read, os.close
+_SHORT = 2048  # /proc hands out a page of lines at a time, so less than this is all there is
 
 
 def read_file(path: str) -> bytes:
     descriptor = _open(path, os.O_RDONLY)
     try:
-        return b"".join(iter(lambda: _read(descriptor, 1 << 15), b""))
+        start = _read(descriptor, 1 << 15)
+        if len(start) < _SHORT:
+            return start
+        return b"".join([start, *iter(lambda: _read(descriptor, 1 << 15), b"")])
     finally:
         _close(descriptor)
 
@@ -41,21 +46,23 @@ def page_counts() -> Pages:
 def status_bytes(*keys: str) -> list[int | None]:
     """Sizes from /proc/self/status; None for a key that this kernel lacks."""
     status = read_file("/proc/self/status")
-    found = [re.search(rb"\n%s:\s*(\d+) kB" % key.encode(), status) for key in keys]
-    return [int(match[1]) << 10 if match else None for match in found]
+    rests = (status.partition(f"\n{key}:".encode())[2] for key in keys)
+    return [int(rest.partition(b"kB")[0]) << 10 if rest else None for rest in rests]
 
 
 def loaded_libraries() -> frozenset[str]:
+    """Reading the map takes a millisecond, so that is done only when it may have changed."""
     try:
-        # Reading the map takes a millisecond, and it changes only when more than data does.
-        pages = page_counts()
-        return _libraries(pages.mapped - pages.data)
+        if (changes := host_helper.library_changes()) is None:
+            pages = page_counts()
+            changes = pages.mapped - pages.data
+        return _libraries(changes)
     except OSError:
         return frozenset()
 
 
 @functools.lru_cache(maxsize=1)
-def _libraries(code_size: object) -> frozenset[str]:
+def _libraries(changes: int) -> frozenset[str]:
     paths = re.findall(rb" (/[^\n]*\.so(?:\.\d[\w.-]*)?)\n", read_file("/proc/self/maps"))
     return frozenset(map(os.fsdecode, paths))
 
