@@ -35,7 +35,7 @@ setup(
             extra_compile_args=["-std=gnu11", "-O2", "-fvisibility=hidden", "-pthread"],
             # nodelete: a driver may still call in after its loader has closed the library.
             extra_link_args=["-pthread", "-lrt", "-Wl,-z,nodelete"],
-            optional=True,
+            optional=not os.environ.get("GPULEAK_REQUIRE_C"),  # a release must have them all
         )
         for name, sources in LIBRARIES.items()
         if sys.platform == "linux"

@@ -10,10 +10,13 @@ from typing import Any
 from pytest_gpuleak import units
 
 HANDLE_TYPES = {
-    "amgx": ("Config", "Resources", "Matrix", "Vector", "Solver"),
-    "cuda": ("stream", "event", "module", "graph", "context"),
-    "opencl": ("context", "queue", "program", "kernel", "event", "sampler", "sub-buffer", "buffer"),
-    "os": ("fd", "thread", "process"),
+    "amgx": "Config Resources Matrix Vector Solver",
+    "cuda": "stream event module graph context texture surface pool address-range link-state "
+    "import multicast green-context",
+    "opencl": "context queue program kernel event sampler sub-buffer buffer sub-device mapping "
+    "command-buffer",
+    "rocm": "queue import",
+    "os": "fd thread process",
 }
 
 MARKED_MIN_RUNS = 8
@@ -56,7 +59,7 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 
 
 def _parse_allow(value: object) -> frozenset[str]:
-    known = [f"{family}.{name}" for family, names in HANDLE_TYPES.items() for name in names]
+    known = [f"{family}.{name}" for family, names in HANDLE_TYPES.items() for name in names.split()]
     names = units.parse_list(value)
     for name in names:
         # Any other prefix may name a project's own meter, which is not known yet.

@@ -4,11 +4,14 @@ import functools
 import glob
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 
 from pytest_gpuleak.meters.base import UnavailableError
 from pytest_gpuleak.meters.support import cuda_driver, opencl
+
+ROOT = Path(__file__).parent.parent
 
 
 def tool(present, what):
@@ -21,6 +24,19 @@ def tool(present, what):
 
 def program(name):
     return tool(shutil.which(name), name)
+
+
+def toolchain(name):
+    folder = ROOT / ".toolchains" / name
+    tool((folder / ".complete").exists(), f"{name}, which scripts/toolchains installs")
+    return folder
+
+
+def python_of(name, project):
+    """Has the project run on a toolchain's Python, with the plugin from this checkout."""
+    folder = toolchain(name)
+    project.executable, project.env["PYTHONPATH"] = folder / "bin" / "python", str(ROOT)
+    return folder
 
 
 def mpi(project):

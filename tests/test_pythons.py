@@ -1,29 +1,20 @@
 """The host cases on every supported Python. scripts/test provides those that it can."""
 
-import os
-import sys
-from pathlib import Path
-
 import needs
 import pytest
 from expectations import CASES, mismatches
 from test_system import FOUR_KIB, assert_four_kib
 
-ROOT = Path(__file__).parent.parent
 VERSIONS = ("3.10", "3.11", "3.12", "3.13", "3.14", "3.14t")
 
 
 def run_on(project, version, *arguments, **keywords):
-    python = ROOT / ".pythons" / version / "bin" / "python"
-    needs.tool(python.exists(), f"Python {version}, which scripts/pythons installs")
-    project.executable, project.env["PYTHONPATH"] = python, os.fspath(ROOT)
+    needs.python_of(f"python-{version}", project)
     return project.run("--gpuleak", "--gpuleak-max-runs=150", *arguments, **keywords)
 
 
 @pytest.mark.parametrize("version", VERSIONS)
 def test_host_cases(project, version):
-    if version == f"{sys.version_info.major}.{sys.version_info.minor}":
-        pytest.skip("test_host.py runs them on this Python")
     path = CASES / "test_host.py"
     outcome = run_on(project, version, path)
     assert len(outcome.report["tests"]) > 40

@@ -62,8 +62,7 @@ def test_arrow(project):
 
 
 def test_tensorflows_own_pool(project):
-    if not importlib.util.find_spec("tensorflow"):
-        pytest.skip("needs tensorflow")
+    needs.python_of("frameworks", project)
     outcome = project.write("""
         import tensorflow as tf
         KEPT = []

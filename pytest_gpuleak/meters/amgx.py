@@ -40,7 +40,7 @@ _CHANNELS = {
         host_cost=(4 if name == "Resources" else 64) * KIB,
         accepted=name == "Resources",  # FiPy keeps one per solver, on purpose
     )
-    for name in HANDLE_TYPES["amgx"]
+    for name in HANDLE_TYPES["amgx"].split()
 }
 _HOLD_POOL_BLOCKS = ("Matrix", "Vector", "Solver")
 
