@@ -1,6 +1,10 @@
-"""A pool that outgrows its contents: nothing leaks, yet the job runs out of memory."""
+"""A pool that outgrows its contents: nothing leaks, yet the job runs out of memory.
+
+With --gpuleak-max-device-peak=4M the first test fails, and its fixed form passes.
+"""
 
 import itertools
+import weakref
 
 import pytest
 
@@ -24,6 +28,13 @@ def test_dead_arrays_wait_for_the_collector(pool):
     for _ in range(8):
         field = Field(pool, 1 << 20)
         field.views.append(field)
+    assert field.storage.size >= 1 << 20
+
+
+def test_dead_arrays_go_at_once(pool):
+    for _ in range(8):
+        field = Field(pool, 1 << 20)
+        field.views.append(weakref.proxy(field))
     assert field.storage.size >= 1 << 20
 
 

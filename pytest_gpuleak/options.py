@@ -30,6 +30,7 @@ PER_SESSION: dict[str, tuple[str | None, str]] = {
     "report_only": (None, "measure and report, but fail no test"),
     "baseline": ("FILE", "known leaks, which pass unless they got worse"),
     "update_baseline": (None, "write this run's leaks into the baseline"),
+    "baseline_peaks": (None, "an update also records each test's peak, which may then not rise"),
     "ignore": ("PATTERN", "accept the causes whose id matches, such as 'numba.*'; repeatable"),
     "budget": ("SECONDS", "the most time that repeats may add in one process"),
     "isolate": (None, "check each test in a process of its own"),

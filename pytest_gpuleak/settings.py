@@ -44,6 +44,7 @@ class Settings:
     max_device_peak: int | None = None
     max_host_kept: int | None = None
     max_device_kept: int | None = None
+    baseline_peaks: dict[str, int] | None = None  # the rises that pass; empty while recording
     may_run_long: bool = True  # no count of runs was given, so a cache may be outlasted
 
     def threshold(self, kind: str) -> int:

@@ -39,6 +39,11 @@ def python_of(name, project):
     return folder
 
 
+def cuda_headers():
+    (header,) = toolchain("cuda-headers").glob("lib/*/site-packages/nvidia/*/include/cuda.h")
+    return header.parent
+
+
 def mpi(project):
     """Debian's MPICH lacks the name by which mpi4py's wheels ask for it."""
     library = tool(glob.glob("/usr/lib/*/libmpich.so.12"), "MPICH")[0]

@@ -1,12 +1,12 @@
 """Causes, end to end: what holds the growth, whose it is, and how often it is confirmed."""
 
-import importlib.util
 import json
 import shlex
 import subprocess
 import sys
 from xml.etree import ElementTree
 
+import needs
 import pytest
 from expectations import CASES, mismatches
 
@@ -20,11 +20,6 @@ def test_both():
     library()
     OTHER.append(bytes(4096))
 """
-
-
-def needs_module(name):
-    if not importlib.util.find_spec(name):
-        pytest.skip(f"needs {name}")
 
 
 def test_caches_and_the_leaks_beside_them(project):
@@ -100,7 +95,7 @@ def test_holders_behind_arrays(project):
 
 
 def test_holders_behind_tensors(project):
-    needs_module("torch")
+    needs.python_of("frameworks", project)
     outcome = project.write("""
         import functools, torch
         VIEWS, LAYER = [], torch.nn.Linear(8, 8)
@@ -204,3 +199,17 @@ def test_a_run_cut_short_says_so(project):
     assert "cut short by an error during collection" in outcome.output
     assert "pass --gpuleak" not in outcome.output
     assert json.dumps(outcome.report["causes"]) == "[]"
+
+
+def test_a_dependencys_leak_is_accepted_once(project):
+    def suite(*bodies):
+        compile_one = "numba.njit(lambda x: x + {})(1)".format
+        tests = (f"def test_{n}(): {compile_one(n)}; {body}" for n, body in enumerate(bodies))
+        return project.write("\n".join(["import numba", "KEPT = []", *tests]))
+
+    baseline, ignore = "--gpuleak-baseline=known.json", "--gpuleak-ignore=numba.*"
+    assert suite("pass", "pass").check(baseline, "--gpuleak-update-baseline").status == 0
+    for accepted in (baseline, ignore):
+        outcome = suite("pass", "KEPT.append(bytes(50_000))", "pass").check(accepted)
+        assert [test["failed"] for test in outcome.report["tests"]] == [False, True, False]
+        assert outcome.report["causes"][0]["id"] == "test_it.KEPT"

@@ -39,6 +39,14 @@ def test_growing_pool(project):
     assert peak["reserved"] > 100 * peak["live"]
 
 
+def test_growing_pool_passes_a_peak_limit_only_when_fixed(project):
+    needs.opencl_device()
+    arguments = "--gpuleak-max-device-peak=4M", "-k", "dead_arrays"
+    outcome = project.run("--gpuleak", EXAMPLES / "test_4_growing_pool.py", *arguments)
+    assert [test["failed"] for test in outcome.report["tests"]] == [True, False]
+    assert "8.0 MiB of GPU" in outcome.findings("test_dead_arrays_wait_for_the_collector")["peak"]
+
+
 def test_load_and_unload(project):
     outcome = checked(project, "test_5_load_and_unload.py", "--gpuleak-max-runs=100")
     assert outcome["test_leaking"]["growth"][0]["per_run"] == 16128  # with malloc's header

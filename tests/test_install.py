@@ -1,5 +1,6 @@
 """Installed away from the checkout, and the doctor."""
 
+import re
 import shutil
 import site
 import subprocess
@@ -10,7 +11,8 @@ from pathlib import Path
 import needs
 import pytest
 
-ROOT = Path(__file__).parent.parent
+ROOT = needs.ROOT
+LIBRARIES = [f"libgpuleak_{name}.so" for name in ("cuda", "host", "opencl", "openmp", "rocr")]
 
 
 @pytest.fixture
@@ -51,28 +53,59 @@ def install(project, source, **env):
     return python, sorted(path.name for path in packages.glob("pytest_gpuleak/native/*.so"))
 
 
-def test_from_a_wheel_built_from_the_source_archive(pair, checkout):
-    assert pair.python("-m", "build", "--no-isolation", checkout).status == 0
-    _, libraries = install(pair, *checkout.glob("dist/*.whl"))
-    assert libraries == ["libgpuleak_cuda.so", "libgpuleak_host.so", "libgpuleak_opencl.so"]
+def test_from_the_wheel_with_no_compiler(pair, checkout):
+    (checkout / "scripts").mkdir()
+    shutil.copy(ROOT / "scripts" / "dist", checkout / "scripts")
+    # The packages are here already, and installing them again would move the editable install.
+    (checkout / "scripts" / "environment").write_text(
+        f"set -e; cd {checkout}; PATH={Path(sys.executable).parent}:$PATH\n"
+        "need_system_packages() { :; }; need_python_packages() { :; }"
+    )
+    assert pair.execute([checkout / "scripts" / "dist"]).output.count("PASSED") == 2
+    (wheel,) = checkout.glob("dist/*manylinux*.whl")
+    assert install(pair, wheel, CC="no-such-compiler")[1] == LIBRARIES
 
 
-def test_from_a_git_url_with_no_compiler(pair, checkout):
-    git = [
-        needs.program("git"),
-        "-C",
-        checkout,
-        "-c",
-        "user.name=test",
-        "-c",
-        "user.email=test@invalid",
-    ]
+@pytest.fixture
+def git_url(checkout):
+    git = [needs.program("git"), "-C", checkout, "-c", "user.name=test"]
     for command in (["init"], ["add", "."], ["commit", "-m", "Add all"]):
-        subprocess.run([*git, *command], check=True)
-    python, libraries = install(pair, f"git+{checkout.as_uri()}", CC="no-such-compiler")
+        subprocess.run([*git, "-c", "user.email=test@invalid", *command], check=True)
+    return f"git+{checkout.as_uri()}"
+
+
+def test_from_a_git_url(pair, git_url):
+    assert install(pair, git_url)[1] == LIBRARIES
+
+
+def test_from_a_git_url_with_no_compiler(pair, git_url):
+    python, libraries = install(pair, git_url, CC="no-such-compiler")
     assert libraries == []
     doctor = pair.execute([python, "-m", "pytest_gpuleak", "--no-self-test"])
     assert "install a C compiler" in " ".join(doctor.output.split())
+
+
+def test_the_github_recipes(project):
+    actionlint = needs.toolchain("actionlint") / "bin" / "actionlint"
+    recipes = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs" / "ci.md").read_text(), re.DOTALL)
+    assert not re.search(
+        r"pip install.*pytest-gpuleak(\[\w+\])?'?$", "".join(recipes), re.MULTILINE
+    )
+    workflows = [recipe for recipe in recipes if "runs-on" in recipe]
+    assert workflows
+    for workflow in workflows:
+        assert project.write(workflow, "it.yml").execute([actionlint, "it.yml"])[:2] == (0, "")
+
+
+def test_the_doctor_fails_if_a_self_test_raises(project):
+    source = """
+        import mmap, runpy
+        def refuse(*arguments, **keywords): raise OSError("no maps today")
+        mmap.mmap = refuse
+        runpy.run_module("pytest_gpuleak", run_name="__main__")
+    """
+    outcome = project.write(source, "doctor.py").python("doctor.py")
+    assert (outcome.status, "no maps today" in " ".join(outcome.output.split())) == (1, True)
 
 
 def test_the_doctor_sees_a_leak_on_each_working_meter(project):

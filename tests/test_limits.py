@@ -1,5 +1,7 @@
 """Memory that has no slope: peaks, what a test keeps, and the session's timeline."""
 
+import json
+
 import pytest
 
 MIB = 1 << 20
@@ -81,3 +83,39 @@ def test_the_timeline_leaves_out_what_repeats_added(project):
 def test_a_test_without_memory_is_told_who_has_it(project):
     outcome = project.write(f"{SUITE}\ndef test_last(): bytes(1 << 60)").run("--gpuleak")
     assert "100.0 MiB on the host: test_it.py::test_model" in outcome.output
+
+
+def test_a_baseline_of_peaks(project):
+    source = """
+        import numpy as np, os, time
+        WARM = []
+        def test_it():
+            WARM or WARM.append(np.ones(int(os.environ.get("WARM_UP", 0)) << 17))
+            large = np.ones(int(os.environ["SIZE"]) << 17)
+            time.sleep(0.05)
+    """
+    arguments = "--gpuleak", "--gpuleak-baseline=known.json"
+    update, file = (*arguments, "--gpuleak-update-baseline"), project.path / "known.json"
+    project.write(source).run(*update, env={"SIZE": "100"})
+    assert "peaks" not in json.loads(file.read_text())
+    project.run(*update, "--gpuleak-baseline-peaks", env={"SIZE": "100"})
+    peaks = json.loads(file.read_text())["peaks"]
+    assert peaks["test_it.py::test_it"]["host"] == pytest.approx(100 * MIB, rel=0.02)
+    assert project.run(*arguments, env={"SIZE": "110", "WARM_UP": "80"}).status == 0
+    worse = project.run(*arguments, env={"SIZE": "200"})
+    assert (worse.status, "test_it.py:6 (200." in worse.findings("test_it")["peak"]) == (1, True)
+    assert project.run(*update, env={"SIZE": "200"}).status == 0
+    assert json.loads(file.read_text())["peaks"] == peaks
+
+
+@pytest.mark.parametrize("mode", [[], ["--gpuleak-fast"]], ids=["full", "fast"])
+def test_a_host_temporary_of_five_milliseconds(project, mode):
+    outcome = project.write("""
+        import numpy as np, pytest, time
+        @pytest.mark.parametrize("n", range(10))
+        def test_it(n):
+            large = np.empty(100 << 17)
+            time.sleep(0.005)
+    """).run("--gpuleak", "--gpuleak-max-host-peak=1G", *mode)
+    rises = [test["peak"]["host"]["rise"] for test in outcome.report["tests"]]
+    assert rises == [pytest.approx(100 * MIB, rel=0.1)] * 10

@@ -1,10 +1,8 @@
 """The C code: under sanitizers, and against the vendors' own headers."""
 
-import glob
 import os
 import re
 import subprocess
-import sysconfig
 from pathlib import Path
 
 import needs
@@ -43,14 +41,19 @@ def test_the_ledgers_from_many_threads(tmp_path, api, sanitizer):
 
 
 def test_cuda_declarations():
-    roots = [os.environ.get("CUDA_HOME", "/usr/local/cuda")]
-    roots += [f"{roots[0]}/extras/CUPTI", *glob.glob(f"{sysconfig.get_path('purelib')}/nvidia/*")]
-    folders = [f"{root}/include" for root in roots]
-    if not all(
-        any(Path(f, name).exists() for f in folders) for name in ("cupti.h", "cuda.h", "crt")
-    ):
-        pytest.skip("the CUDA and CUPTI headers are not installed")
-    cc("-fsyntax-only", *(f"-I{folder}" for folder in folders), HERE / "cuda_abi_check.c")
+    cc("-fsyntax-only", f"-I{needs.cuda_headers()}", HERE / "cuda_abi_check.c")
+
+
+@pytest.mark.parametrize("version", ["6.0.2", "6.3.3"])
+def test_rocr_declarations(version):
+    include = needs.toolchain(f"rocm-{version}") / "include"
+    flags = "-fsyntax-only", f"-I{SOURCES}", f"-I{include}", f"-I{include / 'hsa'}"
+    subprocess.run([needs.program("c++"), *flags, HERE / "rocr_abi_check.cpp"], check=True)
+
+
+def test_openmp_declarations():
+    flags = "-fsyntax-only", f"-I{SOURCES}"
+    subprocess.run([needs.program("clang-19"), *flags, HERE / "openmp_abi_check.c"], check=True)
 
 
 def test_opencl_declarations():

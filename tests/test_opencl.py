@@ -101,3 +101,39 @@ def test_no_platform_is_refused_when_required(pair):
         "--gpuleak-require=opencl", env={"OCL_ICD_VENDORS": str(pair.path / "none")}
     )
     assert (outcome.status, "no platform has a device" in outcome.output) == (4, True)
+
+
+def test_mappings_and_sub_devices(project):
+    outcome = project.write("""
+        import numpy as np, pyopencl as cl
+        DEVICE = cl.get_platforms()[0].get_devices()[0]
+        CONTEXT, KEPT = cl.Context([DEVICE]), []
+        QUEUE, BUFFER = cl.CommandQueue(CONTEXT), cl.Buffer(CONTEXT, cl.mem_flags.READ_WRITE, 64)
+        def mapped(): return cl.enqueue_map_buffer(QUEUE, BUFFER, cl.map_flags.READ, 0, 64, "B")[0]
+        def parts(): return DEVICE.create_sub_devices([cl.device_partition_property.EQUALLY, 1])
+        def test_mapping(): KEPT.append(mapped())
+        def test_sub_device(): KEPT.append(parts()[0])
+        def test_both_released(): mapped(), parts()
+    """).check("--gpuleak-host-threshold=1M")
+    amounts = [[share["amounts"] for share in test["shares"]] for test in outcome.report["tests"]]
+    assert amounts == [[{"opencl.mapping": 1}], [{"opencl.sub-device": 1}], []]
+
+
+def test_intels_unified_shared_memory(project):
+    folder = needs.python_of("intel", project)
+    project.write(str(folder / "lib" / "libintelocl.so"), "vendors/intel.icd")
+    project.env["OCL_ICD_VENDORS"] = str(project.path / "vendors")
+    project.env["LD_LIBRARY_PATH"] = str(folder / "lib")
+    outcome = project.write("""
+        import dpctl, dpctl.memory, pytest
+        QUEUE, KEPT = dpctl.SyclQueue("opencl:cpu"), []
+        @pytest.fixture(params=["Device", "Shared", "Host"])
+        def memory(request): return getattr(dpctl.memory, f"MemoryUSM{request.param}")
+        def test_leak(memory): KEPT.append(memory(4096, queue=QUEUE))
+        def test_clean(memory): memory(4096, queue=QUEUE)
+    """).check()
+    found = [
+        [(g["meter"], g["per_run"]) for g in test["growth"] if g["exceeded"]]
+        for test in outcome.report["tests"]
+    ]
+    assert found == [[("opencl-layer", 4096)]] * 3 + [[]] * 3

@@ -1,7 +1,6 @@
 """Descriptors, threads, processes, shared memory, and heaps that glibc does not count."""
 
 import glob
-import importlib.util
 import secrets
 from pathlib import Path
 

@@ -17,9 +17,12 @@ class Limit(NamedTuple):
     kind: str  # "peak" or "kept"
     place: str
     most: int
+    from_baseline: bool = False
 
     @property
     def setting(self) -> str:
+        if self.from_baseline:
+            return f"the baseline's limit on the {self.place} peak"
         return f"max_{self.place}_{self.kind}"
 
     def figure(self, result: Result) -> int | None:
@@ -28,7 +31,9 @@ class Limit(NamedTuple):
         return result.peak[self.place]["rise"]
 
     def is_passed(self, result: Result) -> bool:
-        return (self.figure(result) or 0) > self.most
+        # Which test imports a module or makes a workspace depends on the order of the tests.
+        warm_up = (result.kept[self.place] or 0) * self.from_baseline
+        return (self.figure(result) or 0) - warm_up > self.most
 
     def finding(self, result: Result, holder: str | None, lines: list[Origin]) -> Finding:
         size = f"{format_size(self.figure(result) or 0)} of {_MEMORY[self.place]}"
@@ -53,3 +58,5 @@ def given(settings: Settings) -> Iterator[Limit]:
         for place in PLACES:
             if (most := getattr(settings, f"max_{place}_{kind}")) is not None:
                 yield Limit(kind, place, most)
+    for place, most in (settings.baseline_peaks or {}).items():
+        yield Limit("peak", place, most, from_baseline=True)

@@ -39,6 +39,8 @@ class OwnRun:
         self.limits = list(limits.given(settings))
         self.rises = footprint.Rises(session.meters)
         given = {(limit.kind, limit.place) for limit in self.limits}
+        if settings.baseline_peaks is not None:  # measured alike when recorded and when compared
+            given |= {("peak", place) for place in PLACES}
         self.needs_ledgers = any(place == "device" for _, place in given)
         self._observed = fast or any(kind == "peak" for kind, _ in given)
         self._on_device = ("peak", "device") in given

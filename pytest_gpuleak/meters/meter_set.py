@@ -15,6 +15,7 @@ from pytest_gpuleak.meters.base import (
     SuspendedError,
     UnavailableError,
 )
+from pytest_gpuleak.meters.support import waiting
 from pytest_gpuleak.model import MeterStatus
 from pytest_gpuleak.native import NotBuiltError
 from pytest_gpuleak.settings import SettingError, suggest
@@ -155,7 +156,11 @@ class MeterSet:
                 step()
             except Exception as error:
                 self.notes[f"A settle step raised {_reason(error)}"] = None
-        unfinished = self.each(self.awake(Source), lambda source: source.settle())
+        waiting.answers = {}
+        try:
+            unfinished = self.each(self.awake(Source), lambda source: source.settle())
+        finally:
+            waiting.answers = None
         return next(filter(None, unfinished), None)
 
     def read(self, sources: Iterable[Source]) -> dict[Channel, int]:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import json
 import math
 import re
+import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -22,6 +23,7 @@ FORMAT = 2
 MOST_BYTES = 16 * MIB
 _CLEARLY_WORSE = 1.25
 _HOST_NOISE = KIB / 2
+_PEAK_NOISE = {"host": 8 * MIB, "device": MIB}  # the host's is polled, and can miss a brief one
 _CLOSE = 0.1  # a smaller change is noise, and not worth a line in a diff
 
 Amounts = dict[str, float]
@@ -53,6 +55,7 @@ class Baseline:
     def __init__(self, path: Path, may_be_missing: bool = False) -> None:
         self.path = path
         self._tests: dict[str, dict[str, Amounts]] = {}  # by test, then by cause
+        self._peaks: dict[str, Amounts] = {}  # by test
         self._other: dict[str, Any] = {}
         if path.exists():
             self._read()
@@ -81,10 +84,12 @@ class Baseline:
             leaks = self._table(data.pop("leaks", None), "leaks")
             table = {test: {test: entry} for test, entry in leaks.items()}
             # Keys that a user added may have names that this format has a use for.
-            for name in data.keys() & {"causes"}:
+            for name in data.keys() & {"causes", "peaks"}:
                 data[f"{name} (format 1)"] = data.pop(name)
         else:
             table = self._table(data.pop("causes", None), "causes")
+            for test, entry in self._table(data.pop("peaks", {}), "peaks").items():
+                self._peaks[_key(test)] = self._amounts(test, entry)
         for cause, tests in table.items():
             for test, entry in self._table(tests, cause).items():
                 known = self._tests.setdefault(_key(test), {}).setdefault(_key(cause), {})
@@ -93,6 +98,24 @@ class Baseline:
 
     def knows(self, cause: str) -> bool:
         return _key(cause) in self._causes
+
+    def peak_limits(self, test: str) -> dict[str, int] | None:
+        """The rises that are not clearly worse than the test's entry, if it has one."""
+        if not (known := self._peaks.get(_key(test))):
+            return None
+        return {
+            place: int(min(known[place], sys.maxsize) * _CLEARLY_WORSE) + noise
+            for place, noise in _PEAK_NOISE.items()
+            if place in known
+        }
+
+    def _note_peaks(self, result: Result) -> None:
+        for place, noise in _PEAK_NOISE.items():
+            if (rise := result.peak.get(place, {}).get("rise")) is not None:
+                known = self._peaks.setdefault(_key(result.nodeid), {})
+                before = known.setdefault(place, rise)
+                if not math.isclose(before, rise, rel_tol=_CLOSE, abs_tol=noise / 2):
+                    known[place] = rise
 
     def _name_of(self, result: Result) -> str:
         """Under --pyargs, format 1 has a test under pytest's own id."""
@@ -133,10 +156,12 @@ class Baseline:
             (s for s in ("new", "worse", "known") if s in states), result.baseline
         )
 
-    def update(self, results: Iterable[Result]) -> None:
+    def update(self, results: Iterable[Result], with_peaks: bool = False) -> None:
         """Write this run's leaks, and drop the tests found clean. Other entries stay."""
         current = Baseline(self.path, may_be_missing=True)  # another shard may have written since
         for result in results:
+            if with_peaks:
+                current._note_peaks(result)
             if result.verdict in ("clean", "leak"):
                 before = current._tests.pop(current._name_of(result), {})
                 for share in causes.shares_of(result):
@@ -162,5 +187,8 @@ class Baseline:
         yield "{\n"
         for key, value in sorted((self._other | {"format": FORMAT}).items()):
             yield f"  {dump(key)}: {dump(value)},\n"
+        if self._peaks:
+            peaks = {test: dump(rises) for test, rises in self._peaks.items()}
+            yield f'  "peaks": {table(peaks, "  ")},\n'
         tables = {cause: table(tests, "    ") for cause, tests in by_cause.items()}
         yield f'  "causes": {table(tables, "  ")}\n}}\n'

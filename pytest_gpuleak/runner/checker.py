@@ -6,6 +6,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Generator
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -142,6 +143,11 @@ class Checker:
         item = test.item
         if given.allow != self._allowed:
             self._allowed_by_marker[item.nodeid] = given.allow
+        if self._baseline:
+            peaks = self._baseline.peak_limits(naming.name(item))
+            if self._setup.update_baseline:
+                peaks = {} if self._setup.baseline_peaks else None
+            given = given if peaks is None else replace(given, baseline_peaks=peaks)
         try:
             runs = test.runs = Rerun(item, nextitem, self._has_ranks, self._session)
             check = Check(self._session, given, runs, self._setup.fast)

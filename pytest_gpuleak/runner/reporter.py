@@ -45,7 +45,9 @@ class Reporter:
         if setup.baseline and setup.update_baseline and not ranks.rank():
             baseline = Baseline(setup.baseline, may_be_missing=True)
             files.require_writable(setup.baseline, "--gpuleak-baseline")
-            self._outputs[f"baseline: {setup.baseline}"] = lambda: baseline.update(self._run)
+            self._outputs[f"baseline: {setup.baseline}"] = lambda: baseline.update(
+                self._run, setup.baseline_peaks
+            )
         self._log = os.dup(1)  # pytest is not capturing now
         self._termination = termination.Termination(self._write_interrupted)
         config.add_cleanup(lambda: os.close(self._log))

@@ -31,6 +31,7 @@ class Setup:
     report_only: bool
     baseline: Path | None
     update_baseline: bool
+    baseline_peaks: bool
     ignore: tuple[str, ...]
     budget: float | None
     isolate: bool
@@ -109,6 +110,7 @@ def read(config: pytest.Config, arguments: object) -> Setup:
         report_only=switch("report_only"),
         baseline=file("baseline"),
         update_baseline=switch("update_baseline"),
+        baseline_peaks=switch("baseline_peaks"),
         ignore=(
             *_patterns(in_ini("ignore"), options.ini_key),
             *_patterns(on_command_line("ignore"), options.flag),
@@ -121,6 +123,8 @@ def read(config: pytest.Config, arguments: object) -> Setup:
     )
     if setup.update_baseline and not setup.baseline:
         raise SettingError("--gpuleak-update-baseline needs --gpuleak-baseline FILE")
+    if setup.baseline_peaks and not setup.baseline:
+        raise SettingError("--gpuleak-baseline-peaks needs --gpuleak-baseline FILE")
     files = [os.path.realpath(f) for f in (setup.baseline, setup.json, setup.html) if f]
     if len(set(files)) < len(files):
         raise SettingError("--gpuleak-baseline, --gpuleak-json and --gpuleak-html need a file each")

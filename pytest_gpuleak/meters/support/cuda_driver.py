@@ -80,9 +80,12 @@ def active_devices() -> list[int]:
 
 def ordinals() -> dict[str, int]:
     """CUDA's device numbers by UUID. NVML numbers them differently, and hides none."""
-    if not is_started():
-        return {}
-    driver, raw, found = started(), ctypes.create_string_buffer(16), {}
+    return _ordinals(started()) if is_started() else {}
+
+
+@functools.cache
+def _ordinals(driver: ctypes.CDLL) -> dict[str, int]:
+    raw, found = ctypes.create_string_buffer(16), {}
     for device in _devices(driver):
         if not driver.cuDeviceGetUuid(raw, device):
             found[f"GPU-{uuid.UUID(bytes=raw.raw)}"] = device
@@ -122,6 +125,7 @@ def free_memory() -> int | None:
     return min(sizes, default=None)
 
 
+@waiting.once_per_sample
 def synchronise() -> str | None:
     """Wait for every context in use; say so if one is still busy."""
     if not is_started():

@@ -124,6 +124,7 @@ def current_device(hip: ctypes.CDLL) -> int:
     return device.value
 
 
+@waiting.once_per_sample
 def synchronise() -> str | None:
     try:
         hip = started_hip()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import _thread
+import functools
 import os
 from collections.abc import Callable
 
@@ -52,3 +53,19 @@ def finishes(work: Callable[[], object]) -> bool:
     if _waiter.error:
         raise _waiter.error
     return True
+
+
+answers: dict[object, str | None] | None = None  # of the waits made for the sample being settled
+
+
+def once_per_sample(wait: Callable[[], str | None]) -> Callable[[], str | None]:
+    """Several meters wait for the same device, and the first does it for all."""
+
+    @functools.wraps(wait)
+    def shared() -> str | None:
+        known = {} if answers is None else answers
+        if wait not in known:
+            known[wait] = wait()
+        return known[wait]
+
+    return shared
