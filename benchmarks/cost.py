@@ -1,10 +1,10 @@
-"""What the check costs: on a real suite, at start-up, and as a suite grows.
+"""What the check costs on clean tests: on real suites, at start-up, and as a suite grows.
 
-python benchmarks/cost.py [linalg] [startup] [scale]
+python benchmarks/cost.py [linalg] [optax] [trivial] [startup] [scale]
+python benchmarks/cost.py cuda PYTEST_ARGUMENTS    # a PyTorch project's tests, on a GPU
 """
 
 import math
-import os
 import re
 import statistics
 import subprocess
@@ -28,27 +28,51 @@ def pytest_terminal_summary():
 """
 
 
-def linalg():
-    tools = {
-        "plain": ([], []),
-        "--gpuleak": (["--gpuleak"], [GPULEAK]),
-        "--gpuleak-fast": (["--gpuleak", "--gpuleak-fast"], [GPULEAK]),
-        "pytest-memray, 1 MB": (["--memray-limit=1 MB"], ["adapters", "pytest_memray.plugin"]),
-    }
+DEFAULT = ["--gpuleak"], [GPULEAK]
+FAST = ["--gpuleak", "--gpuleak-fast"], [GPULEAK]
+
+
+def compare(name, target, tools, rounds=ROUNDS):
+    """`tools` gives each one's arguments and plugins."""
+    tools = {"plain": ([], []), **tools}
     runs = {tool: [] for tool in tools}
-    for _ in range(ROUNDS):  # interleaved, so that drift hits all alike
+    for _ in range(rounds):  # interleaved, so that drift hits all alike
         for tool, (arguments, plugins) in tools.items():
-            runs[tool].append(pytest_run("--pyargs", "numpy.linalg", *arguments, plugins=plugins))
+            runs[tool].append(pytest_run(*target, *arguments, plugins=plugins))
+    outcomes = runs["plain"][0].outcomes
     plain = statistics.median(run.seconds for run in runs.pop("plain"))
-    print(f"numpy.linalg takes {plain:.1f} s")
-    for tool, rounds in runs.items():
-        ratios = sorted(run.seconds / plain for run in rounds)
-        alarms = max(list(run.outcomes.values()).count("failure") for run in rounds)
+    print(f"{name}: {len(outcomes)} tests take {plain:.1f} s")
+    for tool, made in runs.items():
+        ratios = sorted(run.seconds / plain for run in made)
+        alarms = max(len(run.outcomes.items() - outcomes.items()) for run in made)
         spread = f"{ratios[0]:.2f} to {ratios[-1]:.2f}"
-        print(
-            f"  {tool}: {statistics.median(ratios):.2f} times ({spread}), {alarms} alarms",
-            flush=True,
-        )
+        print(f"  {tool}: {statistics.median(ratios):.2f} times ({spread}), {alarms} alarms")
+
+
+def linalg():
+    memray = ["--memray-limit=1 MB"], ["adapters", "pytest_memray.plugin"]
+    tools = {"default": DEFAULT, "fast": FAST, "pytest-memray, 1 MB": memray}
+    compare("numpy.linalg", ["--pyargs", "numpy.linalg"], tools)
+
+
+def optax():
+    target = ["--pyargs", "optax.losses", "optax.schedules"]
+    compare("optax", target, {"default": DEFAULT, "fast": FAST}, rounds=1)
+
+
+def trivial():
+    with tempfile.TemporaryDirectory() as folder:
+        compare("trivial", [suite_of(folder, 3000)], {"default": DEFAULT, "fast": FAST})
+
+
+def cuda(target):
+    tools = {
+        "fast, device meters": ([*FAST[0], "--gpuleak-meters=cuda"], [GPULEAK]),
+        "fast": FAST,
+        "PyTorch's leak check": (["--torch-leak-check"], ["adapters"]),
+    }
+    pytest_run(*target)  # fills the caches of compiled kernels
+    compare("on the GPU", target, tools, rounds=1)
 
 
 def suite_of(folder, count):
@@ -95,29 +119,27 @@ def startup():
         )
 
 
-def processor_seconds():
-    return os.times().children_user + os.times().children_system
-
-
 def scale():
     def heap(run):
         return int(re.search(r"heap (\d+)", run.output)[1])
 
-    seconds, kept = {}, {}
-    for count in (1, 1000, 10_000):
+    kept = {}
+    for count in (2000, 20_000):
         with tempfile.TemporaryDirectory() as folder:
             Path(suite_of(folder, count), "conftest.py").write_text(HEAP_AT_END)
-            plain, before = pytest_run(folder), processor_seconds()
-            checked = pytest_run(folder, "--gpuleak", plugins=[GPULEAK])
-        seconds[count], kept[count] = processor_seconds() - before, heap(checked) - heap(plain)
-    small, large = ((seconds[count] - seconds[1]) / count for count in (1000, 10_000))
-    print(
-        f"per test: {small * 1000:.1f} ms among 1,000, {large / small:.2f} times that among 10,000"
-    )
-    print(f"kept per clean test: {(kept[10_000] - kept[1000]) / 9000:,.0f} B")
+            plain = pytest_run(folder)
+            checked, fast = (pytest_run(folder, *way[0], plugins=way[1]) for way in (DEFAULT, FAST))
+        kept[count] = heap(checked) - heap(plain)
+        ratios = (f"{run.seconds / plain.seconds:.1f}" for run in (checked, fast))
+        print(f"{count:,} tests, default and fast: {' and '.join(ratios)} times")
+    print(f"kept per clean test: {(kept[20_000] - kept[2000]) / 18_000:,.0f} B")
 
 
 if __name__ == "__main__":
-    for part in (linalg, startup, scale):
-        if part.__name__ in (sys.argv[1:] or [part.__name__]):
-            part()
+    sys.stdout.reconfigure(line_buffering=True)
+    if sys.argv[1:2] == ["cuda"]:
+        cuda(sys.argv[2:])
+    else:
+        for part in (linalg, optax, trivial, startup, scale):
+            if part.__name__ in (sys.argv[1:] or [part.__name__]):
+                part()

@@ -88,9 +88,8 @@ def test_from_a_git_url_with_no_compiler(pair, git_url):
 def test_the_github_recipes(project):
     actionlint = needs.toolchain("actionlint") / "bin" / "actionlint"
     recipes = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs" / "ci.md").read_text(), re.DOTALL)
-    assert not re.search(
-        r"pip install.*pytest-gpuleak(\[\w+\])?'?$", "".join(recipes), re.MULTILINE
-    )
+    installs = re.findall(r"pip install (.*)", "".join(recipes))
+    assert installs and all("@ git+" in line or "/" in line for line in installs)
     workflows = [recipe for recipe in recipes if "runs-on" in recipe]
     assert workflows
     for workflow in workflows:
@@ -99,12 +98,12 @@ def test_the_github_recipes(project):
 
 def test_the_doctor_fails_if_a_self_test_raises(project):
     source = """
-        import mmap, runpy
-        def refuse(*arguments, **keywords): raise OSError("no maps today")
+        import mmap
+        def refuse(*arguments): raise OSError("no maps today")
         mmap.mmap = refuse
-        runpy.run_module("pytest_gpuleak", run_name="__main__")
     """
-    outcome = project.write(source, "doctor.py").python("doctor.py")
+    project.write(source, "sitecustomize.py")
+    outcome = project.python("-m", "pytest_gpuleak", env={"PYTHONPATH": str(project.path)})
     assert (outcome.status, "no maps today" in " ".join(outcome.output.split())) == (1, True)
 
 

@@ -105,15 +105,21 @@ def test_no_platform_is_refused_when_required(pair):
 
 def test_mappings_and_sub_devices(project):
     outcome = project.write("""
-        import numpy as np, pyopencl as cl
-        DEVICE = cl.get_platforms()[0].get_devices()[0]
+        import pyopencl as cl
+        from ctypes import CDLL, c_ssize_t, c_void_p
+        from pytest_gpuleak.meters.support.process import loaded_library
+        DEVICE, LOADER = cl.get_platforms()[0].get_devices()[0], CDLL(loaded_library("libOpenCL"))
         CONTEXT, KEPT = cl.Context([DEVICE]), []
         QUEUE, BUFFER = cl.CommandQueue(CONTEXT), cl.Buffer(CONTEXT, cl.mem_flags.READ_WRITE, 64)
+        ONE_UNIT = (c_ssize_t * 4)(cl.device_partition_property.BY_COUNTS, 1)
         def mapped(): return cl.enqueue_map_buffer(QUEUE, BUFFER, cl.map_flags.READ, 0, 64, "B")[0]
-        def parts(): return DEVICE.create_sub_devices([cl.device_partition_property.EQUALLY, 1])
+        def part():
+            made = (c_void_p * 1)()
+            assert not LOADER.clCreateSubDevices(c_void_p(DEVICE.int_ptr), ONE_UNIT, 1, made, None)
+            return c_void_p(made[0])
         def test_mapping(): KEPT.append(mapped())
-        def test_sub_device(): KEPT.append(parts()[0])
-        def test_both_released(): mapped(), parts()
+        def test_sub_device(): part()
+        def test_both_released(): mapped(), LOADER.clReleaseDevice(part())
     """).check("--gpuleak-host-threshold=1M")
     amounts = [[share["amounts"] for share in test["shares"]] for test in outcome.report["tests"]]
     assert amounts == [[{"opencl.mapping": 1}], [{"opencl.sub-device": 1}], []]

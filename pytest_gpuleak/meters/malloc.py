@@ -24,6 +24,8 @@ _IN_USE = Channel("malloc", "heap", "host", Layer.LIVE, HEAP, native_heap=True)
 _RESERVED = Channel("malloc", "heap", "host", Layer.RESERVED, HEAP, in_allocator=True)
 _FIELDS = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
 _WRITABLE = re.compile(rb'<aspace type="mprotect" size="(\d+)"/>\s*</malloc>')
+_HOLES = re.compile(rb'<size from="(\d+)" to="\d+" total="\d+" count="(\d+)"/>')
+_TESTS_PER_TIDYING, _MANY_HOLES, _PLUGGED_PER_TEST = 250, 100, 2048
 
 
 class _Info2(ctypes.Structure):
@@ -52,6 +54,7 @@ class Malloc(Peaks):
         self._peak = 0
         self._print, self._printout = libc.malloc_info, Printout(1 << 19)
         self._sizes, self._trimmed = (0, 0), 0
+        self._tests, self._malloc = 0, libc.malloc
         libc.malloc.restype = ctypes.c_void_p
         # A preloaded allocator leaves glibc's counters still, or fills them its own way.
         size = 1 << 20
@@ -65,6 +68,24 @@ class Malloc(Peaks):
 
     def close(self) -> None:
         self._printout.close()
+
+    def stop(self) -> None:
+        self._tests += 1
+        if not self._tests % _TESTS_PER_TIDYING:
+            self._plug_holes(_TESTS_PER_TIDYING * _PLUGGED_PER_TEST)
+
+    def _plug_holes(self, most_bytes: int) -> None:
+        """Allocate the small free chunks of the main heap, for good.
+
+        A reading walks every free chunk. What pytest keeps of each test leaves two or three that
+        nothing reuses, so without this each test would cost more than the one before.
+        """
+        report = self._printout.of(lambda stream: self._print(0, stream))
+        rows = _HOLES.findall(report.partition(b"</sizes>")[0])
+        for size, count in sorted((int(size) & ~15, int(count)) for size, count in rows):
+            for _ in range(min(count, most_bytes // size) if count > _MANY_HOLES else 0):
+                self._malloc(ctypes.c_size_t(size - 8))  # a chunk has a header of 8 bytes
+                most_bytes -= size
 
     def _still_mapped(self, arenas: int) -> int:
         """Bytes that threads' heaps have handed back to the system, but keep mapped."""

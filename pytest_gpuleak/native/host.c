@@ -81,7 +81,7 @@ static void look(poller *p) {
     }
     /* A fragmented heap is slow to read, and a long test needs fewer looks. */
     after = nanoseconds();
-    p->due = after + TICK + 10 * (after - before) + (before - p->began) / 200;
+    p->due = after + TICK + (after - before > TICK ? 50 : 10) * (after - before) + (before - p->began) / 200;
 }
 
 /* Between two runs it keeps ticking for a while, because waking it costs more than a quick test. */
