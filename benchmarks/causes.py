@@ -36,7 +36,7 @@ def describe(run):
 def trivial(folder):
     (file := folder / "test_it.py").write_text(TRIVIAL)
     plain, checked = pytest_run(file), pytest_run(file, "--gpuleak", plugins=[GPULEAK])
-    print(f"trivial: {checked.seconds / plain.seconds:.1f} times a plain run; {describe(checked)}")
+    print(f"trivial: {checked.seconds / plain.seconds:.1f} times plain; {describe(checked)}")
 
 
 def gpytorch(folder, files):

@@ -6,7 +6,7 @@ import gc
 from array import array
 from collections.abc import Callable, Collection, Iterable, Iterator
 from itertools import compress, filterfalse, repeat
-from operator import not_
+from operator import not_, or_
 from types import ModuleType
 from typing import Any
 
@@ -22,11 +22,16 @@ def chunks(items: list[Any]) -> Iterator[list[Any]]:
 
 
 def _are(items: list[Any], classes: tuple[type, ...]) -> Iterator[bool]:
-    return map(issubclass, map(type, items), repeat(classes))
+    plain = tuple(cls for cls in classes if type(cls) is type)
+    found = map(issubclass, map(type, items), repeat(plain))
+    for cls in classes:
+        if type(cls) is not type:  # asking its metaclass would allocate, which is slow when traced
+            found = map(or_, found, map(type.__subclasscheck__, repeat(cls), map(type, items)))
+    return found
 
 
 def instances(items: list[Any], classes: tuple[type, ...]) -> list[Any]:
-    """As isinstance, which could run a `__class__` property. No class may be an abstract one."""
+    """As isinstance, which could run a `__class__` property."""
     return list(compress(items, _are(items, classes))) if classes else []
 
 
