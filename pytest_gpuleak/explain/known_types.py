@@ -68,6 +68,25 @@ def hidden_parts(item: object) -> list[object]:
     return []
 
 
+def gradients(leaked: list[Any]) -> list[object]:
+    """Those of these tensors. Asking gives each a Python object, so only survivors are asked."""
+    found: list[object] = []
+    for tensor in tensors():
+        with suppress(Exception), _without_subclass_hooks():
+            found += (tensor.grad.__get__(x) for x in leaked if tensor.is_leaf.__get__(x))
+    return found
+
+
+def storages(leaked: list[Any]) -> list[object]:
+    """The Python objects for these tensors' data, which live as long as the data does."""
+    found = []
+    for tensor in tensors():
+        for item in leaked:
+            with suppress(Exception), _without_subclass_hooks():
+                found.append(tensor.untyped_storage(item))
+    return found
+
+
 class Payload(NamedTuple):
     """What an object owns where tracemalloc does not look."""
 

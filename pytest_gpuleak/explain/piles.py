@@ -163,4 +163,6 @@ def share_out(piles: Sequence[Pile], runs: int) -> list[Pile]:
 
 
 def unclaimed(piles: Iterable[Pile], survivors: Survivors) -> set[int]:
-    return set(survivors.objects).difference(*(pile.claimed for pile in piles))
+    claimed = {key: survivors.objects[key] for pile in piles for key in pile.claimed}
+    tensors = graph.instances(list(claimed.values()), known_types.tensors())
+    return survivors.objects.keys() - claimed.keys() - set(map(id, known_types.storages(tensors)))

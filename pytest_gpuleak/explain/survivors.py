@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import filterfalse, pairwise
 from typing import Any, NamedTuple
 
-from pytest_gpuleak.explain import frames, graph, names, sizes
+from pytest_gpuleak.explain import frames, graph, known_types, names, sizes
 from pytest_gpuleak.meters.base import Frame, Stack
 
 Traceback = tuple[tuple[str, int], ...]  # as tracemalloc has it: innermost first
@@ -182,7 +182,9 @@ class Survivors:
         while level:
             keys = (self.objects.keys() & map(id, level)) - found
             found |= keys
-            level = graph.parts([self.objects[key] for key in keys])
+            items = [self.objects[key] for key in keys]
+            level = graph.parts(items)
+            level += known_types.gradients(graph.instances(items, known_types.tensors()))
         return found
 
     def by_line(self, keys: Iterable[int]) -> dict[Traceback, float]:

@@ -45,6 +45,7 @@ _FEWEST_FRAMES = 10  # enough to tell lines apart; each one slows every allocati
 _SECONDS_WANTED = 10  # for a round of a search: a slow test gets fewer frames
 _MOST_WATCHES, _MOST_LINES = 200, 20_000  # remembered, so that no test costs more than the last
 _WRAPPER_BYTES = 32  # per run: no object is smaller
+_HEADER_BYTES = 64  # of a container, beside the storage for its entries
 _HEAP = Channel("", "heap", "host", Layer.LIVE, HEAP)
 
 
@@ -54,6 +55,7 @@ class Memory:
 
     watches: dict[tuple[str, str], Watch] = field(default_factory=dict)  # by id and policy
     unheld_lines: set[int] = field(default_factory=set)  # hashes of those that fill no container
+    table_lines: set[tuple[str, int]] = field(default_factory=set)  # they allocate no object
 
     def remember(self, watch: Watch) -> None:
         key = watch.container.id, watch.container.policy
@@ -251,15 +253,32 @@ class Tracing:
         in_all = sum(found.growth.values())
         evidence = [*merged.values(), *[(tables, None)] * bool(kept)]
         if not self._search:
-            return Evidence(evidence, sites, self._unsearched(found, unclaimed, unheld), in_all)
-        self._remember(evidence, unheld)
+            new = self._new_lines(found, unheld, standing)
+            return Evidence(evidence, sites, self._unsearched(found, unclaimed, new), in_all)
+        self._remember(evidence, found, unheld)
         return Evidence(evidence, sites, Unsearched(), in_all)
 
+    def _new_lines(
+        self, found: Survivors, unheld: dict[Traceback, float], known: list[Pile]
+    ) -> dict[Traceback, float]:
+        """Those of the lines that no search has met, and that did not just enlarge a known pile."""
+        memory, has_objects = self._memory, set(found.births.values())
+        storage = [sizes.own_bytes(pile.item) for pile in known if pile.gain]
+
+        def is_table(birth: Traceback) -> bool:
+            moved = any(abs(unheld[birth] * self._runs - size) < _HEADER_BYTES for size in storage)
+            return birth not in has_objects and (moved or birth[0] in memory.table_lines)
+
+        return {
+            birth: amount
+            for birth, amount in unheld.items()
+            if hash(birth[:_FEWEST_FRAMES]) not in memory.unheld_lines and not is_table(birth)
+        }
+
     def _unsearched(
-        self, found: Survivors, unclaimed: set[int], unheld: dict[Traceback, float]
+        self, found: Survivors, unclaimed: set[int], new: dict[Traceback, float]
     ) -> Unsearched:
-        seen, payloads = self._memory.unheld_lines, known_types.Payloads()
-        new = {birth: n for birth, n in unheld.items() if hash(birth[:_FEWEST_FRAMES]) not in seen}
+        payloads = known_types.Payloads()
         left = Unsearched()
         for birth, amount in new.items():
             if any(frames.is_users(file, self._scene.home) for file, _ in birth):
@@ -343,7 +362,10 @@ class Tracing:
         return sites
 
     def _remember(
-        self, evidence: list[tuple[Container, Watch | None]], unheld: dict[Traceback, float]
+        self,
+        evidence: list[tuple[Container, Watch | None]],
+        found: Survivors,
+        unheld: dict[Traceback, float],
     ) -> None:
         memory = self._memory
         for container, watch in evidence:
@@ -356,4 +378,5 @@ class Tracing:
                 memory.remember(watch)
         if len(memory.unheld_lines) > _MOST_LINES:
             memory.unheld_lines.clear()
+        memory.table_lines |= {b[0] for b in found.growth} - {b[0] for b in found.births.values()}
         memory.unheld_lines.update(hash(birth[:_FEWEST_FRAMES]) for birth in unheld)
