@@ -213,3 +213,22 @@ def test_a_dependencys_leak_is_accepted_once(project):
         outcome = suite("pass", "KEPT.append(bytes(50_000))", "pass").check(accepted)
         assert [test["failed"] for test in outcome.report["tests"]] == [False, True, False]
         assert outcome.report["causes"][0]["id"] == "test_it.KEPT"
+
+
+def test_the_tables_of_a_known_leaks_objects_need_no_new_search(project):
+    project.write("""
+        import pytest
+        KEPT = []
+        def fill(table): table["key"] = None
+        def library():
+            KEPT.append([dict() for _ in range(40)])
+            for table in KEPT[-1]: fill(table)
+        def test_first(): library()
+        def test_second(): library()
+    """).check(env={"GPULEAK_RECORDINGS": "saved"})
+    saved = [json.loads(path.read_text()) for path in (project.path / "saved").iterdir()]
+    searched = {s["recording"]["name"]: (s["verdict"], s["recording"]["searched"]) for s in saved}
+    assert searched == {
+        "test_it.py::test_first": ("leak", True),
+        "test_it.py::test_second": ("leak", False),
+    }

@@ -143,3 +143,17 @@ def test_intels_unified_shared_memory(project):
         for test in outcome.report["tests"]
     ]
     assert found == [[("opencl-layer", 4096)]] * 3 + [[]] * 3
+
+
+def test_a_device_leak_beside_a_known_cache(project):
+    outcome = project.write("""
+        import collections, pyopencl as cl
+        CONTEXT = cl.Context(cl.get_platforms()[0].get_devices()[:1])
+        KEPT, RECENT = [], collections.deque(maxlen=2000)
+        def test_cache(): RECENT.append(cl.Buffer(CONTEXT, cl.mem_flags.READ_WRITE, 16384))
+        def test_leak():
+            test_cache()
+            KEPT.append(cl.Buffer(CONTEXT, cl.mem_flags.READ_WRITE, 4096))
+    """).check()
+    assert [test["causes"] for test in outcome.report["tests"]] == [[], ["test_it.KEPT"]]
+    assert outcome["test_leak"]["growth"][0]["per_run"] == 4096

@@ -115,13 +115,14 @@ class Case:
                 for share in account.shares
                 if share.standing is Standing.LEAK
             )
-            # A driver rounds up what the exact meter has already put on the same causes.
+            # A driver rounds up what an exact meter has already put on its causes.
+            rounded_up = account.trend.per_run <= account.series.channel.granule
             rounding = (
                 account.series.role is Role.COARSE
                 and any(
                     channel.kind == account.series.channel.kind == "device" for channel in leaks
                 )
-                and all(share.id in causes for share in account.shares)
+                and all(s.id in causes or (rounded_up and not s.filling) for s in account.shares)
             )
             beside = rounding or layers.comes_with(account.series, account.trend.per_run, leaks)
             if apart or not beside:

@@ -9,9 +9,9 @@ from functools import partial
 from math import inf
 from time import perf_counter
 
+from pytest_gpuleak import garbage
 from pytest_gpuleak.engine import (
     decision,
-    garbage,
     gc_dependent,
     layers,
     outcome,
@@ -272,7 +272,8 @@ class Check:
             if channel.is_live_heap:  # only a native heap is cheap to read after every line
                 channel = next((c for c in columns if c.native_heap and c.is_live_heap), channel)
             rate = account.unheld if channel.api == HEAP else account.trend.per_run
-            if rate > account.series.allowed and not account.is_settled:
+            # A search starts afresh, so it must also weigh what a known container seemed to own.
+            if rate > account.series.allowed and (channel.api != HEAP or not account.is_settled):
                 suspects.append(Suspect(channel, rate, layers.accounted_for(channel, columns)))
         return suspects
 

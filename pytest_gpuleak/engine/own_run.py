@@ -6,7 +6,8 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from pytest_gpuleak.engine import footprint, garbage, limits, peaks
+from pytest_gpuleak import garbage
+from pytest_gpuleak.engine import footprint, limits, peaks
 from pytest_gpuleak.engine.footprint import PLACES, Readings
 from pytest_gpuleak.engine.recorder import Recorder
 from pytest_gpuleak.engine.session import Session

@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 from time import sleep
 
-from pytest_gpuleak.engine import garbage
+from pytest_gpuleak import garbage
 from pytest_gpuleak.engine.recording import Recording
 from pytest_gpuleak.engine.sampler import Column, Sampler
 from pytest_gpuleak.engine.session import Session

@@ -5,7 +5,7 @@ from __future__ import annotations
 from array import array
 from collections.abc import Callable
 
-from pytest_gpuleak.engine import garbage
+from pytest_gpuleak import garbage
 from pytest_gpuleak.explain import cycles
 from pytest_gpuleak.meters.base import Channel, Layer, Source
 from pytest_gpuleak.meters.meter_set import MeterSet

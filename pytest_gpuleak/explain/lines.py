@@ -16,7 +16,7 @@ from pytest_gpuleak.meters.support.stacks import current_stack
 
 # Lines after which the counters are read. A long test finishes untraced, and before that its
 # libraries do.
-_MOST_LINES, _MOST_LIBRARY_LINES = 100_000, 5_000
+_MOST_LINES, _MOST_LIBRARY_LINES = 100_000, 50_000
 _MOST_SECONDS = 5  # spent reading, for a counter that is slow to read
 
 

@@ -58,6 +58,7 @@ class Channel(NamedTuple):
     footprint: int = 0  # host bytes that come with one such handle, where the user allows it
     lingers: bool = False  # such a handle may end by itself, a moment after the run
     held_by: str = ""  # what keeps it, where no container does
+    granule: int = 0  # the most that it may rise by for one small block
 
     @property
     def unit(self) -> str:

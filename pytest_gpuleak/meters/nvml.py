@@ -24,6 +24,7 @@ _NOT_LISTED = (
     "NVML does not list this process: it has not used a GPU, or it runs in a container "
     "with process ids of its own (try --pid=host)"
 )
+_GRANULE = 32 * MIB  # by which the driver's pools grow, however little a graph allocates
 _CHILDREN = Channel(
     "nvml",
     "child processes",
@@ -110,7 +111,14 @@ class Nvml(Capacity):
             if sizes:
                 device = ordinals.get(uuid, uuid)
                 channel = Channel(
-                    "nvml", "process", "device", Layer.SYSTEM, "cuda", device, 2 * MIB
+                    "nvml",
+                    "process",
+                    "device",
+                    Layer.SYSTEM,
+                    "cuda",
+                    device,
+                    2 * MIB,
+                    granule=_GRANULE,
                 )
                 readings.append((channel, sum(sizes)))
         if theirs:

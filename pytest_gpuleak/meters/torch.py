@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
+from pytest_gpuleak import garbage
 from pytest_gpuleak.meters.base import (
     Caches,
     Channel,
@@ -28,6 +29,7 @@ from pytest_gpuleak.units import KIB, MIB
 _HISTORY_ENTRIES = 100_000
 _POOLED_STREAMS = 33  # 32 and the default one; each gets a cuBLAS workspace of its own
 _SMALLEST_WORKSPACE = MIB
+_PINNED_SCALARS = 4 * KIB  # each `item()` borrows a few pinned bytes, which no tensor holds
 _STEPS = {"alloc": 1, "free_requested": -1}
 _FLIGHT_RECORDS, _LARGEST_FLIGHT_RECORD = 2000, 8 * KIB  # one holds a Python stack
 
@@ -69,8 +71,9 @@ class _PinnedTensors:
     def live_bytes(self, handed_out: int) -> int:
         """New tensors are looked for only if the pool has handed out more bytes."""
         if handed_out != self._handed_out:
+            is_much = handed_out - self._handed_out > _PINNED_SCALARS
             self._handed_out = handed_out
-            self.find(gc.get_objects())
+            self.find(gc.get_objects() if is_much else garbage.recent())
         for storage in [storage for storage in self._storages if storage.expired()]:
             del self._storages[storage]
         return sum(self._storages.values())
@@ -84,6 +87,7 @@ class Torch(GpuLibrary, Peaks, Tracer, Caches, Pools):
         self._marks: dict[Channel, int] = {}
         self._peaks: dict[Channel, int] = {}
         self._pinned = _PinnedTensors()
+        self._latest: dict[Channel, int] = {}
 
     def _cuda(self) -> Any:
         cuda = getattr(imports.imported("torch"), "cuda", None)
@@ -118,8 +122,11 @@ class Torch(GpuLibrary, Peaks, Tracer, Caches, Pools):
         return None if finished else "a ROCm device was still busy at a sample"
 
     def read(self) -> Iterable[Reading]:
-        figures = self._figures("current")
-        host: Any = getattr(self._cuda(), "host_memory_stats_as_nested_dict", dict)()
+        cuda = self._cuda()
+        if cuda.get_allocator_backend() != "native" and cuda.is_current_stream_capturing():
+            return self._latest.items()  # asking the driver's pool would break the capture
+        figures = self._latest = self._figures("current")
+        host: Any = getattr(cuda, "host_memory_stats_as_nested_dict", dict)()
         if "active_bytes" in host:
             live = self._pinned.live_bytes(host["active_bytes"]["allocated"])
             sizes = live, host["allocated_bytes"]["current"]

@@ -81,6 +81,11 @@ def lent() -> Iterator[None]:
         _State.froze = not theirs
 
 
+def recent() -> list[object]:
+    """The tracked objects that are cheap to list: all since `freeze`, or else the youngest."""
+    return gc.get_objects() if _State.froze else gc.get_objects(0) + gc.get_objects(1)
+
+
 def everything() -> list[object]:
     """All tracked objects, the frozen ones too. Afterwards they are all frozen."""
     gc.unfreeze()
