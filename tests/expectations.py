@@ -35,8 +35,8 @@ def name_of(nodeid):
     return nodeid.partition("[")[0].rpartition("::")[2]
 
 
-def mismatches(path, tests):
-    """Host sizes must be right within 10%, and all others exactly."""
+def mismatches(path, tests, host_error=0.1):
+    """Host sizes must be right within `host_error`, and all others exactly."""
     leaks = expected_leaks(path)
     for test in tests:
         leak = leaks.get(name_of(test["nodeid"]))
@@ -54,7 +54,7 @@ def mismatches(path, tests):
             continue
         elif leak.what not in found:
             problem = f"leaks {found}, not {leak.what}"
-        elif leak.per_run and abs(found[leak.what] / leak.per_run - 1) > 0.1 * (
+        elif leak.per_run and abs(found[leak.what] / leak.per_run - 1) > host_error * (
             leak.what == "host"
         ):
             problem = f"leaks {found}, not {leak.per_run}"

@@ -93,7 +93,7 @@ def test_the_github_recipes(project):
     workflows = [recipe for recipe in recipes if "runs-on" in recipe]
     assert workflows
     for workflow in workflows:
-        assert project.write(workflow, "it.yml").execute([actionlint, "it.yml"])[:2] == (0, "")
+        assert project.write(workflow, "it.yml").execute([actionlint, "it.yml"]) == (0, "", None)
 
 
 def test_the_doctor_fails_if_a_self_test_raises(project):
@@ -114,5 +114,6 @@ def test_the_doctor_sees_a_leak_on_each_working_meter(project):
     assert outcome.status == 0
     for meter in ("malloc", "pymalloc", "rss", "locked", "opencl-layer", "pyopencl"):
         assert "saw a planted leak" in rows[meter]
-    assert all("saw a planted" in row for row in rows.values() if "works" in row)
+    untested = [name for name, row in rows.items() if "works" in row and "saw a plant" not in row]
+    assert untested == ["openmp"]  # a leak of its kind needs an offload compiler
     assert "unavailable" in rows["rocm-smi"] or Path("/sys/class/kfd").exists()

@@ -18,7 +18,9 @@ def test_host_cases(project, version):
     path = CASES / "test_host.py"
     outcome = run_on(project, version, path)
     assert len(outcome.report["tests"]) > 40
-    assert list(mismatches(path, outcome.report["tests"])) == []
+    # Without the GIL objects are larger, and only their number is measured in each run.
+    error = 1 if version.endswith("t") else 0.1
+    assert list(mismatches(path, outcome.report["tests"], error)) == []
 
 
 @pytest.mark.parametrize(

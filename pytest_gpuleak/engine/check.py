@@ -33,6 +33,7 @@ from pytest_gpuleak.model import Result
 from pytest_gpuleak.settings import Settings
 
 _MOST_RUNS_IN_A_ROUND = 8  # of tracing, for a leak on every few calls
+_RUNS_FOR_BLOCKS = 3  # in a round: a count of blocks wavers too much to show which calls leak
 _RUNS_PER_LOOK = 16  # a decision costs more as runs add up, so it is made after a 16th more
 _FEW_RUNS = 8  # a safety stop before so many may be due to frees that come late
 _RUNS_BEFORE_DISKS = 4  # a test that is clean sooner has written little
@@ -285,6 +286,8 @@ class Check:
         rising = [account for account in case.accounts if account.trend.per_run > 0]
         most_exact = case.accounts[0].series.own if case.accounts else ()
         period = min(trend.runs_per_rise(most_exact), _MOST_RUNS_IN_A_ROUND)
+        if any(a.series.channel.counts_blocks and not a.leaks for a in case.accounts):
+            period = max(period, _RUNS_FOR_BLOCKS)
         rates = {resource_of(a.series.channel) or "host": a.trend.per_run for a in rising}
         leaks = [account.series.channel for account in case.leaking]
         sudden = recording.stop is Stop.SAFETY and case.measured < _FEW_RUNS

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from enum import Enum, auto
+from statistics import median_low
 from typing import NamedTuple
 
 from pytest_gpuleak.engine import trend
@@ -23,7 +24,7 @@ _BESIDE_DEVICE_LEAK, _BESIDE_POOL_GROWTH = 4 * KIB, 64 * KIB
 _BESIDE_CONVICTED_LEAK = 16 * KIB, 256 * KIB  # the least and the most; between them, its own size
 _ROUNDING = MIB  # by which an allocator may outgrow what was asked of it, beside doubling it
 _SAME_RATE = 0.01
-_SMALLEST_BLOCK, _UNWEIGHED_BLOCK = 16, 1200  # the second is just over the default threshold
+_SMALLEST_BLOCK, _UNWEIGHED_BLOCK = 16, 8 * KIB  # so that one block in a few runs gets traced
 _RARE = 0.1  # blocks per run
 
 
@@ -146,7 +147,9 @@ def in_bytes(samples: Samples, traced: float | None) -> Samples:
     size: float = _UNWEIGHED_BLOCK
     if traced is not None:  # tracemalloc also sees some of what malloc gives, such as NumPy's data
         elsewhere = sum(rate(c) for c in samples if c.native_heap and c.is_live_heap)
-        size = max(_SMALLEST_BLOCK, (traced - max(elsewhere, 0)) / max(rate(counts[0]), _RARE))
+        usual = median_low(trend.steps_of(samples[counts[0]]) or [0])
+        blocks = usual if usual > 0 else max(rate(counts[0]), _RARE)
+        size = max(_SMALLEST_BLOCK, (traced - max(elsewhere, 0)) / blocks)
     return {**samples, **{c: [round(count * size) for count in samples[c]] for c in counts}}
 
 

@@ -32,7 +32,8 @@ def _leaked(account: Account) -> float:
     if account.trend.shape is Shape.STEADY and not in_place:
         rounded = account.series.channel.rounds_up and counted < total < counted * _SIZE_CLASS
         return counted if rounded else total
-    if account.trend.falls or in_place:
+    in_stairs = counted and trend.runs_per_rise(account.series.own) > 1  # traced over whole steps
+    if account.trend.falls or in_place or in_stairs:
         return counted
     harmless = account.total(Standing.BOUNDED, Standing.TOOL, Standing.PENDING)
     return max(account.trend.per_run - harmless, counted / 2)

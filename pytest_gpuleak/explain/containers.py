@@ -105,10 +105,12 @@ def _intake(pile: Pile) -> float:
     return pile.gain or added / max(len(contents), 1) * length
 
 
-def weigh(pile: Pile) -> Container:
+def weigh(pile: Pile, runs: int) -> Container:
     """The pile's container, with what it took in during these traced runs."""
     survivors, payloads = pile.survivors, known_types.Payloads()
     piling = [(survivors.objects[k], f) for k in pile.claimed if (f := survivors.fraction(k))]
+    if pile.gain and pile.container.policy == "keeps":  # all its new entries stay
+        piling = [(item, 1 / runs) for item, _ in piling]
     loads = [(payloads.of(item), fraction) for item, fraction in piling]
     # An object's tables may come from a line that made no object, so its own size counts too.
     own_sizes = sum(sizes.own_bytes(item) * fraction for item, fraction in piling)

@@ -78,6 +78,9 @@ def growth(taken: Sequence[bytes], runs_apart: int) -> dict[Traceback, Rise]:
         if (blocks[-1] > blocks[0] or swells) and not _is_ours(traceback):
             # A table that doubles makes one step dwarf the other.
             usual = sum(steps) / len(steps) if max(steps) <= 4 * min(steps) else min(steps)
+            counts = [after - before for before, after in pairwise(blocks)]
+            if min(counts) == max(counts) - 1 > 0:  # the odd block may be a list's new storage
+                usual = min(usual, steps[counts.index(min(counts))])
             if usual > 0:
                 found[traceback] = Rise(usual / runs_apart, usual / runs_apart / totals[-1])
     return found

@@ -234,7 +234,7 @@ class Tracing:
     ) -> Evidence:
         home = self._scene.home
         standing = piles.share_out(list(watches), self._all_runs)
-        weighed = {pile: containers.weigh(pile) for pile in standing}
+        weighed = {pile: containers.weigh(pile, self._all_runs) for pile in standing}
         for pile, container in weighed.items():
             container.origins = tally.origins(containers.births(pile), _HEAP, home)
         unclaimed = piles.unclaimed(standing, found)

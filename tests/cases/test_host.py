@@ -53,8 +53,8 @@ def test_growing_dict(table={}):  # noqa: B006
     table[next(fresh)] = bytes(4096)  # leaks host 4096
 
 
-def test_uneven_sizes(sizes=random.Random(1)):  # noqa: B008
-    KEPT.append(bytes(sizes.randrange(6000, 10000)))  # leaks host 8000
+def test_uneven_sizes(sizes=random.Random(1), kept=[]):  # noqa: B006, B008
+    kept.append(bytes(sizes.randrange(6000, 10000)))  # leaks host 8000
 
 
 def test_malloc():
