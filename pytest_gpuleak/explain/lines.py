@@ -16,7 +16,8 @@ from pytest_gpuleak.meters.support.stacks import current_stack
 
 # Lines after which the counters are read. A long test finishes untraced, and before that its
 # libraries do.
-_MOST_LINES, _MOST_LIBRARY_LINES = 100_000, 50_000
+_MOST_LINES, _MOST_LIBRARY_LINES = 100_000, 20_000
+_IDLE_TIMES, _IDLE_SLOTS = 3, 1 << 18  # a library's line that moved nothing so often is passed over
 _MOST_SECONDS = 5  # spent reading, for a counter that is slow to read
 
 
@@ -50,6 +51,7 @@ class _Tracer:
         self._lines_left = _MOST_LINES if counters else 0
         self._library_lines_left = _MOST_LIBRARY_LINES
         self._seconds = 0.0
+        self._idle = bytearray(_IDLE_SLOTS)  # by a line's hash: a dict would move the heap
 
     def stop(self) -> None:
         self._lines_left, self._running, self._called = 0, None, None
@@ -80,18 +82,7 @@ class _Tracer:
         if self._lines_left <= 0 or not self._follows(frame):
             return None
         with self._lock:
-            began = perf_counter()
-            self._lines_left -= 1
-            self._library_lines_left -= not self._is_users(frame)
-            try:
-                self._poll()
-            except Exception:  # an error here would be raised inside the test
-                self.stop()
-            self._seconds += perf_counter() - began
-            if self._seconds > _MOST_SECONDS / 2:
-                self._library_lines_left = 0
-            if self._seconds > _MOST_SECONDS:
-                self.stop()
+            self._after_a_line()
             current: FrameType | None = frame.f_back if event == "return" else frame
             while current and not self._follows(current):
                 current = current.f_back
@@ -100,7 +91,29 @@ class _Tracer:
             )
         return self.on_event
 
-    def _poll(self) -> None:
+    def _after_a_line(self) -> None:
+        frame, line = self._running or (None, 0)
+        in_library = frame is not None and not self._is_users(frame)
+        slot = hash((id(frame and frame.f_code), line)) % _IDLE_SLOTS
+        if in_library and self._idle[slot] == _IDLE_TIMES:
+            return
+        began = perf_counter()
+        self._lines_left -= 1
+        self._library_lines_left -= in_library
+        try:
+            moved = self._poll()
+        except Exception:  # an error here would be raised inside the test
+            return self.stop()
+        if in_library and self._idle[slot] < _IDLE_TIMES:
+            self._idle[slot] = _IDLE_TIMES + 1 if moved else self._idle[slot] + 1
+        self._seconds += perf_counter() - began
+        if self._seconds > _MOST_SECONDS / 2:
+            self._library_lines_left = 0
+        if self._seconds > _MOST_SECONDS:
+            self.stop()
+
+    def _poll(self) -> bool:
+        moved = False
         for counter in self._counters:
             before, counter.value = counter.value, counter.read()
             if counter.value != before and self._running:
@@ -108,6 +121,8 @@ class _Tracer:
                 stack = (Frame(frame.f_code.co_filename, line), *current_stack(frame.f_back))
                 counter.changes.append(Change(stack, before, counter.value))
                 counter.value = counter.read()  # our own record may have moved it
+                moved = True
+        return moved
 
 
 @contextmanager
