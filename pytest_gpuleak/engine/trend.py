@@ -17,7 +17,7 @@ _DWARFS = 4  # a step this many times as far from the usual as any other stands 
 _SLOWER = 0.93  # than the stretch before; noise seldom does that twice in a row
 _CONSTANT = 0.02  # slopes this close together are the same
 _RUNS_TO_KNOW_NOISE = 32
-_LOST_IN_NOISE = 0.2  # of a typical swing: slower growth cannot be told from none
+_LOST_IN_NOISE = 0.15  # of a typical swing: slower growth cannot be told from none
 RUNS_TO_SEE_SWINGS = 24  # a leak of a tenth of the swings has outgrown them by then
 
 
