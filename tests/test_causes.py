@@ -232,3 +232,16 @@ def test_the_tables_of_a_known_leaks_objects_need_no_new_search(project):
         "test_it.py::test_first": ("leak", True),
         "test_it.py::test_second": ("leak", False),
     }
+
+
+def test_generated_code_belongs_to_the_container_that_keeps_it(project):
+    outcome = project.write("""
+        import itertools
+        KEPT, serial = [], itertools.count()
+        def test_it():
+            names, n = {}, next(serial)
+            exec(compile(f"def f(): return '{n} {'x' * 4000}'", f"<made {n}>", "exec"), names)
+            KEPT.append(names["f"])
+            KEPT[-1]()
+    """).check()
+    assert outcome["test_it"]["causes"] == ["test_it.KEPT"]

@@ -218,3 +218,19 @@ def test_no_patch_makes_an_internal_error(project, target):
         def test_later(): pass
     """).check()
     assert (outcome.status, outcome["test_later"]["verdict"]) == (0, "clean")
+
+
+@pytest.mark.parametrize("library", ["numpy", "torch"])
+def test_later_tests_get_the_random_numbers_of_a_plain_run(project, library):
+    needs.python_of("frameworks", project)
+    outcome = project.write(f"""
+        import numpy, torch
+        seed = {{"numpy": numpy.random.seed, "torch": torch.manual_seed}}["{library}"]
+        draw = {{"numpy": numpy.random.rand, "torch": torch.rand}}["{library}"]
+        seed(0)
+        FIRST, SECOND = draw(1), draw(1)
+        seed(0)
+        def test_draws(): draw(1)
+        def test_relies_on_the_seed(): assert draw(1) == SECOND
+    """).check()
+    assert (outcome["test_draws"]["runs"] > 1, "2 passed" in outcome.last_line) == (True, True)

@@ -114,6 +114,8 @@ class Check:
                     yield from self._traced_runs(step)
             result = self._result(step)
             may_run = recording.can_trace and self._budget_left() > recording.seconds_per_run
+            if self.executions == 1 and self.own_run.limits:
+                self._subject.before_repeats()
             yield from self.own_run.report(result, partial(self._run, True) if may_run else None)
             result.runs = self.executions
             return result
@@ -247,6 +249,7 @@ class Check:
         most = 1 + max(self._measured, 0) // _RUNS_PER_LOOK
         for _ in range(most):
             if self.executions == 1:  # what we noted of the first run is not the test's growth
+                self._subject.before_repeats()
                 self._recorder.resume()
             self._subject.progress(self.executions, perf_counter() - self._began)
             yield from self._run(traced=False)

@@ -9,7 +9,7 @@ from typing import Any
 from pytest_gpuleak.engine.allowance import Allowance
 from pytest_gpuleak.engine.recording import Known
 from pytest_gpuleak.engine.timeline import Timeline
-from pytest_gpuleak.explain.tracing import Memory
+from pytest_gpuleak.explain.memory import Memory
 from pytest_gpuleak.meters.meter_set import MeterSet
 from pytest_gpuleak.model import Cause
 

@@ -30,6 +30,9 @@ class Subject:
         """Host bytes that the first run left behind on our own account."""
         return 0
 
+    def before_repeats(self) -> None:
+        """Called once. What it allocates is not measured."""
+
     def run_elsewhere(self, seconds: float) -> LongRun:
         """Check it in a fresh process, with about this much time for its repeats."""
         raise NotImplementedError

@@ -12,6 +12,7 @@ import tracemalloc
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from itertools import filterfalse, pairwise
+from types import CodeType
 from typing import Any, NamedTuple
 
 from pytest_gpuleak.explain import frames, graph, known_types, names, sizes
@@ -24,6 +25,7 @@ _MOST_OBJECTS = 60_000  # more are a sample of the same lines
 _DEEPEST_TUPLE = 3  # tuples in tuples that are followed to a new object
 _BLOCK_OVERHEAD = 12  # bytes that an allocator adds to a block, on average
 _THIS_PACKAGE = os.path.dirname(__file__) + os.sep
+_IN_CODE = "co_consts", "co_names", "co_filename", "co_qualname", "co_linetable"
 _MANAGED_DICT = 1 << 4
 _BEFORE_INSTANCE = 4 * ctypes.sizeof(ctypes.c_void_p)
 # The public functions build an object for each frame, which is too slow for millions of calls.
@@ -121,6 +123,12 @@ def _traced(untracked: list[Any]) -> list[Any]:
     return found
 
 
+def _parts(items: list[Any]) -> list[Any]:
+    """With those of compiled code, which it does not tell the collector."""
+    compiled = graph.instances(items, (CodeType,))
+    return graph.parts(items) + [getattr(c, name, None) for c in compiled for name in _IN_CODE]
+
+
 class Survivors:
     """The objects born in traced runs that are still alive. tracemalloc must still be on.
 
@@ -145,7 +153,7 @@ class Survivors:
         while level:
             following = []
             for chunk in graph.chunks(level):
-                for item in _traced(list(filterfalse(gc.is_tracked, graph.parts(chunk)))):
+                for item in _traced(list(filterfalse(gc.is_tracked, _parts(chunk)))):
                     if id(item) not in self.objects and len(self.objects) < _MOST_OBJECTS:
                         self._add(item, _traceback_of(item))
                         following.append(item)
@@ -186,7 +194,7 @@ class Survivors:
             keys = (self.objects.keys() & map(id, level)) - found
             found |= keys
             items = [self.objects[key] for key in keys]
-            level = graph.parts(items)
+            level = _parts(items)
             level += known_types.gradients(graph.instances(items, known_types.tensors()))
         return found
 

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from itertools import filterfalse
 from types import CodeType
 from typing import Any, NamedTuple, TypeVar
@@ -31,6 +31,7 @@ from pytest_gpuleak.explain import (
 )
 from pytest_gpuleak.explain.containers import Watch
 from pytest_gpuleak.explain.evidence import Container, Site, Unsearched
+from pytest_gpuleak.explain.memory import FEWEST_FRAMES, Memory
 from pytest_gpuleak.explain.piles import Pile
 from pytest_gpuleak.explain.roots import Route
 from pytest_gpuleak.explain.scene import Scene, Suspect
@@ -41,28 +42,9 @@ from pytest_gpuleak.meters.support import stacks
 _T = TypeVar("_T")
 # The first round only replaces what every run replaces. A search adds one, to see a rise twice.
 ROUNDS, SEARCH_ROUNDS = 2, 3
-_FEWEST_FRAMES = 10  # enough to tell lines apart; each one slows every allocation
 _SECONDS_WANTED = 10  # for a round of a search: a slow test gets fewer frames
-_MOST_WATCHES, _MOST_LINES = 200, 20_000  # remembered, so that no test costs more than the last
 _WRAPPER_BYTES = 32  # per run: no object is smaller
-_HEADER_BYTES = 64  # of a container, beside the storage for its entries
 _HEAP = Channel("", "heap", "host", Layer.LIVE, HEAP)
-
-
-@dataclass
-class Memory:
-    """What earlier searches in this process found."""
-
-    watches: dict[tuple[str, str], Watch] = field(default_factory=dict)  # by id and policy
-    unheld_lines: set[int] = field(default_factory=set)  # hashes of those that fill no container
-    table_lines: set[tuple[str, int]] = field(default_factory=set)  # they allocate no object
-
-    def remember(self, watch: Watch) -> None:
-        key = watch.container.id, watch.container.policy
-        self.watches.pop(key, None)
-        self.watches[key] = watch
-        if len(self.watches) > _MOST_WATCHES:
-            del self.watches[next(iter(self.watches))]
 
 
 class Evidence(NamedTuple):
@@ -105,7 +87,7 @@ class Tracing:
         self._suspects = [suspect for suspect in suspects if suspect.channel.api != HEAP]
         self._rounds = SEARCH_ROUNDS if search else ROUNDS
         self._all_runs = self._rounds * runs
-        self._called: set[tuple[str, int]] = set()  # the files and first lines of functions
+        self._called: set[int] = set()  # functions, as hashes: their files' names could be new
         self._environment = runtime.Environment()
         self._graph_sizes: list[int] = []
         self._untracked: list[Any] = []
@@ -140,7 +122,7 @@ class Tracing:
 
     def runs(self, seconds_per_run: float) -> Generator[None, None, Evidence]:
         """Yields whenever the code must run once more. It freezes and unfreezes all objects."""
-        scene, depth = self._scene, _FEWEST_FRAMES
+        scene, depth = self._scene, FEWEST_FRAMES
         if self._search:
             affordable = int(_SECONDS_WANTED / (seconds_per_run * self._runs + 1e-6))
             depth = min(stacks.DEPTH, max(depth, affordable))
@@ -186,7 +168,7 @@ class Tracing:
             scene.settle()
         for follower in followers:
             follower.end_round()
-        self._called |= {(code.co_filename, code.co_firstlineno) for code in called or ()}
+        self._called |= {hash((code.co_filename, code.co_firstlineno)) for code in called or ()}
         young = graph.instances(gc.get_objects(), known_types.tensors())
         self._graph_sizes.append(known_types.graph_size(young))
 
@@ -208,7 +190,7 @@ class Tracing:
         for file, line in {frame for birth in found.growth for frame in birth}:
             lines_by_file[file].add(line)
         return lambda function: (
-            (function.file, function.first) in self._called
+            hash((function.file, function.first)) in self._called
             or any(function.first < n <= function.last for n in lines_by_file[function.file])
         )
 
@@ -253,27 +235,14 @@ class Tracing:
         in_all = sum(found.growth.values())
         evidence = [*merged.values(), *[(tables, None)] * bool(kept)]
         if not self._search:
-            new = self._new_lines(found, unheld, standing)
+            storage = [sizes.own_bytes(pile.item) / self._runs for pile in standing if pile.gain]
+            new = self._memory.new_lines(found, unheld, storage)
             return Evidence(evidence, sites, self._unsearched(found, unclaimed, new), in_all)
-        self._remember(evidence, found, unheld)
+        for container, known in evidence:
+            if known and known.routes:
+                self._memory.remember(known, container)
+        self._memory.remember_lines(found, unheld, home)
         return Evidence(evidence, sites, Unsearched(), in_all)
-
-    def _new_lines(
-        self, found: Survivors, unheld: dict[Traceback, float], known: list[Pile]
-    ) -> dict[Traceback, float]:
-        """Those of the lines that no search has met, and that did not just enlarge a known pile."""
-        memory, has_objects = self._memory, set(found.births.values())
-        storage = [sizes.own_bytes(pile.item) for pile in known if pile.gain]
-
-        def is_table(birth: Traceback) -> bool:
-            moved = any(abs(unheld[birth] * self._runs - size) < _HEADER_BYTES for size in storage)
-            return birth not in has_objects and (moved or birth[0] in memory.table_lines)
-
-        return {
-            birth: amount
-            for birth, amount in unheld.items()
-            if hash(birth[:_FEWEST_FRAMES]) not in memory.unheld_lines and not is_table(birth)
-        }
 
     def _unsearched(
         self, found: Survivors, unclaimed: set[int], new: dict[Traceback, float]
@@ -360,23 +329,3 @@ class Tracing:
                 container.per_run[channel.key] = tally.total(blocks)
                 container.origins = container.origins + tally.origins(blocks, channel, home)
         return sites
-
-    def _remember(
-        self,
-        evidence: list[tuple[Container, Watch | None]],
-        found: Survivors,
-        unheld: dict[Traceback, float],
-    ) -> None:
-        memory = self._memory
-        for container, watch in evidence:
-            if watch and watch.routes:
-                # Without a search the stacks are short, and may not show which blocks it owns.
-                owned = [key for key in container.per_run if key != HEAP]
-                watch.container = replace(
-                    watch.container, may_own=owned, in_place=container.in_place
-                )
-                memory.remember(watch)
-        if len(memory.unheld_lines) > _MOST_LINES:
-            memory.unheld_lines.clear()
-        memory.table_lines |= {b[0] for b in found.growth} - {b[0] for b in found.births.values()}
-        memory.unheld_lines.update(hash(birth[:_FEWEST_FRAMES]) for birth in unheld)

@@ -20,7 +20,7 @@ from pytest_gpuleak.explain import frames
 from pytest_gpuleak.explain.roots import Root, Tools
 from pytest_gpuleak.meters.support import process
 from pytest_gpuleak.report.text import printable
-from pytest_gpuleak.runner import internals, long_run, naming, other_plugins
+from pytest_gpuleak.runner import internals, long_run, naming, other_plugins, random_state
 from pytest_gpuleak.runner.internals import Proceed
 from pytest_gpuleak.runner.item_state import ItemState
 from pytest_gpuleak.runner.reports import is_subtest, trouble
@@ -78,6 +78,7 @@ class Rerun(Subject):
         self.alone = item.config.pluginmanager.has_plugin("gpuleak-child")
         self._session = session
         self._state = ItemState(item)
+        self._generators: list[Any] = []
         self._first_reports: list[pytest.TestReport] = []
         self._holds_setup = self._was_set_up = False
         self._folders = TemporaryFolders(item.config)
@@ -187,7 +188,11 @@ class Rerun(Subject):
         """The reports that are still to be logged, but for the tear-down's."""
         return [report for report in (self.setup, self.call) if report]
 
+    def before_repeats(self) -> None:
+        self._generators = random_state.save()
+
     def close(self) -> None:
+        random_state.restore(self._generators)
         self._state.restore()
 
     def roots(self) -> Iterator[Root]:
