@@ -95,6 +95,7 @@ def name_all(
             _name(pile, named, home, ran)
         elif id(target) not in ours:
             _name_by_birth(pile)
+    source.parsed.cache_clear()
     return [pile for pile in piles if pile.container.id]
 
 

@@ -42,7 +42,7 @@ def _definitions(
             yield from _definitions(file, child, prefix, owner)
 
 
-def parsed(file: str) -> dict[Function, _Definition]:
+def _parse(file: str) -> dict[Function, _Definition]:
     """Outer functions come before inner ones. Empty where there is no source."""
     try:
         with warnings.catch_warnings():
@@ -52,9 +52,12 @@ def parsed(file: str) -> dict[Function, _Definition]:
         return {}
 
 
+parsed = functools.lru_cache(maxsize=64)(_parse)  # large: a search clears it when it is done
+
+
 @functools.lru_cache(maxsize=256)
 def _functions(file: str) -> tuple[Function, ...]:
-    return tuple(parsed(file))
+    return tuple(_parse(file))
 
 
 def function_at(frame: Frame) -> Function | None:
