@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from series import DEFAULTS, HEAP, LIVE, MIB, RESERVED, SHARED, series
+from series import DEFAULTS, HEAP, LIVE, MIB, RESERVED, SHARED, STREAMS, series
 
 from pytest_gpuleak.engine import outcome, replay
 from pytest_gpuleak.engine.decision import RULES, Final, Step, decide
@@ -142,3 +142,27 @@ def test_a_run_can_be_recorded_and_replayed(pair):
     assert (
         "test_leak: was leak, now Final(verdict='leak', reason=None) by confirm" in replayed.output
     )
+
+
+def cache(name, limit, lengths, **more):
+    facts = {"gain": 1, "intake": 1, "opaque": 1, "library": "m", "lengths": list(lengths)}
+    return Container(name, policy="limited", limit=limit, **facts, **more)
+
+
+def test_a_cache_that_passes_its_limit_excuses_no_other():
+    def beside_a_small_cache(runs):
+        large = cache("m.large", 2048, range(runs + 1), per_run={"heap": MIB})
+        caches = [large, cache("m.small", 12, range(runs + 1))]
+        return decide(growing(runs, MIB, containers=caches, **SEARCHED), DEFAULTS)
+
+    assert beside_a_small_cache(6).rule == "watch-it-fill"
+    assert beside_a_small_cache(400).outcome.verdict == "leak"
+
+
+def test_events_that_come_with_cached_arrays_are_no_leak():
+    events = STREAMS._replace(label="cuda.event", incidental=True)
+    samples = {LIVE: series(lambda run: 4096), events: series(lambda run: 2)}
+    caches = [cache("m.cache", 2048, range(401), per_run={LIVE.key: 4096})]
+    recording = Recording("test", samples, containers=caches, **SEARCHED)
+    assert decided(recording)[1] == "clean"
+    assert decided(replace(recording, sites=[Site("m.record", events.key, 2)]))[1] == "leak"

@@ -219,7 +219,7 @@ def _runs_to_fill(filling: Filling) -> float:
     return entries / (filling.gain or container.intake or 1)
 
 
-def _soonest(filling: Filling, fillings: Sequence[Filling]) -> Filling:
+def soonest(filling: Filling, fillings: Sequence[Filling]) -> Filling:
     """A library's native memory may be any of its caches', so assume the one that fills first."""
     library = filling.container.library if filling.container.opaque else None
     others = (
@@ -227,6 +227,7 @@ def _soonest(filling: Filling, fillings: Sequence[Filling]) -> Filling:
         for other in fillings
         if library and other.container.library == library
         if other.container.opaque and other.container.limit and other.phase is not Phase.STOPPED
+        if other.runs_to_go  # else it has passed its limit, and the growth goes on
     )
     return min([filling, *others], key=_runs_to_fill)
 
@@ -234,7 +235,7 @@ def _soonest(filling: Filling, fillings: Sequence[Filling]) -> Filling:
 def size_when_full(
     filling: Filling, fillings: Sequence[Filling], accounts: Sequence[Account]
 ) -> float:
-    return memory_per_run(filling, accounts) * _runs_to_fill(_soonest(filling, fillings))
+    return memory_per_run(filling, accounts) * _runs_to_fill(soonest(filling, fillings))
 
 
 def standing(
@@ -254,7 +255,7 @@ def standing(
         return Standing.PENDING if slows else Standing.LEAK
     if container.policy == "teardown":
         return Standing.PENDING
-    to_go = _soonest(filling, fillings).runs_to_go if container.limit else 0
+    to_go = soonest(filling, fillings).runs_to_go if container.limit else 0
     too_large = size_when_full(filling, fillings, accounts) > settings.max_cache
     if too_large and recording.measured + to_go > RUNS_TO_FILL:
         return Standing.LEAK

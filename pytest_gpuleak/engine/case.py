@@ -124,7 +124,19 @@ class Case:
                 )
                 and all(s.id in causes or (rounded_up and not s.filling) for s in account.shares)
             )
-            beside = rounding or layers.comes_with(account.series, account.trend.per_run, leaks)
+            # Handles with no origin of their own belong to the device memory that a cache takes in.
+            cached = (
+                account.series.channel.incidental
+                and not any(share.filling or share.site for share in account.shares)
+                and any(
+                    a.series.channel.kind == "device" and a.total(Standing.BOUNDED) for a in found
+                )
+            )
+            beside = (
+                rounding
+                or cached
+                or layers.comes_with(account.series, account.trend.per_run, leaks)
+            )
             if apart or not beside:
                 kept.append(account)
                 if account.leaks:

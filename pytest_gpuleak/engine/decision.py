@@ -332,7 +332,8 @@ def unclear(case: Case) -> Step | Final | None:
 def watch_it_fill(case: Case) -> Step | None:
     """A cache that is met for the first time, and is soon full, may hide a leak until then."""
     bounded = filter(case.is_new, case.shares(Standing.BOUNDED, case.accounts))
-    soon = any(share.filling and case.stops_soon(share.filling) for share in bounded)
+    fillings = (share.filling for share in bounded if share.filling)
+    soon = any(case.stops_soon(accounts.soonest(filling, case.fillings)) for filling in fillings)
     return Step.RUN if soon and not case.ended else None
 
 
