@@ -166,3 +166,8 @@ def test_events_that_come_with_cached_arrays_are_no_leak():
     recording = Recording("test", samples, containers=caches, **SEARCHED)
     assert decided(recording)[1] == "clean"
     assert decided(replace(recording, sites=[Site("m.record", events.key, 2)]))[1] == "leak"
+
+
+def test_a_limit_that_was_outgrown_is_not_quoted():
+    result = outcome.result(decide(holding(400, policy="evicts", limit=1), DEFAULTS))
+    assert result.shares[0].holder.endswith("that gained 1 entry in each of 400 runs")

@@ -93,7 +93,8 @@ def _holder(share: Share, case: Case) -> str:
     start = f"{container.id}, {_a(container.noun)}"
     if container.path.startswith("native code"):
         return container.path
-    if container.policy != "keeps":
+    outgrown = container.limit and max(container.lengths, default=0) > container.limit
+    if container.policy != "keeps" and not outgrown:
         most = format_size(case.settings.max_cache)
         return f"{start} that {_limit(filling, case)} (max_cache is {most})"
     if not filling.gain:
