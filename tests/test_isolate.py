@@ -30,5 +30,5 @@ def test_each_test_has_a_process_and_a_crash_fails_only_its_own(pair):
 
 def test_tests_from_an_installed_package(project):
     arguments = "--pyargs", "numpy.fft.tests.test_helper", "-k", "TestFFTFreq"
-    outcome = project.check("--gpuleak-isolate", *arguments)
+    outcome = project.run("--gpuleak", "--gpuleak-isolate", *arguments)
     assert (outcome.status, set(outcome.verdicts.values())) == (0, {"clean"})

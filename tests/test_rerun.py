@@ -36,7 +36,7 @@ def test_fixtures_reports_and_output(project):
 
 
 def test_a_failure_reads_as_it_should(pair):
-    outcome = pair.check()
+    outcome = pair.run("--gpuleak")
     assert "1 failed, 1 passed" in outcome.last_line
     assert "gpuleak: a leak of 4." in outcome.output
     story = outcome.output[outcome.output.index("Leak: ") :].splitlines()[:8]
