@@ -245,3 +245,15 @@ def test_generated_code_belongs_to_the_container_that_keeps_it(project):
             KEPT[-1]()
     """).check()
     assert outcome["test_it"]["causes"] == ["test_it.KEPT"]
+
+
+def test_containers_that_share_a_name_are_each_searched_for_once(project):
+    project.write("""
+        import collections, pytest
+        CACHES = [collections.deque(maxlen=2000) for _ in range(2)]
+        @pytest.mark.parametrize("n", range(6))
+        def test_it(n): CACHES[n % 2].append(bytes(4096))
+    """).check(env={"GPULEAK_RECORDINGS": "saved"})
+    saved = [json.loads(path.read_text()) for path in (project.path / "saved").iterdir()]
+    assert [test["verdict"] for test in saved] == ["clean"] * 6
+    assert sum(test["recording"]["searched"] for test in saved) == 2

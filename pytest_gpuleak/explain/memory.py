@@ -27,11 +27,11 @@ class Memory:
     """Containers, and the lines that were seen to fill none.
 
     Attributes:
-        watches: by id and policy.
+        watches: by id, policy and place: the entries of one list share an id.
     """
 
     def __init__(self) -> None:
-        self.watches: dict[tuple[str, str], Watch] = {}
+        self.watches: dict[tuple[str, str, object], Watch] = {}
         self._unheld_stacks: set[int] = set()  # as hashes
         self._unheld_in_libraries: set[_Line] = set()  # whichever test calls them
         self._table_lines: set[_Line] = set()  # they allocate storage, and no object
@@ -40,7 +40,7 @@ class Memory:
         # Without a search the stacks are short, and may not show which blocks it owns.
         owned = [key for key in weighed.per_run if key != HEAP]
         watch.container = replace(watch.container, may_own=owned, in_place=weighed.in_place)
-        key = watch.container.id, watch.container.policy
+        key = watch.container.id, watch.container.policy, watch.routes[0].place
         self.watches.pop(key, None)
         self.watches[key] = watch
         if len(self.watches) > _MOST_WATCHES:

@@ -154,6 +154,11 @@ class Route:
             (names.key_of(_table_of(parent), child), id(child)) for parent, child in pairwise(path)
         ]
 
+    @property
+    def place(self) -> object:
+        """Equal for routes that take the same steps."""
+        return tuple(key if name is None else name for name, key in self._steps)
+
     def follow(self, own: Iterable[Root]) -> Any:
         """None if it is gone."""
         item: Any
