@@ -269,9 +269,10 @@ class Check:
                 return
 
     def _suspects(self, case: Case) -> list[Suspect]:
+        """Leaks come before what only moves, since just one is located."""
         columns = self._recorder.sampler.columns
         suspects = []
-        for account in case.accounts:
+        for account in sorted(case.accounts, key=lambda account: not account.leaks):
             channel = account.series.channel
             if channel.is_live_heap:  # only a native heap is cheap to read after every line
                 channel = next((c for c in columns if c.native_heap and c.is_live_heap), channel)
