@@ -10,6 +10,8 @@ import needs
 import pytest
 from expectations import CASES, mismatches
 
+from pytest_gpuleak.engine import replay
+
 SHARED = """
 import pytest
 LIVE, OTHER = [], []
@@ -226,8 +228,8 @@ def test_the_tables_of_a_known_leaks_objects_need_no_new_search(project):
         def test_first(): library()
         def test_second(): library()
     """).check(env={"GPULEAK_RECORDINGS": "saved"})
-    saved = [json.loads(path.read_text()) for path in (project.path / "saved").iterdir()]
-    searched = {s["recording"]["name"]: (s["verdict"], s["recording"]["searched"]) for s in saved}
+    saved = list(map(replay.load, (project.path / "saved").iterdir()))
+    searched = {s.recording.name: (s.verdict, s.recording.searched) for s in saved}
     assert searched == {
         "test_it.py::test_first": ("leak", True),
         "test_it.py::test_second": ("leak", False),
@@ -254,6 +256,6 @@ def test_containers_that_share_a_name_are_each_searched_for_once(project):
         @pytest.mark.parametrize("n", range(6))
         def test_it(n): CACHES[n % 2].append(bytes(4096))
     """).check(env={"GPULEAK_RECORDINGS": "saved"})
-    saved = [json.loads(path.read_text()) for path in (project.path / "saved").iterdir()]
-    assert [test["verdict"] for test in saved] == ["clean"] * 6
-    assert sum(test["recording"]["searched"] for test in saved) == 2
+    saved = list(map(replay.load, (project.path / "saved").iterdir()))
+    assert [test.verdict for test in saved] == ["clean"] * 6
+    assert sum(test.recording.searched for test in saved) == 2

@@ -5,11 +5,12 @@ Python's own `random` is left to go on: it makes names, which a repeat may have 
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Any
+
+from pytest_gpuleak.meters.support import imports
 
 _Restore = Callable[[], object]
 _latest: list[_Restore] = []  # kept until the next test, so that the heap's level stays the same
@@ -28,9 +29,8 @@ def save() -> list[_Restore]:
     """The global generators of the libraries that the tests have imported."""
     _latest.clear()
     for name, states in (("numpy.random", _numpy), ("torch", _torch)):
-        if module := sys.modules.get(name):
-            with suppress(Exception):  # a wider fixture may have patched it
-                _latest.extend(states(module))
+        with suppress(Exception):  # it is not imported, or a wider fixture has patched it
+            _latest.extend(states(imports.imported(name)))
     return _latest[:]
 
 
