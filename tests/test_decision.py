@@ -171,3 +171,38 @@ def test_events_that_come_with_cached_arrays_are_no_leak():
 def test_a_limit_that_was_outgrown_is_not_quoted():
     result = outcome.result(decide(holding(400, policy="evicts", limit=1), DEFAULTS))
     assert result.shares[0].holder.endswith("that gained 1 entry in each of 400 runs")
+
+
+BLOCKS = HEAP._replace(meter="mimalloc", native_heap=False, counts_blocks=True)
+
+
+def counting_blocks(step, runs, **more):
+    samples = {HEAP: series(lambda run: 0, runs), BLOCKS: series(step, runs)}
+    return Recording("test", samples, **more)
+
+
+def test_a_few_tiny_blocks_that_go_do_not_offset_large_ones_that_stay():
+    def step(run):
+        return {4: -9, 14: -11}.get(run, 1)
+
+    found = [
+        decided(counting_blocks(step, runs, python_per_run=4096, **UNHELD))[1]
+        for runs in range(5, 401)
+    ]
+    assert found == [Step.RUN] * 395 + ["leak"]
+
+
+def test_a_count_of_blocks_that_keeps_coming_back_is_clean():
+    sawtooth = counting_blocks(
+        lambda run: 1 if run % 20 else -19, 400, python_per_run=4096, **UNHELD
+    )
+    assert decided(sawtooth)[1] == "clean"
+
+
+def test_among_counted_blocks_a_leak_has_the_size_that_was_traced():
+    """A cache of larger blocks has filled since, so the average block is too large."""
+    containers = holding(400).containers
+    recording = counting_blocks(
+        lambda run: 1, 400, python_per_run=4500, containers=containers, **SEARCHED
+    )
+    assert outcome.result(decide(recording, DEFAULTS)).amounts() == {"host": 4096}

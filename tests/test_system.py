@@ -48,6 +48,8 @@ def test_an_allowed_thread_brings_its_stack(project):
 def test_another_malloc(project, meter, library):
     path = needs.tool(glob.glob(f"/usr/lib/*/{library}"), meter)[0]
     assert_four_kib(project.write(FOUR_KIB).check(env={"LD_PRELOAD": path}), meter)
+    project.write("KEPT = []\ndef test_it(): KEPT.append([bytes(95) for _ in range(64)])")
+    assert project.check(env={"LD_PRELOAD": path})["test_it"]["causes"] == ["test_it.KEPT"]
 
 
 def test_arrow(project):

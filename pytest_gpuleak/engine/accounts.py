@@ -104,6 +104,9 @@ def _trend(series: Series, start: int, recording: Recording, final: bool) -> Tre
     if series.own is not series.raw:  # a remainder also grows when the part taken from it shrinks
         whole = trend.fit(series.raw[start:], series.allowed, final)
         found = whole if whole.shape is Shape.LEVEL else found
+    piled_up = (recording.python_per_run or 0) > series.allowed
+    if found.shape is Shape.LEVEL and series.from_blocks and piled_up and not final:
+        found = found._replace(shape=Shape.UNCLEAR)  # the blocks that went may have been tiny
     grown = min(samples[-1] - samples[0] for samples in (series.own, series.raw))
     if found.shape is not Shape.STEADY and grown >= recording.runaway / 2 > 0:
         return Trend(Shape.STEADY, grown / recording.measured)  # there is no time to make sure
@@ -122,7 +125,7 @@ def _margin(account: Account) -> float:
         return 0
     # Entries of random sizes make uneven steps. So do swings, but those also make falls.
     scatter = _SCATTERS * (min(found.scatter, weighed) if found.falls else found.scatter)
-    return _WEIGHING_ERROR * (1 + account.series.channel.rounds_up) * weighed + scatter
+    return _WEIGHING_ERROR * (1 + account.series.rounds_up) * weighed + scatter
 
 
 def _share_of(account: Account, filling: Filling) -> Share:

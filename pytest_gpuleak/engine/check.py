@@ -70,6 +70,7 @@ class Check:
         self._failure: str | None = None
         self._disks: dict[str, array[int]] = {}
         self._began = self._confirming_since = 0.0
+        self._moved_the_meters = True  # by work of ours, which is not the next run's growth
         self.judges_first_run = recording.fast or not settings.warmup
         self._meters.begin()
         self.own_run = OwnRun(
@@ -108,10 +109,12 @@ class Check:
             while not isinstance(step := self._next_step(), Decision):
                 if step is Step.RUN:
                     yield from self._measured_runs()
-                elif step is Step.RUN_ELSEWHERE:
+                    continue
+                if step is Step.RUN_ELSEWHERE:
                     self._run_elsewhere()
                 else:
                     yield from self._traced_runs(step)
+                self._moved_the_meters = True
             result = self._result(step)
             may_run = recording.can_trace and self._budget_left() > recording.seconds_per_run
             if self.executions == 1 and self.own_run.limits:
@@ -248,10 +251,12 @@ class Check:
         settings = self._settings
         most = 1 + max(self._measured, 0) // _RUNS_PER_LOOK
         for _ in range(most):
-            if self.executions == 1:  # what we noted of the first run is not the test's growth
+            if self.executions == 1:
                 self._subject.before_repeats()
+            spoke = self._subject.progress(self.executions, perf_counter() - self._began)
+            if spoke or self._moved_the_meters:
+                self._moved_the_meters = False
                 self._recorder.resume()
-            self._subject.progress(self.executions, perf_counter() - self._began)
             yield from self._run(traced=False)
             if self._recording.stop is Stop.END or (self._failure and not self._subject.lockstep):
                 return

@@ -46,6 +46,8 @@ class Series(NamedTuple):
     raw: Sequence[int]
     own: Sequence[int]  # less what other series account for
     allowed: float  # growth per run
+    rounds_up: bool = False  # as one of its channels does
+    from_blocks: bool = False  # its bytes are a count of blocks, all taken to be of one size
 
     def is_still(self, patience: int) -> bool:
         if self.role is Role.SHOWN:
@@ -173,9 +175,12 @@ def compose(samples: Samples, settings: Settings, patience: int) -> list[Series]
     if heaps := [c for c in samples if c.is_live_heap]:
         total = [sum(values) for values in zip(*(samples[heap] for heap in heaps), strict=True)]
         larger = max(heaps, key=lambda heap: samples[heap][-1] - samples[heap][0])
-        larger = larger._replace(rounds_up=any(heap.rounds_up for heap in heaps))
         on_heap = min(footprint, _BESIDE_POOL_GROWTH)  # the rest is a thread's stack
-        found.append(Series(larger, Role.EXACT, total, total, allowed + on_heap))
+        rounds_up = any(heap.rounds_up for heap in heaps)
+        from_blocks = any(heap.counts_blocks for heap in heaps)
+        found.append(
+            Series(larger, Role.EXACT, total, total, allowed + on_heap, rounds_up, from_blocks)
+        )
     outer = [c for c in samples if c.api == HEAP and c.layer in (Layer.ALLOCATOR, Layer.SYSTEM)]
     # Another malloc maps its memory in leaps, so there the resident set is the better guide.
     outer.sort(key=lambda channel: (channel.layer is Layer.SYSTEM) == exact_heap)

@@ -29,8 +29,10 @@ def _leaked(account: Account) -> float:
     leaking = [share for share in account.shares if share.standing is Standing.LEAK]
     in_place = account.fills_a_buffer
     counted, total = sum(share.counted for share in leaking), account.total(Standing.LEAK)
+    if account.series.from_blocks and counted:
+        return sum(share.counted or share.per_run for share in leaking)
     if account.trend.shape is Shape.STEADY and not in_place:
-        rounded = account.series.channel.rounds_up and counted < total < counted * _SIZE_CLASS
+        rounded = account.series.rounds_up and counted < total < counted * _SIZE_CLASS
         return counted if rounded else total
     in_stairs = counted and trend.runs_per_rise(account.series.own) > 1  # traced over whole steps
     if account.trend.falls or in_place or in_stairs:

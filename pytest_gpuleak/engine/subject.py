@@ -37,5 +37,6 @@ class Subject:
         """Check it in a fresh process, with about this much time for its repeats."""
         raise NotImplementedError
 
-    def progress(self, runs: int, seconds: float) -> None:
-        """Called between the runs of a confirmation."""
+    def progress(self, runs: int, seconds: float) -> bool:
+        """Called before each measured run. Returns whether it said anything."""
+        return False

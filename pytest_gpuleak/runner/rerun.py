@@ -246,8 +246,10 @@ class Rerun(Subject):
                     waiting += gc.get_referents(part)
         return size + self._state.pytests_share()
 
-    def progress(self, runs: int, seconds: float) -> None:
-        if seconds >= self._next_progress and runs > 3:
+    def progress(self, runs: int, seconds: float) -> bool:
+        is_due = seconds >= self._next_progress and runs > 3
+        if is_due:
             self._next_progress = seconds + _PROGRESS_EVERY
             line = f"gpuleak: still checking {printable(self.name)}: {runs} runs, {seconds:.0f} s"
             internals.show_line(self._item.config, line)
+        return is_due
