@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from functools import cached_property
 
-from pytest_gpuleak.engine import accounts, filling, layers
+from pytest_gpuleak.engine import accounts, filling, layers, side_effects
 from pytest_gpuleak.engine.accounts import RUNS_TO_FILL, Account, Share, Standing
 from pytest_gpuleak.engine.filling import Filling, Phase
 from pytest_gpuleak.engine.layers import Role, Series
 from pytest_gpuleak.engine.recording import Recording
 from pytest_gpuleak.engine.trend import Shape
-from pytest_gpuleak.meters.base import HEAP, Channel, Layer
+from pytest_gpuleak.meters.base import HEAP, Layer
 from pytest_gpuleak.settings import Settings
 
 SLOW_SECONDS = 0.25  # a run that takes longer is worth saving
@@ -86,7 +86,7 @@ class Case:
             self._join_library_parts(account)
             if any(not s.filling and s.standing is Standing.BOUNDED for s in account.shares):
                 account.unheld = 0
-        return self._without_side_effects(found)
+        return side_effects.without(found)
 
     def _join_library_parts(self, account: Account) -> None:
         """A library's native memory cannot be split among its containers, so they are one cause."""
@@ -102,47 +102,6 @@ class Case:
     def _stopped_elsewhere(self, share: Share) -> bool:
         long_run, known = self.recording.long_run, self.recording.known.get(share.id)
         return known == "bounded" or bool(long_run and long_run.outcome == "stopped")
-
-    @staticmethod
-    def _without_side_effects(found: list[Account]) -> list[Account]:
-        """Drop what only comes with a leak elsewhere, unless a container of its own holds it."""
-        kept: list[Account] = []
-        leaks: dict[Channel, float] = {}
-        causes: set[str] = set()
-        for account in found:
-            apart = account.piles_up and any(
-                share.filling and share.counted > account.series.allowed and share.id not in causes
-                for share in account.shares
-                if share.standing is Standing.LEAK
-            )
-            # A driver rounds up what an exact meter has already put on its causes.
-            rounded_up = account.trend.per_run <= account.series.channel.granule
-            rounding = (
-                account.series.role is Role.COARSE
-                and any(
-                    channel.kind == account.series.channel.kind == "device" for channel in leaks
-                )
-                and all(s.id in causes or (rounded_up and not s.filling) for s in account.shares)
-            )
-            # Handles with no origin of their own belong to the device memory that a cache takes in.
-            cached = (
-                account.series.channel.incidental
-                and not any(share.filling or share.site for share in account.shares)
-                and any(
-                    a.series.channel.kind == "device" and a.total(Standing.BOUNDED) for a in found
-                )
-            )
-            beside = (
-                rounding
-                or cached
-                or layers.comes_with(account.series, account.trend.per_run, leaks)
-            )
-            if apart or not beside:
-                kept.append(account)
-                if account.leaks:
-                    leaks[account.series.channel] = account.total(Standing.LEAK)
-                    causes.update(share.id for share in account.shares)
-        return kept
 
     @cached_property
     def growing_pools(self) -> list[tuple[Series, float]]:

@@ -21,7 +21,6 @@ Samples = Mapping[Channel, Sequence[int]]
 _WANDER = 16 * KIB  # how far the resident set moves by itself while the heap is flat
 # Host bytes that come with growth on a device: the wrapper object and the driver's records.
 _BESIDE_DEVICE_LEAK, _BESIDE_POOL_GROWTH = 4 * KIB, 64 * KIB
-_BESIDE_CONVICTED_LEAK = 16 * KIB, 256 * KIB  # the least and the most; between them, its own size
 _ROUNDING = MIB  # by which an allocator may outgrow what was asked of it, beside doubling it
 _SAME_RATE = 0.01
 _SMALLEST_BLOCK, _UNWEIGHED_BLOCK = 16, 8 * KIB  # so that one block in a few runs gets traced
@@ -87,21 +86,17 @@ def overlaps(one: Channel, other: Channel) -> bool:
 
 def accounted_for(channel: Channel, channels: Iterable[Channel]) -> list[Channel]:
     """The channels whose bytes are part of this one's."""
-    if channel.api == CHILDREN:
+    if channel.api == CHILDREN or channel.layer in (Layer.LIVE, Layer.SHARED):
         return []
-    others = [other for other in channels if other != channel and overlaps(channel, other)]
+    others = [o for o in channels if o.layer is not channel.layer and overlaps(channel, o)]
     if channel.layer is Layer.RESERVED:
         return [o for o in others if o.layer is Layer.LIVE and o.meter == channel.meter]
     if channel.layer is Layer.ALLOCATOR:
         return [o for o in others if o.in_allocator and o.api == channel.api]
-    if channel.layer is Layer.SYSTEM and channel.api == HEAP:
+    if channel.api == HEAP:
         return [o for o in others if o.is_live_heap]
-    if channel.layer is Layer.SYSTEM:
-        ledgers = [o for o in others if o.layer is Layer.ALLOCATOR]
-        return ledgers + [
-            o for o in others if o.in_allocator and all(o.api != k.api for k in ledgers)
-        ]
-    return []
+    ledgers = [o for o in others if o.layer is Layer.ALLOCATOR]
+    return ledgers + [o for o in others if o.in_allocator and all(o.api != k.api for k in ledgers)]
 
 
 def _role(channel: Channel, settings: Settings, exact_heap: bool) -> Role:
@@ -192,19 +187,6 @@ def _exactness(series: Series) -> tuple[bool, int]:
     # A device leak also grows handles and host memory, so judge the device first.
     order = ("device", "pinned", "handles", "host")
     return series.role not in (Role.EXACT, Role.RESERVE), order.index(series.channel.kind)
-
-
-def comes_with(series: Series, rate: float, leaks: Mapping[Channel, float]) -> bool:
-    """Whether this growth is only what comes with the leaks found elsewhere."""
-    channel = series.channel
-    elsewhere = {other: size for other, size in leaks.items() if other.kind != "host"}
-    size = sum(size for other, size in elsewhere.items() if other.unit == "bytes")
-    if channel.incidental:
-        return size > 0
-    if channel.api == HEAP and elsewhere:  # wrappers, graphs, and addresses that a driver maps
-        least, most = _BESIDE_CONVICTED_LEAK
-        return series.role is not Role.EXACT or rate <= min(max(size, least), most)
-    return False
 
 
 def is_explained(

@@ -148,8 +148,10 @@ def fit(samples: Sequence[int], allowed: float, final: bool) -> Trend:
     With `final`, no more samples will come.
     """
     raw = steps_of(samples)
-    steps, runs = _without_lone_step(raw), len(raw)
-    skipped = (runs + 1) // 4
+    runs, skipped = len(raw), len(samples) // 4
+    if final and not any(raw):
+        return Trend(Shape.LEVEL, 0.0, 0.0, fitted_from=skipped)
+    steps = _without_lone_step(raw)
     window = steps[skipped:]
     if len(window) < _BLOCKS:  # among so few, a levelled step would pass for evidence
         window = [step for step, real in zip(window, raw[skipped:], strict=True) if step == real]
