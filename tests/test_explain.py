@@ -1,11 +1,14 @@
 """Holders, and `check` and `assert_no_leak`."""
 
 import json
+import sys
 import textwrap
+import tracemalloc
 
 import pytest
 
 import pytest_gpuleak
+from pytest_gpuleak.explain import survivors
 
 
 def test_holders_are_named_without_running_users_code(project):
@@ -161,3 +164,18 @@ def test_check_refuses_bad_input():
         pytest_gpuleak.check(never_awaited, meters="host")
     with pytest.raises(ZeroDivisionError):
         pytest_gpuleak.check(lambda: 1 / 0, meters="host")
+
+
+def test_storage_that_an_older_list_moves_is_no_growth():
+    kept, snapshots = [None] * 10_000, []
+    kept.pop()  # so that the second entry moves it
+    tracemalloc.start()
+    try:
+        for _ in range(2):
+            kept.append(bytes(4096))
+            snapshots.append(survivors.snapshot([kept]))
+    finally:
+        tracemalloc.stop()
+    assert sys.getsizeof(kept) > 85_000
+    rises = [rise.per_run for rise in survivors.growth(snapshots, 1).values()]
+    assert max(rises) == pytest.approx(4096, rel=0.05)

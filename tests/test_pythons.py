@@ -18,9 +18,9 @@ def test_host_cases(project, version):
     path = CASES / "test_host.py"
     outcome = run_on(project, version, path)
     assert len(outcome.report["tests"]) > 40
-    # Without the GIL objects are larger, and only their number is measured in each run.
+    # Without the GIL objects are larger.
     # Python 3.10 gives each function a cache at its 1,024th call, which adds to early runs.
-    error = {"3.14t": 1, "3.10": 0.3}.get(version, 0.1)
+    error = 0.3 if version in ("3.14t", "3.10") else 0.1
     assert list(mismatches(path, outcome.report["tests"], error)) == []
 
 

@@ -22,6 +22,7 @@ class Watch:
 
     container: Container  # as its search found it
     routes: list[Route] = field(default_factory=list)  # to its parts; the first gives its length
+    grows: bool = False  # it got longer, and was not replaced by a longer one
 
     def length(self, own: Iterable[Root]) -> int | None:
         return sizes.length(self.routes[0].follow(own)) if self.routes else None

@@ -40,6 +40,7 @@ class Memory:
         # Without a search the stacks are short, and may not show which blocks it owns.
         owned = [key for key in weighed.per_run if key != HEAP]
         watch.container = replace(watch.container, may_own=owned, in_place=weighed.in_place)
+        watch.grows = bool(weighed.gain)
         key = watch.container.id, watch.container.policy, watch.routes[0].place
         self.watches.pop(key, None)
         self.watches[key] = watch

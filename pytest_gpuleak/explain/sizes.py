@@ -83,6 +83,11 @@ def own_bytes(item: Any) -> int:
     return max(object.__sizeof__(item), 1)
 
 
+def storage_bytes(item: Any) -> int:
+    """Those of `own_bytes` that are in a block of their own."""
+    return own_bytes(item) - int(names.of_type(type(item), "__basicsize__"))
+
+
 def built_in_limit(item: Any) -> int | None:
     """A limit that native code enforces."""
     if issubclass(type(item), deque):

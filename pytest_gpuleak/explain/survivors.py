@@ -24,6 +24,8 @@ Snapshot = dict[Traceback, tuple[int, int]]  # blocks and bytes
 _MOST_OBJECTS = 60_000  # more are a sample of the same lines
 _DEEPEST_TUPLE = 3  # tuples in tuples that are followed to a new object
 _BLOCK_OVERHEAD = 12  # bytes that an allocator adds to a block, on average
+_LEAST_STORAGE = 512  # bytes: less changes no weight, and is the size of too many other blocks
+_STORAGE_HEADER = 8  # that a list's storage has in free-threaded Python
 _THIS_PACKAGE = os.path.dirname(__file__) + os.sep
 _IN_CODE = "co_consts", "co_names", "co_filename", "co_qualname", "co_linetable"
 _MANAGED_DICT = 1 << 4
@@ -37,13 +39,27 @@ def stack_of(traceback: Traceback) -> Stack:
     return tuple(map(Frame._make, traceback))
 
 
-def snapshot() -> bytes:
-    """The traced blocks, as one object: whatever we allocate now is traced too, and slowly."""
-    return marshal.dumps(_traces())
+def snapshot(growing: Iterable[object]) -> bytes:
+    """The traced blocks, as one object: whatever we allocate now is traced too, and slowly.
+
+    An older container that is `growing` moves its storage now and then. tracemalloc takes that for
+    a new block, so it is left out.
+    """
+    return marshal.dumps((_traces(), list(map(sizes.storage_bytes, growing))))
+
+
+def _without(traces: list[Any], storage: Iterable[int]) -> list[Any]:
+    """Less one block of each of these sizes."""
+    traced_sizes = [size for _, size, _, _ in traces]
+    for size in (size for size in storage if size >= _LEAST_STORAGE):
+        for block in [n for n in (size, size + _STORAGE_HEADER) if n in traced_sizes][:1]:
+            index = traced_sizes.index(block)
+            del traces[index], traced_sizes[index]
+    return traces
 
 
 def _totals(snapshot: bytes) -> Snapshot:
-    traces = marshal.loads(snapshot)
+    traces = _without(*marshal.loads(snapshot))
     totals: dict[int, list[Any]] = {}  # by id: equal tracebacks are one object, slow to hash
     for _, size, traceback, _ in traces:
         total = totals.setdefault(id(traceback), [traceback, 0, 0])

@@ -97,6 +97,13 @@ class Tracing:
         routes = (route for watch in self._memory.watches.values() for route in watch.routes)
         return {route: item for route in routes if (item := route.follow(own)) is not None}
 
+    def _growing(self) -> list[Any]:
+        """The containers that earlier searches saw getting longer."""
+        own = list(self._scene.roots())
+        watches = (watch for watch in self._memory.watches.values() if watch.grows)
+        found = [route.follow(own) for watch in watches for route in watch.routes]
+        return graph.instances(found, sizes.COLLECTIONS)
+
     def _census(self) -> dict[int, int]:
         """The lengths of the containers that will be looked at."""
         if not self._search:
@@ -134,7 +141,7 @@ class Tracing:
             snapshots = []
             for number in range(self._rounds):
                 yield from self._round(followers, number)
-                snapshots.append(survivors.snapshot())
+                snapshots.append(survivors.snapshot(self._growing()))
             older, found = _on_a_short_stack(self._survivors)
         found.weigh(survivors.growth(snapshots, self._runs))
         nodes = self._graph_sizes
