@@ -3,9 +3,12 @@
 #include <fcntl.h>
 #include <link.h>
 #include <pthread.h>
+#include <sched.h>
 #include <signal.h>
 #include <stdint.h>
 #include <stdlib.h>
+#include <sys/resource.h>
+#include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -47,17 +50,32 @@ typedef struct {
     pthread_mutex_t mutex;
     pthread_cond_t wake;
     pid_t pid;
-    int watching, parked, ending;
+    int watching, parked, ending, processor;
     malloc_info2 (*mallinfo2)(void);
     int64_t began, due, heap_peak, resident_peak;
 } poller;
 
 enum { TICK = 1000000, TICKS_BEFORE_PARKING = 20 }; /* a tick is a millisecond */
 
-static int64_t nanoseconds(void) {
+static int64_t nanoseconds_on(clockid_t clock) {
     struct timespec t;
-    clock_gettime(CLOCK_MONOTONIC, &t);
+    clock_gettime(clock, &t);
     return (int64_t)t.tv_sec * 1000000000 + t.tv_nsec;
+}
+
+static int64_t nanoseconds(void) { return nanoseconds_on(CLOCK_MONOTONIC); }
+
+/* From Linux 6.12 on, a thread that asks for short time slices runs as soon as it wakes, also on a
+ * busy machine. Its share of the processor stays the same. Older kernels ignore the request. */
+static void ask_for_short_slices(void) {
+    struct {
+        uint32_t size, policy;
+        uint64_t flags;
+        int32_t nice;
+        uint32_t priority;
+        uint64_t runtime, deadline, period;
+    } attributes = {sizeof attributes, SCHED_OTHER, .nice = getpriority(PRIO_PROCESS, 0), .runtime = TICK / 10};
+    if (sched_getscheduler(0) == SCHED_OTHER) syscall(SYS_sched_setattr, 0, &attributes, 0);
 }
 
 static int64_t resident_bytes(void) {
@@ -72,22 +90,25 @@ static int64_t resident_bytes(void) {
 }
 
 static void look(poller *p) {
-    int64_t before = nanoseconds(), value = resident_bytes(), after;
+    int64_t before = nanoseconds_on(CLOCK_THREAD_CPUTIME_ID), value = resident_bytes(), cost, now;
     if (value > p->resident_peak) p->resident_peak = value;
     if (p->mallinfo2) {
         malloc_info2 info = p->mallinfo2();
         value = (int64_t)(info.uordblks + info.hblkhd);
         if (value > p->heap_peak) p->heap_peak = value;
     }
-    /* A fragmented heap is slow to read, and a long test needs fewer looks. */
-    after = nanoseconds();
-    p->due = after + TICK + (after - before > TICK ? 50 : 10) * (after - before) + (before - p->began) / 200;
+    /* A fragmented heap is slow to read, and a long test needs fewer looks. Time spent waiting for
+     * the processor is no cost. */
+    cost = nanoseconds_on(CLOCK_THREAD_CPUTIME_ID) - before;
+    now = nanoseconds();
+    p->due = now + TICK + (cost > TICK ? 50 : 10) * cost + (now - p->began) / 200;
 }
 
 /* Between two runs it keeps ticking for a while, because waking it costs more than a quick test. */
 static void *poll_until_ended(void *argument) {
     poller *p = argument;
     int idle_ticks = 0;
+    ask_for_short_slices();
     pthread_mutex_lock(&p->mutex);
     while (!p->ending) {
         int64_t due = p->watching ? p->due : nanoseconds() + TICK;
@@ -114,6 +135,7 @@ GL_EXPORT poller *gpuleak_poller_start(malloc_info2 (*mallinfo2)(void)) {
     if (!p) return NULL;
     p->mallinfo2 = mallinfo2;
     p->pid = getpid();
+    p->processor = -1;
     pthread_mutex_init(&p->mutex, NULL);
     pthread_condattr_init(&clock);
     pthread_condattr_setclock(&clock, CLOCK_MONOTONIC);
@@ -132,11 +154,24 @@ GL_EXPORT poller *gpuleak_poller_start(malloc_info2 (*mallinfo2)(void)) {
 
 static int is_running(const poller *p) { return p && p->pid == getpid(); /* not in a forked child */ }
 
+/* A virtual processor can stall for many milliseconds. On the test's own, the poller stalls only
+ * when the test does too. */
+static void move_to_this_processor(poller *p) {
+    int processor = sched_getcpu();
+    cpu_set_t only;
+    if (processor < 0 || processor == p->processor) return;
+    p->processor = processor;
+    CPU_ZERO(&only);
+    CPU_SET(processor, &only);
+    pthread_setaffinity_np(p->thread, sizeof only, &only);
+}
+
 /* Starts or stops watching. Either way `peaks` gets the heap's and the resident set's since the
  * last call, or 0 if there was no time to look. */
 GL_EXPORT void gpuleak_poller_watch(poller *p, int watching, int64_t *peaks) {
     peaks[0] = peaks[1] = 0;
     if (!is_running(p)) return;
+    if (watching) move_to_this_processor(p);
     pthread_mutex_lock(&p->mutex);
     int64_t now = nanoseconds();
     peaks[0] = p->heap_peak;
