@@ -2,6 +2,7 @@
 
 import re
 import signal
+import statistics
 import subprocess
 import time
 
@@ -302,3 +303,14 @@ def test_repeats_do_not_use_up_communicators(project):
             for communicator in [MPI.COMM_WORLD.Dup() for _ in range(1000)]: communicator.Free()
     """).run("--gpuleak")
     assert outcome["test_later"]["verdict"] == "clean"
+
+
+@pytest.mark.parametrize(("mode", "runs"), [([], 3), (["--gpuleak-fast"], 1)], ids=["full", "fast"])
+def test_a_kept_stack_costs_no_further_runs(project, mode, runs):
+    outcome = project.write("""
+        import pytest, traceback
+        LATEST = [None]
+        @pytest.mark.parametrize("n", range(12))
+        def test_it(n): LATEST[0] = [traceback.format_stack() for _ in range(3)]
+    """).run("--gpuleak", *mode)
+    assert statistics.median_low(test["runs"] for test in outcome.report["tests"]) == runs

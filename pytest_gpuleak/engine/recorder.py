@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import gc
+import sys
 from array import array
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from time import sleep
+from types import FrameType
 
 from pytest_gpuleak import garbage
 from pytest_gpuleak.engine.recording import Recording
@@ -58,6 +60,10 @@ class Recorder:
         self._meters.each(self._meters.awake(Source), lambda source: source.start())
 
     def before_first_run(self) -> None:
+        # A running frame gets an object when something first walks the stack. Let that be us.
+        frame: FrameType | None = sys._getframe()
+        while frame:
+            frame = frame.f_back
         self.sampler.take_first(garbage.freeze)
         garbage.thaw()  # the first run is the test's own, and may look for old objects
 

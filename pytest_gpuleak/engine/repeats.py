@@ -16,21 +16,6 @@ class RepeatError(Exception):
     """A repeat did not go as the first run did; the message says how."""
 
 
-def _repeat(check: Check, repeat: Callable[[bool], None], watchdog: Watchdog, traced: bool) -> None:
-    seconds = check.longest_run * (_TRACING_SLOWDOWN if traced else 1)
-    try:
-        with watchdog.watching(check.executions, seconds):
-            repeat(traced)
-    except RepeatError as error:
-        if not watchdog.fired:
-            check.fail(str(error))
-    except BlockedError:
-        if not watchdog.fired:  # an outer check's
-            raise
-    if watchdog.fired:
-        check.fail(f"blocked, and was interrupted after {seconds:.3g} s")
-
-
 def finish(check: Check, repeat: Callable[[bool], None], watchdog: Watchdog) -> Result:
     """Make the runs that the check asks for. `repeat` is told whether its run is traced."""
     check.end_first_run()
@@ -40,4 +25,15 @@ def finish(check: Check, repeat: Callable[[bool], None], watchdog: Watchdog) -> 
                 traced = next(runs)
             except StopIteration as end:
                 return end.value  # type: ignore[no-any-return]
-            _repeat(check, repeat, watchdog, traced)
+            seconds = check.longest_run * (_TRACING_SLOWDOWN if traced else 1)
+            try:
+                with watchdog.watching(check.executions, seconds):
+                    repeat(traced)
+            except RepeatError as error:
+                if not watchdog.fired:
+                    check.fail(str(error))
+            except BlockedError:
+                if not watchdog.fired:  # an outer check's
+                    raise
+            if watchdog.fired:
+                check.fail(f"blocked, and was interrupted after {seconds:.3g} s")

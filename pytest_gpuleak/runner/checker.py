@@ -155,11 +155,14 @@ class Checker:
             test.result = _own_failure(item, error)
             return
         try:
-            runs.first(check)
-            test.trouble = runs.trouble
-            # A rank whose run failed still repeats: the others will wait for it.
-            if not runs.trouble or self._has_ranks:
-                result = self._finish(check, runs, item)
+            if self._run_first(test, runs, check):
+                try:
+                    watchdog = Watchdog(runs.name, self._log, _REMEDY)
+                    result = repeats.finish(check, runs.repeat, watchdog)
+                except pytest.exit.Exception:
+                    raise
+                except Exception as error:
+                    result = _own_failure(item, error)
                 test.result = None if runs.trouble else result
         except BaseException:
             if runs.call:  # interrupted in a repeat: the test itself has passed
@@ -174,13 +177,16 @@ class Checker:
                     close()
         test.replay = lambda: self._replay(test, nextitem, runs.held(), runs.teardown)
 
-    def _finish(self, check: Check, runs: Rerun, item: pytest.Item) -> Result:
-        try:
-            return repeats.finish(check, runs.repeat, Watchdog(runs.name, self._log, _REMEDY))
-        except pytest.exit.Exception:
-            raise
-        except Exception as error:
-            return _own_failure(item, error)
+    def _run_first(self, test: _Test, runs: Rerun, check: Check) -> bool:
+        """Returns whether repeats follow.
+
+        Run 1 must be called as deep in the stack as they are. Libraries keep the stack of their
+        latest call, as `torch.manual_seed` does, and a deeper one would look like growth.
+        """
+        runs.first(check)
+        test.trouble = runs.trouble
+        # A rank whose run failed still repeats: the others will wait for it.
+        return not runs.trouble or self._has_ranks
 
     def _isolate(self, test: _Test, nextitem: pytest.Item | None) -> None:
         item = test.item
