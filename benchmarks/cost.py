@@ -30,23 +30,25 @@ def pytest_terminal_summary():
 
 DEFAULT = ["--gpuleak"], [GPULEAK]
 FAST = ["--gpuleak", "--gpuleak-fast"], [GPULEAK]
+WITHOUT_THREAD_CACHES = "env", "GLIBC_TUNABLES=glibc.malloc.tcache_count=0"
 
 
 def compare(name, target, tools, rounds=ROUNDS):
-    """`tools` gives each one's arguments and plugins."""
+    """`tools` gives each one's arguments and plugins, and then any words to go before Python."""
     tools = {"plain": ([], []), **tools}
     runs = {tool: [] for tool in tools}
     for _ in range(rounds):  # interleaved, so that drift hits all alike
-        for tool, (arguments, plugins) in tools.items():
-            runs[tool].append(pytest_run(*target, *arguments, plugins=plugins))
+        for tool, (arguments, plugins, *prefix) in tools.items():
+            runs[tool].append(pytest_run(*target, *arguments, plugins=plugins, prefix=prefix))
     outcomes = runs["plain"][0].outcomes
     plain = statistics.median(run.seconds for run in runs.pop("plain"))
     print(f"{name}: {len(outcomes)} tests take {plain:.1f} s")
     for tool, made in runs.items():
         ratios = sorted(run.seconds / plain for run in made)
         alarms = max(len(run.outcomes.items() - outcomes.items()) for run in made)
-        spread = f"{ratios[0]:.2f} to {ratios[-1]:.2f}"
-        print(f"  {tool}: {statistics.median(ratios):.2f} times ({spread}), {alarms} alarms")
+        unsure = max(sum(t["verdict"] == "inconclusive" for t in run.results) for run in made)
+        times = f"{statistics.median(ratios):.2f} times ({ratios[0]:.2f} to {ratios[-1]:.2f})"
+        print(f"  {tool}: {times}, {alarms} alarms, {unsure} inconclusive")
 
 
 def linalg():
@@ -56,8 +58,9 @@ def linalg():
 
 
 def optax():
-    target = ["--pyargs", "optax.losses", "optax.schedules"]
-    compare("optax", target, {"default": DEFAULT, "fast": FAST}, rounds=1)
+    tools = {"default": DEFAULT, "fast": FAST}
+    tools |= {f"{n}, no thread caches": (*way, *WITHOUT_THREAD_CACHES) for n, way in tools.items()}
+    compare("optax", ["--pyargs", "optax.schedules"], tools, rounds=1)
 
 
 def trivial():
