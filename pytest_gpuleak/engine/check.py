@@ -295,7 +295,7 @@ class Check:
         rising = [account for account in case.accounts if account.trend.per_run > 0]
         most_exact = case.accounts[0].series.own if case.accounts else ()
         period = min(trend.runs_per_rise(most_exact), _MOST_RUNS_IN_A_ROUND)
-        if any(a.series.channel.counts_blocks and not a.leaks for a in case.accounts):
+        if any(a.series.from_blocks and not a.leaks for a in case.accounts):
             period = max(period, _RUNS_FOR_BLOCKS)
         rates = {resource_of(a.series.channel) or "host": a.trend.per_run for a in rising}
         leaks = [account.series.channel for account in case.leaking]

@@ -6,7 +6,7 @@ import gc
 import sys
 import tracemalloc
 from collections import defaultdict
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -92,17 +92,18 @@ class Tracing:
         self._graph_sizes: list[int] = []
         self._untracked: list[Any] = []
 
-    def _known(self) -> dict[Route, Any]:
+    def _found(self, watches: Iterable[Watch]) -> dict[Route, Any]:
         own = list(self._scene.roots())
-        routes = (route for watch in self._memory.watches.values() for route in watch.routes)
+        routes = (route for watch in watches for route in watch.routes)
         return {route: item for route in routes if (item := route.follow(own)) is not None}
+
+    def _known(self) -> dict[Route, Any]:
+        return self._found(self._memory.watches.values())
 
     def _growing(self) -> list[Any]:
         """The containers that earlier searches saw getting longer."""
-        own = list(self._scene.roots())
-        watches = (watch for watch in self._memory.watches.values() if watch.grows)
-        found = [route.follow(own) for watch in watches for route in watch.routes]
-        return graph.instances(found, sizes.COLLECTIONS)
+        found = self._found(watch for watch in self._memory.watches.values() if watch.grows)
+        return graph.instances(list(found.values()), sizes.COLLECTIONS)
 
     def _census(self) -> dict[int, int]:
         """The lengths of the containers that will be looked at."""
