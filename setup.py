@@ -12,7 +12,7 @@ LIBRARIES = {
     "opencl": ["opencl_layer.c", "opencl_queues.c", "opencl_extensions.c", "ledger.c"],
     "rocr": ["rocr_ledger.c", "ledger.c"],
     "openmp": ["openmp_ledger.c", "ledger.c"],
-    "host": ["host.c", "signals.c"],
+    "host": ["host.c", "signals.c", "thread_caches.c"],
 }
 
 

@@ -30,16 +30,15 @@ def pytest_terminal_summary():
 
 DEFAULT = ["--gpuleak"], [GPULEAK]
 FAST = ["--gpuleak", "--gpuleak-fast"], [GPULEAK]
-WITHOUT_THREAD_CACHES = "env", "GLIBC_TUNABLES=glibc.malloc.tcache_count=0"
 
 
 def compare(name, target, tools, rounds=ROUNDS):
-    """`tools` gives each one's arguments and plugins, and then any words to go before Python."""
+    """`tools` gives each one's arguments and plugins."""
     tools = {"plain": ([], []), **tools}
     runs = {tool: [] for tool in tools}
     for _ in range(rounds):  # interleaved, so that drift hits all alike
-        for tool, (arguments, plugins, *prefix) in tools.items():
-            runs[tool].append(pytest_run(*target, *arguments, plugins=plugins, prefix=prefix))
+        for tool, (arguments, plugins) in tools.items():
+            runs[tool].append(pytest_run(*target, *arguments, plugins=plugins))
     outcomes = runs["plain"][0].outcomes
     plain = statistics.median(run.seconds for run in runs.pop("plain"))
     print(f"{name}: {len(outcomes)} tests take {plain:.1f} s")
@@ -59,7 +58,6 @@ def linalg():
 
 def optax():
     tools = {"default": DEFAULT, "fast": FAST}
-    tools |= {f"{n}, no thread caches": (*way, *WITHOUT_THREAD_CACHES) for n, way in tools.items()}
     compare("optax", ["--pyargs", "optax.schedules"], tools, rounds=1)
 
 

@@ -2,6 +2,7 @@
 
 import glob
 import os
+import platform
 import resource
 from pathlib import Path
 
@@ -46,6 +47,64 @@ def test_an_empty_test_reads_zero(project):
     outcome = project.write("def test_empty(): pass").run("--gpuleak", "--gpuleak-runs=1000")
     assert outcome["test_empty"]["runs"] == 1001
     assert {growth["per_run"] for growth in outcome["test_empty"]["growth"]} == {0}
+
+
+@pytest.mark.skipif(
+    not (2, 30) <= tuple(map(int, platform.libc_ver()[1].split(".")[:2] or [0])) <= (2, 41),
+    reason="this glibc's thread caches cannot be measured",
+)
+def test_blocks_that_other_threads_have_freed_are_not_in_use(project):
+    outcome = project.write("""
+        import ctypes, random
+        from concurrent.futures import ThreadPoolExecutor
+        libc = ctypes.CDLL(None)
+        libc.malloc.restype, libc.free.argtypes = ctypes.c_void_p, [ctypes.c_void_p]
+        SIZES = random.Random(1)
+        def new_worker():
+            worker = ThreadPoolExecutor(1)
+            worker.submit(int).result()
+            return worker
+        WORKERS = new_worker(), new_worker()
+
+        def churn():
+            for block in [libc.malloc(SIZES.randrange(1, 1000)) for _ in range(30)]:
+                libc.free(block)
+
+        def test_churn(): WORKERS[0].submit(churn).result()
+        def test_leak_beside_it():
+            WORKERS[1].submit(churn).result()
+            libc.malloc(2040)
+    """).run("--gpuleak", "--gpuleak-runs=8")
+    assert (outcome["test_churn"]["verdict"], outcome["test_churn"]["rule"]) == ("clean", "still")
+    assert outcome["test_churn"]["findings"] == []
+    leak = [g["per_run"] for g in outcome["test_leak_beside_it"]["growth"] if g["exceeded"]]
+    assert leak == [pytest.approx(2048, abs=32)]
+
+
+def test_threads_that_end_during_a_reading_do_not_spoil_it(project):
+    outcome = project.write("""
+        import threading
+        from contextlib import closing
+        from pytest_gpuleak.meters.malloc import Malloc
+
+        def come_and_go():
+            for _ in range(2000):
+                thread = threading.Thread(target=lambda: [bytes(600) for _ in range(20)])
+                thread.start()
+                thread.join()
+
+        def test_readings():
+            with closing(Malloc()) as meter:
+                meter.open()
+                starter = threading.Thread(target=come_and_go)
+                low = high = next(iter(meter.read()))[1]
+                starter.start()
+                while starter.is_alive():
+                    in_use = next(iter(meter.read()))[1]
+                    low, high = min(low, in_use), max(high, in_use)
+            assert high - low < 1 << 20
+    """).plain()
+    assert outcome.status == 0
 
 
 def test_bounded_containers_are_never_convicted(project):

@@ -51,7 +51,7 @@ class Malloc(Peaks):
         self._info = libc.mallinfo2 if self._wide else libc.mallinfo
         self._info.restype = _Info2 if self._wide else _Info
         self._last = {_IN_USE: 0, _RESERVED: 0}
-        self._peak = 0
+        self._peak, self._caches = 0, host_helper.ThreadCaches()
         self._print, self._printout = libc.malloc_info, Printout(1 << 19)
         self._sizes, self._trimmed = (0, 0), 0
         self._tests, self._malloc = 0, libc.malloc
@@ -100,9 +100,10 @@ class Malloc(Peaks):
         return self._trimmed
 
     def read(self) -> Iterable[Reading]:
-        host_helper.fill_tcache()
+        self._caches.settle()
         info = self._info()
-        now = {_IN_USE: info.uordblks + info.hblkhd, _RESERVED: info.arena + info.hblkhd}
+        in_use = info.uordblks + info.hblkhd - self._caches.size
+        now = {_IN_USE: in_use, _RESERVED: info.arena + info.hblkhd}
         if self._wide:
             now[_RESERVED] += self._still_mapped(info.arena)
         else:  # these counters wrap at 4 GiB: take the nearest value
@@ -115,7 +116,7 @@ class Malloc(Peaks):
         self._peak = 0
 
     def _note(self, peaks: host_helper.Peaks) -> None:
-        self._peak = max(self._peak, peaks.heap)
+        self._peak = max(self._peak, peaks.heap - self._caches.size)
 
     def observe(self) -> AbstractContextManager[None]:
         return host_helper.poller.polling(self._note)

@@ -14,18 +14,6 @@
 
 #define GL_EXPORT __attribute__((visibility("default")))
 
-/* glibc counts the chunks in a thread's cache as in use. Filling every bin before a reading
- * turns up to 240 kB of noise into a constant. */
-GL_EXPORT void gpuleak_fill_tcache(int depth) {
-    enum { BINS = 64, DEEPEST = 32 };
-    void *volatile chunks[DEEPEST];
-    if (depth > DEEPEST) depth = DEEPEST;
-    for (size_t bin = 0; bin < BINS; bin++) {
-        for (int i = 0; i < depth; i++) chunks[i] = malloc(24 + 16 * bin);
-        for (int i = 0; i < depth; i++) free(chunks[i]);
-    }
-}
-
 static int note_changes(struct dl_phdr_info *info, size_t size, void *changes) {
     (void)size;
     *(int *)changes = (int)(info->dlpi_adds + info->dlpi_subs);

@@ -1,4 +1,4 @@
-"""Python's view of host.c. Without it readings are noisier and peaks coarser, nothing more."""
+"""Python's view of libgpuleak_host. Without it readings are noisier and peaks coarser."""
 
 from __future__ import annotations
 
@@ -26,6 +26,7 @@ def _library() -> ctypes.CDLL | None:
         library = native.load("host")
     except native.NotBuiltError:
         return None
+    library.gpuleak_thread_caches_bytes.restype = ctypes.c_int64
     library.gpuleak_poller_start.restype = ctypes.c_void_p
     library.gpuleak_poller_watch.argtypes = ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p
     library.gpuleak_poller_end.argtypes = (ctypes.c_void_p,)
@@ -34,16 +35,27 @@ def _library() -> ctypes.CDLL | None:
     return library
 
 
-@functools.cache
-def _tcache_depth() -> int:
-    """Two more than a bin takes: 7 chunks, or 16 in newer and in tuned ones."""
-    version = tuple(map(int, filter(None, platform.libc_ver()[1].split(".")[:2])))
-    return 9 if version < (2, 42) and "GLIBC_TUNABLES" not in os.environ else 18
+class ThreadCaches:
+    """Freed chunks that glibc keeps for each thread, and counts as in use.
 
+    Attributes:
+        size: the bytes in them all at the latest `settle`; 0 if they cannot be measured.
+    """
 
-def fill_tcache() -> None:
-    if library := _library():
-        library.gpuleak_fill_tcache(_tcache_depth())
+    def __init__(self) -> None:
+        version = tuple(map(int, filter(None, platform.libc_ver()[1].split(".")[:2])))
+        # Two more than a bin takes: 7 chunks, or 16 in newer and in tuned ones.
+        self._depth = 9 if version < (2, 42) and "GLIBC_TUNABLES" not in os.environ else 18
+        library = _library()
+        self._can_measure = bool(library and library.gpuleak_thread_caches_find())
+        self.size = 0
+
+    def settle(self) -> None:
+        """Fill this thread's cache, and measure them all."""
+        if library := _library():
+            library.gpuleak_thread_cache_fill(self._depth)
+            if self._can_measure and (size := library.gpuleak_thread_caches_bytes()) >= 0:
+                self.size = size
 
 
 def library_changes() -> int | None:
