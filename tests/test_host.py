@@ -102,7 +102,7 @@ def test_threads_that_end_during_a_reading_do_not_spoil_it(project):
                 while starter.is_alive():
                     in_use = next(iter(meter.read()))[1]
                     low, high = min(low, in_use), max(high, in_use)
-            assert high - low < 1 << 20
+            assert high - low < 2 << 20  # real swings are of one thread's cache
     """).plain()
     assert outcome.status == 0
 

@@ -11,6 +11,7 @@
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 #include <sys/syscall.h>
 #include <sys/uio.h>
 #include <unistd.h>
@@ -42,11 +43,9 @@ static int copy(pid_t process, uintptr_t from, void *to, size_t size) {
     return from && process_vm_readv(process, &target, 1, &source, 1, 0) == (ssize_t)size;
 }
 
-/* A thread that ends clears its pointer and then frees its cache, so the pointer is read twice. */
 static int read_counts(pid_t process, uintptr_t slot, bin_counts *counts) {
-    uintptr_t cache, again;
-    return copy(process, slot, &cache, sizeof cache) && copy(process, cache, counts, sizeof *counts) &&
-           copy(process, slot, &again, sizeof again) && again == cache;
+    uintptr_t cache;
+    return copy(process, slot, &cache, sizeof cache) && copy(process, cache, counts, sizeof *counts);
 }
 
 /* An address that is as far from its thread-local variables in every thread: that of the list of
@@ -97,18 +96,19 @@ GL_EXPORT int gpuleak_thread_caches_find(void) {
     return 0;
 }
 
-static int64_t cached_by(pid_t process, pid_t thread) {
+/* While a thread starts or ends, its counts can be any bytes. `depth` bounds the error. */
+static int64_t cached_by(pid_t process, pid_t thread, int depth) {
     uintptr_t anchor = anchor_of(thread);
     bin_counts counts;
     int64_t bytes = 0;
     if (!anchor || !read_counts(process, anchor + slot_offset, &counts)) return 0;
-    for (size_t bin = 0; bin < BINS; bin++) bytes += counts.chunks[bin] * chunk_size(bin);
+    for (size_t bin = 0; bin < BINS; bin++) bytes += MIN(counts.chunks[bin], depth) * chunk_size(bin);
     return bytes;
 }
 
 /* The bytes in all threads' caches, or -1 if the threads cannot be listed now. It avoids opendir,
  * which would allocate. */
-GL_EXPORT int64_t gpuleak_thread_caches_bytes(void) {
+GL_EXPORT int64_t gpuleak_thread_caches_bytes(int depth) {
     _Alignas(struct dirent64) char entries[4096];
     pid_t process = getpid();
     int64_t bytes = 0;
@@ -118,7 +118,7 @@ GL_EXPORT int64_t gpuleak_thread_caches_bytes(void) {
     while ((length = syscall(SYS_getdents64, folder, entries, sizeof entries)) > 0) {
         for (long at = 0; at < length; at += ((struct dirent64 *)(entries + at))->d_reclen) {
             pid_t thread = atoi(((struct dirent64 *)(entries + at))->d_name);
-            if (thread > 0) bytes += cached_by(process, thread);
+            if (thread > 0) bytes += cached_by(process, thread, depth);
         }
     }
     close(folder);

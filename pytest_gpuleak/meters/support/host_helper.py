@@ -54,7 +54,8 @@ class ThreadCaches:
         """Fill this thread's cache, and measure them all."""
         if library := _library():
             library.gpuleak_thread_cache_fill(self._depth)
-            if self._can_measure and (size := library.gpuleak_thread_caches_bytes()) >= 0:
+            size = library.gpuleak_thread_caches_bytes(self._depth) if self._can_measure else 0
+            if size >= 0:
                 self.size = size
 
 
