@@ -159,6 +159,11 @@ class Route:
         """Equal for routes that take the same steps."""
         return tuple(key if name is None else name for name, key in self._steps)
 
+    @property
+    def ends_in_a_name(self) -> bool:
+        """If not, it cannot find an object that has taken this one's place."""
+        return not self._steps or self._steps[-1][0] is not None
+
     def follow(self, own: Iterable[Root]) -> Any:
         """None if it is gone."""
         item: Any

@@ -212,7 +212,8 @@ class Tracing:
             container = pile.container
             watch = by_cause.setdefault((container.id, container.policy), Watch(container))
             if pile.route:
-                watch.routes.insert(0 if pile.gain else len(watch.routes), pile.route)
+                if pile.route.ends_in_a_name or not pile.is_slot:
+                    watch.routes.insert(0 if pile.gain else len(watch.routes), pile.route)
                 file = getattr(sys.modules.get(pile.route.module or ""), "__file__", None)
                 if file and not frames.is_users(file, scene.home):
                     container.library = container.id.partition(".")[0]
