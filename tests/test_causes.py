@@ -259,3 +259,24 @@ def test_containers_that_share_a_name_are_each_searched_for_once(project):
     saved = list(map(replay.load, (project.path / "saved").iterdir()))
     assert [test.verdict for test in saved] == ["clean"] * 6
     assert sum(test.recording.searched for test in saved) == 2
+
+
+def test_weak_references_go_with_the_class_that_they_refer_to(project):
+    """Each class is also listed by its base, and in the caches of abstract classes."""
+    outcome = project.write("""
+        import collections, collections.abc, pytest
+        REGISTRY, RECENT = [], collections.deque(maxlen=20_000)
+        class Base: pass
+        def new_classes():
+            classes = [type("Made", (Base,), {}) for _ in range(16)]
+            assert not any(issubclass(cls, collections.abc.Sized) for cls in classes)
+            return classes
+        def test_first(): REGISTRY.extend(new_classes())
+        def test_second(): REGISTRY.extend(new_classes())
+        def test_bounded(): RECENT.extend(new_classes())
+    """).run("--gpuleak", "--gpuleak-max-runs=40")
+    assert (
+        outcome["test_first"]["causes"] == outcome["test_second"]["causes"] == ["test_it.REGISTRY"]
+    )
+    assert outcome["test_second"]["runs"] <= 7  # a search would add three
+    assert outcome["test_bounded"]["verdict"] == "clean"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import compress
@@ -16,6 +16,7 @@ from pytest_gpuleak.explain.survivors import Survivors
 
 _MOST_PILES = 200  # the heaviest are named; the others are too small to matter
 _FEWEST_BYTES = 16  # per run, for a container whose entries are not new objects
+_callback_of = weakref.ref.__dict__["__callback__"].__get__
 
 
 @dataclass(eq=False)
@@ -83,10 +84,20 @@ class Pile:
             return self.reach
         new = self.survivors.objects
         near = self.entries + [part for part in graph.parts(self.entries) if id(part) in new]
-        references = graph.instances(near, (weakref.ref,))
-        callback = weakref.ref.__dict__["__callback__"].__get__
-        watched = {id(weakref.ref.__call__(r)) for r in references if callback(r) is not None}
-        return watched - self.reach - {id(None)}
+        return {key for _, key in _weak_entries(near)} - self.reach
+
+
+def _weak_entries(items: list[Any]) -> Iterator[tuple[Any, int]]:
+    """The weak references that leave their table when their object dies, each with its id.
+
+    A callback removes them. A class takes its own from its bases' tables of subclasses.
+    """
+    for reference in graph.instances(items, (weakref.ref,)):
+        target = weakref.ref.__call__(reference)
+        if target is not None and (
+            _callback_of(reference) is not None or issubclass(type(target), type)
+        ):
+            yield reference, id(target)
 
 
 def _has_slots(holder: Any, entries: list[Any]) -> bool:
@@ -159,7 +170,21 @@ def share_out(piles: Sequence[Pile], runs: int) -> list[Pile]:
             follower.claimed = follower.reach - taken
             taken |= follower.reach
             standing.append(follower)
+    if standing:
+        _claim_weak_entries(standing)
     return standing
+
+
+def _claim_weak_entries(piles: Sequence[Pile]) -> None:
+    """For the weak tables that were not looked at."""
+    survivors = piles[0].survivors
+    owners = {key: pile for pile in piles for key in pile.claimed}
+    left = [item for key, item in survivors.objects.items() if key not in owners]
+    for reference, target in _weak_entries(left):
+        if owner := owners.get(target):
+            parts = {key for key in survivors.reach([reference]) if key not in owners}
+            owner.claimed |= parts
+            owners |= dict.fromkeys(parts, owner)
 
 
 def unclaimed(piles: Iterable[Pile], survivors: Survivors) -> set[int]:
