@@ -10,6 +10,7 @@ from pytest_gpuleak.settings import Settings
 
 MIB, RUNS = 1 << 20, 400
 HEAP = Channel("malloc", "heap", "host", Layer.LIVE, "heap", native_heap=True)
+RSS = Channel("rss", "resident", "host", Layer.SYSTEM, "heap", None, 4096)
 LIVE = Channel("pool", "live", "device", Layer.LIVE, "cuda", 0)
 RESERVED = Channel("pool", "reserved", "device", Layer.RESERVED, "cuda", 0, in_allocator=True)
 LEDGER = Channel("cupti", "driver calls", "device", Layer.ALLOCATOR, "cuda", 0)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from series import DEFAULTS, HEAP, LIVE, MIB, RESERVED, SHARED, STREAMS, series
+from series import DEFAULTS, HEAP, LIVE, MIB, RESERVED, RSS, SHARED, STREAMS, series
 
 from pytest_gpuleak.engine import outcome, replay
 from pytest_gpuleak.engine.decision import RULES, Final, Step, decide
@@ -112,6 +112,24 @@ def test_a_cache_does_not_excuse_the_native_leak_beside_it():
     recording.samples = {HEAP: series(lambda run: 6000 + 4096)}
     result = outcome.result(decide(recording, DEFAULTS))
     assert (result.causes, result.amounts()) == (["m.function"], {"host": 4096})
+
+
+def test_a_small_cache_does_not_excuse_a_large_uneven_leak():
+    recording = holding(4, 1600, "limited", 10_000, located=True)
+    recording.samples = steps(1000, 17_000, 18_000, 31_000).samples
+    assert decided(recording) == ("unclear", Step.RUN)
+    recording.samples = steps(1000, 1200, 18_000, 31_000).samples  # entries of random sizes
+    assert decided(recording) == ("explained", "clean")
+
+
+def test_only_a_steady_resident_set_adds_to_a_caches_size():
+    def verdict(*resident):
+        recording = holding(4, 8000, "limited", 2048, stop=Stop.TIME)
+        recording.containers[0].may_own = ["host"]
+        recording.samples[RSS] = series(lambda run: resident[run] * MIB, 4)
+        return decided(recording)[1]
+
+    assert (verdict(9, 13, -7, 8), verdict(3, 3, 3, 3)) == ("clean", "leak")
 
 
 @pytest.mark.parametrize(

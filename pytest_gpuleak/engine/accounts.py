@@ -18,6 +18,7 @@ from pytest_gpuleak.settings import Settings
 RUNS_TO_FILL = 400  # a cache that fills within so many runs is no leak, however large
 _WEIGHING_ERROR = 0.15  # of a container's weight, which is an estimate
 _SCATTERS = 3  # the few traced runs may differ from the usual run by so many deviations
+_FAR_ABOVE = 4  # times: the traced runs are very seldom so much lighter than all others
 _FAVOUR = 4  # a known function leads, unless another allocated so many times as much
 _FEWEST_TO_FIT = 3  # runs
 
@@ -63,6 +64,15 @@ class Account:
         series = self.series
         stands_in = series.role is Role.COARSE and series.channel.layer is Layer.SYSTEM
         return HEAP if stands_in and series.channel.api == HEAP else series.channel.key
+
+    @property
+    def falls(self) -> bool:
+        return self.trend.least_step < -self.series.allowed
+
+    @property
+    def wanders(self) -> bool:
+        """The resident set moves by itself, so beside exact meters it must be steady to count."""
+        return self.series.role is Role.BACKSTOP and self.trend.shape is not Shape.STEADY
 
     @property
     def piles_up(self) -> bool:
@@ -123,8 +133,10 @@ def _margin(account: Account) -> float:
     weighed, found = account.total(*Standing), account.trend
     if weighed <= account.series.allowed / 4:
         return 0
-    # Entries of random sizes make uneven steps. So do swings, but those also make falls.
-    scatter = _SCATTERS * (min(found.scatter, weighed) if found.falls else found.scatter)
+    # Entries of random sizes make uneven steps. So do swings, but those also make falls. And if
+    # every step is far above what was weighed, the entries are not what makes them.
+    of_entries = not account.falls and found.least_step <= _FAR_ABOVE * weighed
+    scatter = _SCATTERS * (found.scatter if of_entries else min(found.scatter, weighed))
     return _WEIGHING_ERROR * (1 + account.series.rounds_up) * weighed + scatter
 
 
@@ -210,7 +222,7 @@ def memory_per_run(filling: Filling, accounts: Sequence[Account]) -> float:
         size = sum(share.per_run for share in account.shares if share.filling is filling)
         if channel.unit == "bytes" and account.series.role is Role.EXACT:
             exact += size
-        elif channel.layer is Layer.SYSTEM:
+        elif channel.layer is Layer.SYSTEM and not account.wanders:
             coarse = max(coarse, size)
     return exact + coarse
 

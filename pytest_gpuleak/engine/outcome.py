@@ -35,7 +35,7 @@ def _leaked(account: Account) -> float:
         rounded = account.series.rounds_up and counted < total < counted * _SIZE_CLASS
         return counted if rounded else total
     in_stairs = counted and trend.runs_per_rise(account.series.own) > 1  # traced over whole steps
-    if account.trend.falls or in_place or in_stairs:
+    if account.falls or in_place or in_stairs:
         return counted
     harmless = account.total(Standing.BOUNDED, Standing.TOOL, Standing.PENDING)
     return max(account.trend.per_run - harmless, counted / 2)

@@ -33,7 +33,7 @@ class Trend(NamedTuple):
     per_run: float
     at_most: float = inf  # the upper confidence bound of `per_run`
     scatter: float = 0  # the standard deviation of single steps
-    falls: bool = False
+    least_step: float = 0
     fitted_from: int = 0
 
 
@@ -180,5 +180,4 @@ def fit(samples: Sequence[int], allowed: float, final: bool) -> Trend:
         died_out = final and median_low(slopes[len(slopes) // 2 :]) <= allowed
         died_out = died_out and _DWARFS * sum(steps[runs // 2 :]) <= sum(steps[: runs // 2])
         shape = Shape.LEVEL if died_out else Shape.FADING
-    falls = min(window, default=0) < -allowed
-    return Trend(shape, rate, rate + error, _deviation(window), falls, skipped)
+    return Trend(shape, rate, rate + error, _deviation(window), min(window, default=0), skipped)
