@@ -280,3 +280,14 @@ def test_weak_references_go_with_the_class_that_they_refer_to(project):
     )
     assert outcome["test_second"]["runs"] <= 7  # a search would add three
     assert outcome["test_bounded"]["verdict"] == "clean"
+
+
+def test_a_cache_on_a_special_method_is_named_after_it(project):
+    outcome = project.write("""
+        import functools
+        class Program:
+            @functools.cache
+            def __call__(self): return bytes(4096)
+        def test_it(): Program()()
+    """).run("--gpuleak", "--gpuleak-max-runs=20")
+    assert outcome["test_it"]["causes"] == ["test_it.Program.__call__"]

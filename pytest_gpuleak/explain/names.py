@@ -169,5 +169,7 @@ def step_names(path: list[Any]) -> list[str | None]:
             name = _variable(path[index - 1], parent, child) or name
         if found and found[-1] in _TABLES_OF_ATTRIBUTES and issubclass(type(parent), dict):
             found[-1], name = None, key_of(parent, child)
-        found.append(name if name and not name.endswith("__") and name.isidentifier() else None)
+        is_method = issubclass(type(parent), type) and callable(child)
+        is_written = name and name.isidentifier() and (is_method or not name.endswith("__"))
+        found.append(name if is_written else None)
     return found
