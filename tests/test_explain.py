@@ -8,7 +8,7 @@ import tracemalloc
 import pytest
 
 import pytest_gpuleak
-from pytest_gpuleak.explain import survivors
+from pytest_gpuleak.explain import lines, survivors
 
 
 def test_holders_are_named_without_running_users_code(project):
@@ -179,3 +179,20 @@ def test_storage_that_an_older_list_moves_is_no_growth():
     assert sys.getsizeof(kept) > 85_000
     rises = [rise.per_run for rise in survivors.growth(snapshots, 1).values()]
     assert max(rises) == pytest.approx(4096, rel=0.05)
+
+
+def test_a_long_loop_in_a_library_is_not_followed_to_its_end(monkeypatch):
+    monkeypatch.setattr(lines, "_MOST_LIBRARY_LINES", 100)
+    library = {"sys": sys}
+    source = (
+        "def work():\n    for _ in range(20_000):\n        pass\n    return inner()\n"
+        "def inner():\n    return sys._getframe().f_trace"
+    )
+    exec(compile(source, "/site-packages/library.py", "exec"), library)
+
+    def test():
+        return library["inner"](), library["work"]()
+
+    with lines.following([lines.Counter(int)], __file__):
+        at_first, after_the_loop = test()
+    assert (at_first is not None, after_the_loop) == (True, None)

@@ -26,6 +26,7 @@ def is_ours(file: str) -> bool:
     return file.startswith(_PLUGIN + os.sep) and not file.startswith(_DOCTOR)
 
 
+@functools.lru_cache(maxsize=4096)
 def is_machinery(file: str) -> bool:
     return is_ours(file) or bool(_MACHINERY.search(file))
 

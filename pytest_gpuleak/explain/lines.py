@@ -18,6 +18,7 @@ from pytest_gpuleak.meters.support.stacks import current_stack
 # libraries do.
 _MOST_LINES, _MOST_LIBRARY_LINES = 100_000, 20_000
 _IDLE_TIMES, _IDLE_SLOTS = 3, 1 << 18  # a library's line that moved nothing so often is passed over
+_COST_OF_PASSING = 0.02  # of a line: it still takes a call of the tracer
 _MOST_SECONDS = 5  # spent reading, for a counter that is slow to read
 
 
@@ -49,9 +50,10 @@ class _Tracer:
         self._running: tuple[FrameType, int] | None = None
         self._lock = threading.RLock()
         self._lines_left = _MOST_LINES if counters else 0
-        self._library_lines_left = _MOST_LIBRARY_LINES
+        self._library_lines_left: float = _MOST_LIBRARY_LINES
         self._seconds = 0.0
         self._idle = bytearray(_IDLE_SLOTS)  # by a line's hash: a dict would move the heap
+        self.on_event = self._on_event  # bound once: while tracemalloc is on, allocating is slow
 
     def stop(self) -> None:
         self._lines_left, self._running, self._called = 0, None, None
@@ -64,7 +66,7 @@ class _Tracer:
         return self._is_users(frame) or bool(
             self._library_lines_left > 0
             and frame.f_back
-            and frame.f_back.f_trace == self.on_event
+            and frame.f_back.f_trace is self.on_event
             and not frames.is_machinery(frame.f_code.co_filename)
         )
 
@@ -78,13 +80,13 @@ class _Tracer:
             frame.f_trace_opcodes = True
         return self.on_event
 
-    def on_event(self, frame: FrameType, event: str, _: object) -> Any:
+    def _on_event(self, frame: FrameType, event: str, _: object) -> Any:
         if self._lines_left <= 0 or not self._follows(frame):
             return None
         with self._lock:
             self._after_a_line()
             current: FrameType | None = frame.f_back if event == "return" else frame
-            while current and not self._follows(current):
+            while current and current is not frame and not self._follows(current):
                 current = current.f_back
             self._running = (
                 (current, current.f_lineno or 0) if current and self._lines_left else None
@@ -96,6 +98,7 @@ class _Tracer:
         in_library = frame is not None and not self._is_users(frame)
         slot = hash((id(frame and frame.f_code), line)) % _IDLE_SLOTS
         if in_library and self._idle[slot] == _IDLE_TIMES:
+            self._library_lines_left -= _COST_OF_PASSING
             return
         began = perf_counter()
         self._lines_left -= 1
