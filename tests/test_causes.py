@@ -291,3 +291,33 @@ def test_a_cache_on_a_special_method_is_named_after_it(project):
         def test_it(): Program()()
     """).run("--gpuleak", "--gpuleak-max-runs=20")
     assert outcome["test_it"]["causes"] == ["test_it.Program.__call__"]
+
+
+def test_weak_tables_follow_a_cache_that_holds_their_keys_natively(project):
+    outcome = project.write("""
+        import collections, ctypes, itertools, weakref
+        class Key: pass
+        class Handle:
+            def __init__(self, key):
+                ctypes.pythonapi.Py_IncRef(ctypes.py_object(key))
+                self.address = ctypes.c_void_p(id(key))
+            def __del__(self, release=ctypes.pythonapi.Py_DecRef): release(self.address)
+        class WeakInterner:  # as one written in C: no length, and no table to be seen
+            __slots__ = [f"s{n}" for n in range(3000)]
+            def __del__(self): pass
+        INTERNED, NOTES = WeakInterner(), weakref.WeakKeyDictionary()
+        RECENT, slots = collections.deque(maxlen=2000), itertools.cycle(WeakInterner.__slots__)
+
+        def test_native():
+            key, slot = Key(), next(slots)
+            forget = lambda _: delattr(INTERNED, slot)
+            setattr(INTERNED, slot, (weakref.ref(key, forget), bytes(4000)))
+            RECENT.append(Handle(key))
+
+        def test_standard():
+            key = Key()
+            NOTES[key] = bytes(4000)
+            list(NOTES)  # this runs the code that removes dead entries
+            RECENT.append(Handle(key))
+    """).run("--gpuleak", "--gpuleak-max-runs=40")
+    assert outcome.verdicts == {"test_native": "clean", "test_standard": "clean"}

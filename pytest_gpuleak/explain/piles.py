@@ -75,8 +75,7 @@ class Pile:
     @property
     def is_native_weak_table(self) -> bool:
         """Such a table hides its keys, so whatever shares its values is taken to have them."""
-        weak = "weak" in names.type_name(self.item).lower()
-        return weak and sizes.is_native_cache(type(self.item)) and not self.container.limit
+        return _is_native_and_weak(self.item) and not self.container.limit
 
     def watched_objects(self) -> set[int]:
         """The objects whose death removes its entries: the keys of a weak dictionary, say."""
@@ -85,6 +84,12 @@ class Pile:
         new = self.survivors.objects
         near = self.entries + [part for part in graph.parts(self.entries) if id(part) in new]
         return {key for _, key in _weak_entries(near)} - self.reach
+
+
+def _is_native_and_weak(item: object) -> bool:
+    return "weak" in names.type_name(item).lower() and (
+        sizes.is_native_cache(type(item)) or known_types.Payloads().of(item).opaque
+    )
 
 
 def _weak_entries(items: list[Any]) -> Iterator[tuple[Any, int]]:
@@ -103,7 +108,7 @@ def _weak_entries(items: list[Any]) -> Iterator[tuple[Any, int]]:
 def _has_slots(holder: Any, entries: list[Any]) -> bool:
     """Whether it has the new objects under names of its own: a module, an instance, a record."""
     if not issubclass(type(holder), dict):
-        return sizes.length(holder) is None
+        return sizes.length(holder) is None and not _is_native_and_weak(holder)
     new = set(map(id, entries))
     keys = (key for key, value in dict.items(holder) if id(value) in new or id(key) in new)
     return all(type(key) is str and id(key) not in new for key in keys)
@@ -149,7 +154,7 @@ def share_out(piles: Sequence[Pile], runs: int) -> list[Pile]:
     followers = {
         pile: watched
         for pile in piles
-        if pile.gain
+        if (pile.gain or (pile.is_native_weak_table and sizes.length(pile.item) is None))
         and pile.container.policy == "keeps"
         and 2 * len(watched := pile.watched_objects()) >= pile.gain * runs
     }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import weakref
 from collections.abc import Callable, Iterable
 from types import FunctionType, GeneratorType, ModuleType
 from typing import Any, NamedTuple
@@ -13,6 +14,8 @@ from pytest_gpuleak.explain.roots import Named
 from pytest_gpuleak.explain.source import Function
 
 _MOST_FILES = 12  # of source that are read for one container
+# Their code removes entries, but only those whose objects have died.
+_WEAK_TABLES = (weakref.WeakKeyDictionary, weakref.WeakValueDictionary, weakref.WeakSet)
 
 
 class Ruling(NamedTuple):
@@ -66,7 +69,7 @@ def ruling(named: Named, filled_in: Iterable[str], ran: Callable[[Function], boo
         return Ruling("limited" if limit else "keeps", limit, by_owner=True)
     if limit := sizes.built_in_limit(container) or known_types.undeclared_limit(parent):
         return Ruling("limited", limit)
-    if sizes.is_native_cache(type(container)):
+    if sizes.is_native_cache(type(container)) or issubclass(type(parent), _WEAK_TABLES):
         return Ruling("keeps")
     code, owner = _code_for(named, filled_in)
     length = sizes.length(container) or 0
