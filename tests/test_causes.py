@@ -68,6 +68,35 @@ def test_a_native_cache_is_outlasted_in_a_fresh_process(project):
     assert "stopped in a long run" in outcome.findings("test_it")["bounded-growth"]
 
 
+FILLS_A_NATIVE_CACHE = """
+    import ctypes, itertools
+    calls = itertools.count()
+    def test_it():
+        if next(calls) < 600: ctypes.CDLL(None).malloc(4096)
+"""
+
+
+def test_a_plugins_own_fixture_does_not_prevent_the_long_run(project):
+    outcome = project.write(FILLS_A_NATIVE_CACHE).run("--gpuleak", "-psyrupy")
+    assert outcome.verdicts == {"test_it": "clean"}
+
+
+def test_a_fixture_with_a_teardown_is_never_up_twice_and_the_failure_says_what_to_do(project):
+    project.write(FILLS_A_NATIVE_CACHE).write(
+        name="conftest.py",
+        source="""
+        import pytest
+        @pytest.fixture(scope="session", autouse=True)
+        def server():
+            with open("starts", "a") as starts: starts.write("x")
+            yield
+        """,
+    )
+    assert "With --gpuleak-isolate the test gets thousands" in project.run("--gpuleak").output
+    assert (project.path / "starts").read_text() == "x"
+    assert project.run("--gpuleak", "--gpuleak-isolate").verdicts == {"test_it": "clean"}
+
+
 def test_what_tools_keep_is_not_the_tests(project):
     project.write("""
         import threading

@@ -40,6 +40,10 @@ _RUNS_BEFORE_DISKS = 4  # a test that is clean sooner has written little
 _LONGEST_RUN = 10  # times the first
 _LATEST = 8  # samples that the allowance looks at
 BUDGET_SPENT = "the time budget for repeats (--gpuleak-budget) was spent"
+_MAY_BE_A_CACHE = (
+    "A native cache that takes longer to fill would look the same. "
+    "With --gpuleak-isolate the test gets thousands of runs"
+)
 
 
 class Check:
@@ -390,6 +394,9 @@ class Check:
             meters.credit({c.meter for c in sampler.columns if c.layer is not Layer.SHARED})
         result.warmup = recording.runs_before if self.executions > 1 else 0
         result.findings[:0] = gc_dependent.findings(sampler, recording.measured)
+        no_long_run = not (recording.alone or recording.can_run_elsewhere or self._subject.lockstep)
+        if no_long_run and not recording.stop and final.case.may_be_a_native_cache:
+            self._notes.append(_MAY_BE_A_CACHE)
         result.notes = [*meters.notes, *self._notes_on(result, recording)]
         return result
 

@@ -91,6 +91,11 @@ def wider_fixtures(session: pytest.Session) -> Iterator[pytest.FixtureDef[Any]]:
                 yield fixture
 
 
+def session_autouse_names(session: pytest.Session) -> set[str]:
+    """The fixtures that every test of the session uses without asking."""
+    return set(session._fixturemanager._getautousenames(session))
+
+
 def all_finalizers(fixture: pytest.FixtureDef[Any]) -> list[Callable[[], object]]:
     return fixture._finalizers
 

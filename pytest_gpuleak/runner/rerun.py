@@ -228,7 +228,14 @@ class Rerun(Subject):
     def can_run_elsewhere(self) -> bool:  # type: ignore[override]
         """A second process would set up and tear down its own copy of each wider fixture."""
         fixtures = internals.wider_fixtures(self._item.session)
-        return not (self.alone or self.lockstep or any(map(internals.own_finalizers, fixtures)))
+        with_teardown = filter(internals.own_finalizers, fixtures)
+        return not (self.alone or self.lockstep) and all(map(self._is_automatic, with_teardown))
+
+    def _is_automatic(self, fixture: pytest.FixtureDef[Any]) -> bool:
+        """An installed plugin's autouse fixture runs in every pytest process anyway."""
+        file = getattr(sys.modules.get(fixture.func.__module__), "__file__", None)
+        installed = file is not None and not frames.is_users(file, self.file)
+        return installed and fixture.argname in internals.session_autouse_names(self._item.session)
 
     def run_elsewhere(self, seconds: float) -> LongRun:
         return long_run.in_a_fresh_process(self._item, self._session, seconds)
