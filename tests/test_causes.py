@@ -97,6 +97,21 @@ def test_a_fixture_with_a_teardown_is_never_up_twice_and_the_failure_says_what_t
     assert project.run("--gpuleak", "--gpuleak-isolate").verdicts == {"test_it": "clean"}
 
 
+@pytest.mark.parametrize("order", [("cache", "leak"), ("leak", "cache")], ids="-".join)
+def test_a_function_is_settled_for_each_meter_apart(project, order):
+    project.write(f"""
+        import ctypes, itertools, os, pytest
+        calls, malloc = itertools.count(), ctypes.CDLL(None).malloc
+        def make(what):
+            if what == "leak": os.open(os.devnull, os.O_RDONLY)
+            elif next(calls) < 600: malloc(4096)
+        @pytest.mark.parametrize("what", {order})
+        def test_it(what): make(what)
+    """)
+    verdicts = project.run("--gpuleak").verdicts
+    assert verdicts == {"test_it[cache]": "clean", "test_it[leak]": "leak"}
+
+
 def test_what_tools_keep_is_not_the_tests(project):
     project.write("""
         import threading

@@ -45,6 +45,10 @@ class Share:
     def container(self) -> Container | None:
         return self.filling.container if self.filling else None
 
+    @property
+    def known_as(self) -> str:
+        return self.site.known_as if self.site else self.id
+
 
 @dataclass(eq=False)
 class Account:
@@ -162,11 +166,11 @@ def _add_sites(account: Account, recording: Recording) -> None:
     sites = possible if sum(site.per_run for site in possible) >= unheld / 2 else sites
     if not sites_explain(sites, unheld / 2):
         sites = []
-    sites.sort(key=lambda site: -site.per_run * (_FAVOUR if site.id in recording.known else 1))
+    sites.sort(key=lambda s: -s.per_run * (_FAVOUR if s.known_as in recording.known else 1))
     if sites and sites[0].opaque:  # whatever else is held natively is taken to be theirs
         sites = sites[:1]
     sites = sites[:1] + [site for site in sites[1:] if site.per_run > max(allowed, unheld / 10)]
-    known = any(site.id in recording.known for site in sites[:1])
+    known = any(site.known_as in recording.known for site in sites[:1])
     if account.trend.shape is not Shape.STEADY and not known:
         return
     for site in sites:

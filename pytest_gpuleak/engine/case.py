@@ -100,7 +100,7 @@ class Case:
                 account.shares.remove(share)
 
     def _stopped_elsewhere(self, share: Share) -> bool:
-        long_run, known = self.recording.long_run, self.recording.known.get(share.id)
+        long_run, known = self.recording.long_run, self.recording.known.get(share.known_as)
         return known == "bounded" or bool(long_run and long_run.outcome == "stopped")
 
     @cached_property
@@ -135,7 +135,7 @@ class Case:
 
     def is_new(self, share: Share) -> bool:
         """Whether it has yet to be confirmed. A cache that was harmless so far has to be."""
-        known = self.recording.known.get(share.id)
+        known = self.recording.known.get(share.known_as)
         return known is None or (
             share.standing is Standing.LEAK and known not in ("leak", "accepted")
         )

@@ -374,7 +374,7 @@ class Check:
         session, recording = self._session, final.case.recording
         settled = outcome.settled(final)
         session.known |= settled
-        session.knows_functions |= any(site.id in settled for site in recording.sites)
+        session.knows_functions |= any(site.known_as in settled for site in recording.sites)
         for index, share in enumerate(result.shares):
             first = session.first_seen.setdefault(share.id, replace(share))
             if not recording.searched:

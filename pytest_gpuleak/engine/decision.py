@@ -188,7 +188,7 @@ def search(case: Case) -> Step | None:
     piles_up = piles_up or (left.opaque and (swings or any(map(_rises, case.accounts))))
     steady = any(a.trend.shape is Shape.STEADY or case.ended for a in _unexplained(case))
     on_a_device = any(
-        site.key != HEAP and site.id not in recording.known for site in recording.sites
+        site.key != HEAP and site.known_as not in recording.known for site in recording.sites
     ) and bool(_unexplained(case))
     return Step.SEARCH if piles_up or steady or on_a_device else None
 

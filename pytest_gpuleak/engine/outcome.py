@@ -246,7 +246,7 @@ def result(decision: Decision) -> Result:
 
 
 def settled(decision: Decision) -> dict[str, Known]:
-    """What later tests need not find out again, by the cause's id."""
+    """What later tests need not find out again, by what each cause is known as."""
     case, final = decision.case, decision.outcome
     if not isinstance(final, Final) or not case.recording.traced:
         return {}
@@ -255,9 +255,9 @@ def settled(decision: Decision) -> dict[str, Known]:
         for f in case.fillings
         if f.phase in (Phase.STOPPED, Phase.EMPTIED) and f.container.policy != "keeps"
     }
-    known |= {share.id: "bounded" for share in case.shares(Standing.BOUNDED, case.accounts)}
+    known |= {s.known_as: "bounded" for s in case.shares(Standing.BOUNDED, case.accounts)}
     if final.verdict == "inconclusive":
-        known |= {share.id: "undecided" for share in case.shares(Standing.PENDING, case.accounts)}
+        known |= {s.known_as: "undecided" for s in case.shares(Standing.PENDING, case.accounts)}
     if final.verdict == "leak":
-        known |= {share.id: "leak" for share in case.shares(Standing.LEAK, case.leaking)}
+        known |= {s.known_as: "leak" for s in case.shares(Standing.LEAK, case.leaking)}
     return known

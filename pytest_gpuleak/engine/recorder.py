@@ -112,12 +112,13 @@ class Recorder:
             replace(w.container, lengths=w.lengths[max(w.since, first) : count].tolist())
             for w in self._watched
         ]
-        ids = [c.id for c in containers] + [site.id for site in self.recording.sites]
+        ids = {cause: cause for cause in (self._subject.name, *(c.id for c in containers))}
+        ids |= {site.known_as: site.id for site in self.recording.sites}
         return replace(
             self.recording,
             samples=self.sampler.samples(first),
             containers=containers,
-            known=self._session.known_among([*ids, self._subject.name]),
+            known=self._session.known_among(ids),
             doubt=self.recording.doubt or self.sampler.unsettled,
         )
 

@@ -53,7 +53,7 @@ class Recording:
         traced, searched, located: the steps taken, as `decision.Step` describes them.
         containers, sites, unsearched: their evidence.
         python_per_run: the bytes of all Python objects that piled up in the traced runs.
-        known: by id, for the causes in that evidence that need no confirming.
+        known: the causes in that evidence that need no confirming, by id or `Site.known_as`.
         knows_functions: whether any known cause is a function, and no container.
         alone: whether thousands of runs would harm no other test.
         can_run_elsewhere: whether a fresh process could make those runs, and `long_run` its result.

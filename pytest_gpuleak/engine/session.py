@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping
 from math import inf
 from typing import Any
 
@@ -49,9 +49,10 @@ class Session:
         self.known |= data["known"]
         self.knows_functions, self.budget = data["knows_functions"], data["budget"]
 
-    def known_among(self, ids: Iterable[str]) -> dict[str, Known]:
+    def known_among(self, ids: Mapping[str, str]) -> dict[str, Known]:
+        """`ids` gives each cause's id by what it is known as. Users accept a cause by its id."""
         return {
-            cause: "accepted" if self.accepts(cause) else self.known[cause]
-            for cause in ids
-            if cause in self.known or self.accepts(cause)
+            known_as: "accepted" if self.accepts(cause) else self.known[known_as]
+            for known_as, cause in ids.items()
+            if known_as in self.known or self.accepts(cause)
         }

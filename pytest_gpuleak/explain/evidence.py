@@ -65,3 +65,8 @@ class Site(Record):
     holder: str = ""
     origins: list[Origin] = field(default_factory=list)
     opaque: bool = False  # its objects may own native memory of unknown size
+
+    @property
+    def known_as(self) -> str:
+        """A function may fill a cache on one meter and leak on another: each is judged apart."""
+        return f"{self.id} on {self.key}"
