@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from pytest_gpuleak.engine import layers
 from pytest_gpuleak.meters.base import CHILDREN, HEAP, Channel, Layer, Peaks
 from pytest_gpuleak.meters.meter_set import MeterSet
+from pytest_gpuleak.meters.support.high_water import HighWater
 
 Readings = Mapping[Channel, int]
 PLACES = ("host", "device")
@@ -73,7 +74,7 @@ class Rises:
         self._meters = meters
         self._stop: Callable[[], object] | None = None
         self.by_place: dict[str, int | None] = dict.fromkeys(PLACES)
-        self.highs: dict[Channel, int] = {}
+        self.highs = HighWater()
 
     def observe(self, on_host: bool, on_device: bool) -> None:
         """Follow peaks closely, until `stop`."""
@@ -89,8 +90,9 @@ class Rises:
         """Take in the marks of the run that has just ended."""
         marks: dict[Channel, int] = {}
         self._meters.each(self._meters.awake(Peaks), lambda meter: marks.update(meter.peaks()))
-        new = {c: mark for c, mark in marks.items() if mark and mark != self.highs.get(c)}
-        self.highs |= {c: max(mark, self.highs.get(c, 0)) for c, mark in new.items()}
+        highs = self.highs.marks()
+        new = {c: mark for c, mark in marks.items() if mark and mark != highs.get(c)}
+        self.highs.note(dict.fromkeys(after, 0) | new)  # the first run makes room for a repeat's
         rises = change(before, {c: max(size, new.get(c, 0)) for c, size in after.items()})
         for place in PLACES:
             pools = _own(after, place, Layer.LIVE) | _own(after, place, Layer.ALLOCATOR)

@@ -143,7 +143,7 @@ class OwnRun:
     def report(self, result: Result, run: Callable[[], Iterator[bool]] | None) -> Iterator[bool]:
         """Fill in the result. `run` makes one more traced run, if that is possible."""
         result.kept, result.fixtures = self._kept, {n: s for n, s in self._fixtures.items() if s}
-        result.peak = peaks.summarise(self.rises.highs, self._recorder.sampler)
+        result.peak = peaks.summarise(self.rises.highs.marks(), self._recorder.sampler)
         for place in PLACES:
             result.peak[place]["rise"] = self.rises.by_place[place]
         for limit in self.limits:

@@ -27,6 +27,7 @@ from pytest_gpuleak.meters.base import (
 )
 from pytest_gpuleak.meters.support import cuda_driver, imports
 from pytest_gpuleak.meters.support.gpu_library import GpuLibrary
+from pytest_gpuleak.meters.support.high_water import HighWater
 from pytest_gpuleak.meters.support.stacks import current_stack
 
 _FINISHED_EVENT = SimpleNamespace(done=True)
@@ -47,11 +48,11 @@ class Cupy(GpuLibrary, Peaks, Pools, Tracer, Caches):
         self._pinned_pools: weakref.WeakSet[Any] = weakref.WeakSet()
         self._stream_ordered = False
         self._hooked: ExitStack | None = None
-        self._peaks: Counter[Channel] = Counter()
+        self._peaks = HighWater()
         self._traced: dict[int, tuple[int, int, Stack]] | None = None
 
     def begin(self) -> None:
-        self._peaks.clear()
+        self._peaks.reset()
 
     def start(self) -> None:
         cupy = imports.imported("cupy")
@@ -85,8 +86,7 @@ class Cupy(GpuLibrary, Peaks, Pools, Tracer, Caches):
         if pool is None:
             return
         self._pools.add(pool)
-        for channel, size in self._pool_sizes().items():
-            self._peaks[channel] = max(self._peaks[channel], size)
+        self._peaks.note(self._pool_sizes())
         if self._traced is not None:
             self._traced[pmem_id] = device_id, mem_size, current_stack(sys._getframe(1))
 
@@ -177,7 +177,7 @@ class Cupy(GpuLibrary, Peaks, Pools, Tracer, Caches):
                 )
 
     def peaks(self) -> Mapping[Channel, int]:
-        return self._peaks
+        return self._peaks.marks()
 
     @contextmanager
     def trace(self, channel: Channel) -> Iterator[Trace | None]:

@@ -9,6 +9,7 @@ from typing import Any
 
 from pytest_gpuleak.meters.base import Channel, IdleError, Layer, Peaks, Pools, Reading
 from pytest_gpuleak.meters.support import imports, opencl
+from pytest_gpuleak.meters.support.high_water import HighWater
 from pytest_gpuleak.units import KIB, MIB
 
 _LIVE = Channel("pyopencl", "pool", "device", Layer.LIVE, "opencl", host_cost=1.5)
@@ -41,7 +42,7 @@ class Pyopencl(Peaks, Pools):
         self._pools: dict[int, Any] = {}
         self._patched: list[tuple[type, str, object]] = []
         self._seen = False
-        self._peaks: dict[Channel, int] = {}
+        self._peaks = HighWater()
 
     def probe(self) -> bool:
         imports.require_installed("pyopencl")
@@ -51,7 +52,8 @@ class Pyopencl(Peaks, Pools):
         self._pools.clear()
 
     def begin(self) -> None:
-        self._seen, self._peaks = bool(self._pools), {}
+        self._seen = bool(self._pools)
+        self._peaks.reset()
 
     def start(self) -> None:
         imports.imported("pyopencl")
@@ -73,8 +75,7 @@ class Pyopencl(Peaks, Pools):
                 self.idle()
                 self._pools[id(pool)], self._seen = pool, True
             block = allocate(pool, *args, **kwargs)
-            for channel, size in self._sizes().items():
-                self._peaks[channel] = max(size, self._peaks.get(channel, 0))
+            self._peaks.note(self._sizes())
             return block
 
         return noticed
@@ -108,7 +109,7 @@ class Pyopencl(Peaks, Pools):
         return readings.items()
 
     def peaks(self) -> Mapping[Channel, int]:
-        return self._peaks
+        return self._peaks.marks()
 
 
 SOURCES = [Pyopencl]

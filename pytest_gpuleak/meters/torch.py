@@ -24,6 +24,7 @@ from pytest_gpuleak.meters.base import (
 )
 from pytest_gpuleak.meters.support import imports, waiting
 from pytest_gpuleak.meters.support.gpu_library import GpuLibrary
+from pytest_gpuleak.meters.support.high_water import HighWater
 from pytest_gpuleak.units import KIB, MIB
 
 _HISTORY_ENTRIES = 100_000
@@ -85,7 +86,7 @@ class Torch(GpuLibrary, Peaks, Tracer, Caches, Pools):
 
     def open(self) -> None:
         self._marks: dict[Channel, int] = {}
-        self._peaks: dict[Channel, int] = {}
+        self._peaks = HighWater()
         self._pinned = _PinnedTensors()
         self._latest: dict[Channel, int] = {}
 
@@ -137,7 +138,8 @@ class Torch(GpuLibrary, Peaks, Tracer, Caches, Pools):
         self._pinned.find(objects)
 
     def begin(self) -> None:
-        self._peaks, self._marks = {}, {}
+        self._peaks.reset()
+        self._marks = {}
         self._marks = self._figures("peak")
 
     @contextmanager
@@ -170,11 +172,12 @@ class Torch(GpuLibrary, Peaks, Tracer, Caches, Pools):
                     for event in reversed(events):
                         level -= _STEPS.get(event["action"], 0) * event.get("size", 0)
                         peak = max(peak, level)
-                    self._peaks[self.live(device)] = peak
+                    self._peaks.note({self.live(device): peak})
 
     def peaks(self) -> Mapping[Channel, int]:
         marks = self._figures("peak")
-        return self._peaks | {c: mark for c, mark in marks.items() if mark > self._marks.get(c, 0)}
+        moved = {c: mark for c, mark in marks.items() if mark > self._marks.get(c, 0)}
+        return self._peaks.marks() | moved
 
     @contextmanager
     def trace(self, channel: Channel) -> Iterator[Trace | None]:
