@@ -4,7 +4,6 @@ import glob
 import os
 import platform
 import resource
-import statistics
 from pathlib import Path
 
 import needs
@@ -32,15 +31,6 @@ def test_cases(project):
     assert "test_host.KEPT (list)" in outcome["test_bytes"]["holders"][0]
     assert "reference count" in outcome["test_lost_reference"]["holders"][0]
     assert outcome["test_large_temporaries"]["peak"]["host"]["live"] > 64 << 20
-
-
-def test_following_the_peak_of_a_repeat_costs_no_further_runs(project):
-    outcome = project.write("""
-        import pytest
-        @pytest.mark.parametrize("n", range(21))
-        def test_it(n): assert [n] * 10
-    """).run("--gpuleak", "--gpuleak-host-threshold=512")
-    assert statistics.median(test["runs"] for test in outcome.report["tests"]) == 3
 
 
 def test_fast_convicts_what_leaks_in_each_run(project):

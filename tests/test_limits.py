@@ -1,8 +1,12 @@
 """Memory that has no slope: peaks, what a test keeps, and the session's timeline."""
 
 import json
+import tracemalloc
 
 import pytest
+
+from pytest_gpuleak.meters.base import Channel, Layer
+from pytest_gpuleak.meters.support.high_water import HighWater
 
 MIB = 1 << 20
 SUITE = """
@@ -119,3 +123,20 @@ def test_a_host_temporary_of_five_milliseconds(project, mode):
     """).run("--gpuleak", "--gpuleak-max-host-peak=1G", *mode)
     rises = [test["peak"]["host"]["rise"] for test in outcome.report["tests"]]
     assert rises == [pytest.approx(100 * MIB, rel=0.1)] * 10
+
+
+def test_noting_the_peaks_of_a_repeat_adds_nothing_to_its_heap():
+    channels = [Channel("pool", "live", "device", Layer.LIVE, "cuda", n) for n in range(100)]
+    peaks = HighWater()
+    peaks.note(dict.fromkeys(channels, 500 * MIB))
+    peaks.reset()
+    assert peaks.marks() == {}
+    tracemalloc.start()
+    try:
+        for size in (MIB, 3 * MIB, 2 * MIB):
+            peaks.note({channel: size + channel.device for channel in channels})
+        added = tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+    assert added < 8 * len(channels)
+    assert peaks.marks() == {channel: 3 * MIB + channel.device for channel in channels}
