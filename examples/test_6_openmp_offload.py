@@ -3,6 +3,9 @@
 LD_LIBRARY_PATH must hold /usr/lib/llvm-19/lib, or Debian's OpenMP tells tools nothing of offload.
 The device is the CPU, unless OFFLOAD_ARCH names a GPU, such as gfx906 or sm_90. The first leak is
 the library's own, and shows on any device. The other two are in LLVM 19's plugin for AMD GPUs.
+
+For an NVIDIA GPU, build with a CUDA 12 toolkit. CUDA 13's assembler writes a newer ELF ABI than
+LLVM 19's runtime reads.
 """
 
 import _ctypes
