@@ -12,6 +12,14 @@ LIBRARIES = {
     "opencl": ["opencl_layer.c", "opencl_queues.c", "opencl_extensions.c", "ledger.c"],
     "rocr": ["rocr_ledger.c", "ledger.c"],
     "openmp": ["openmp_ledger.c", "ledger.c"],
+    "heap": [
+        "heap_ledger.c",
+        "heap_redirect.c",
+        "heap_sites.c",
+        "heap_pointers.c",
+        "heap_referrers.c",
+        "ledger.c",
+    ],
     "host": ["host.c", "signals.c", "thread_caches.c"],
 }
 
@@ -34,7 +42,7 @@ setup(
             [f"pytest_gpuleak/native/{source}" for source in sources],
             extra_compile_args=["-std=gnu11", "-O2", "-fvisibility=hidden", "-pthread"],
             # nodelete: a driver may still call in after its loader has closed the library.
-            extra_link_args=["-pthread", "-lrt", "-Wl,-z,nodelete"],
+            extra_link_args=["-pthread", "-lrt", "-ldl", "-Wl,-z,nodelete"],
             optional=not os.environ.get("GPULEAK_REQUIRE_C"),  # a release must have them all
         )
         for name, sources in LIBRARIES.items()

@@ -1,8 +1,10 @@
+#define _GNU_SOURCE
 #include "ledger.h"
 
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #ifdef __GLIBC__
 #include <execinfo.h>
 #endif
@@ -14,10 +16,18 @@ typedef struct entry {
     uint64_t serial;
     uint32_t references; /* the application's */
     uint32_t children;
+    uint32_t site;
     void **frames;
 } entry;
 
-enum { FIRST_BUCKETS = 4096, STATIC_ENTRIES = 1 << 16 };
+enum { FIRST_BUCKETS = 4096, SLAB_ENTRIES = 1 << 16 };
+
+/* Entries never come from malloc, so that the heap meters do not see the ledger grow. */
+typedef struct slab {
+    struct slab *earlier;
+    size_t used;
+    entry entries[SLAB_ENTRIES];
+} slab;
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static entry *first_buckets[FIRST_BUCKETS];
@@ -26,9 +36,9 @@ static size_t bucket_count = FIRST_BUCKETS, entry_count;
 static int64_t totals[GL_DEVICES][GL_TYPES], peaks[GL_DEVICES][GL_TYPES];
 static uint64_t devices_seen;
 static int tracing;
-/* Entries come from here while they last, so that the heap meters do not see the ledger grow. */
-static entry static_entries[STATIC_ENTRIES], *spare_entries;
-static size_t static_entries_used;
+static uint32_t (*stamp)(void);
+static slab first_slab, *latest_slab = &first_slab;
+static entry *spare_entries;
 
 uint64_t gpuleak_serial;
 
@@ -38,16 +48,28 @@ static void unlock(void) { pthread_mutex_unlock(&mutex); }
 /* A child forked while another thread holds the mutex would never get it. */
 __attribute__((constructor)) static void guard_forks(void) { pthread_atfork(lock, unlock, unlock); }
 
+static void *zeroed_pages(size_t size) {
+    void *pages = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    return pages == MAP_FAILED ? NULL : pages;
+}
+
 static entry *new_entry(void) {
     entry *e = spare_entries;
-    if (e) spare_entries = e->next;
-    else if (static_entries_used < STATIC_ENTRIES) e = &static_entries[static_entries_used++];
-    else e = malloc(sizeof *e);
-    return e;
+    if (e) {
+        spare_entries = e->next;
+        return e;
+    }
+    if (latest_slab->used == SLAB_ENTRIES) {
+        slab *another = zeroed_pages(sizeof *another);
+        if (!another) return NULL;
+        another->earlier = latest_slab;
+        latest_slab = another;
+    }
+    return &latest_slab->entries[latest_slab->used++];
 }
 
 static void recycle(entry *e) {
-    free(e->frames);
+    if (e->frames) free(e->frames);
     e->next = spare_entries;
     spare_entries = e;
 }
@@ -75,7 +97,7 @@ static void link_entry(entry *e) {
 }
 
 static void grow(void) {
-    entry **old = buckets, **larger = calloc(bucket_count * 4, sizeof *larger);
+    entry **old = buckets, **larger = zeroed_pages(bucket_count * 4 * sizeof *larger);
     size_t old_count = bucket_count;
     if (!larger) return; /* longer chains still work */
     buckets = larger;
@@ -85,7 +107,7 @@ static void grow(void) {
             next = e->next;
             link_entry(e);
         }
-    if (old != first_buckets) free(old);
+    if (old != first_buckets) munmap(old, old_count * sizeof *old);
 }
 
 static void count(int32_t type, int32_t device, int64_t amount) {
@@ -122,6 +144,8 @@ static void **capture_frames(void) {
 
 void gl_add(gl_object object) {
     void **frames = capture_frames();
+    uint32_t (*where)(void) = __atomic_load_n(&stamp, __ATOMIC_RELAXED);
+    uint32_t site = where ? where() : 0;
     entry *e, *stale;
     lock();
     if (!(e = new_entry())) {
@@ -129,7 +153,7 @@ void gl_add(gl_object object) {
         free(frames);
         return;
     }
-    *e = (entry){.object = object, .references = 1, .frames = frames};
+    *e = (entry){.object = object, .references = 1, .site = site, .frames = frames};
     if ((stale = find(object.key))) { /* the driver reused the handle, so the old object is gone */
         stale->references = 0;
         bury_if_dead(stale);
@@ -219,6 +243,15 @@ void gl_drop_owner(uint64_t owner) {
     unlock();
 }
 
+void gl_each(void (*visit)(const gl_object *, uint64_t, uint32_t, void *), void *context) {
+    lock();
+    for (size_t i = 0; i < bucket_count; i++)
+        for (entry *e = buckets[i]; e; e = e->next) visit(&e->object, e->serial, e->site, context);
+    unlock();
+}
+
+void gpuleak_stamp_with(uint32_t (*where)(void)) { __atomic_store_n(&stamp, where, __ATOMIC_RELAXED); }
+
 void gpuleak_read(int32_t device, int64_t *totals_out, int64_t *peaks_out) {
     lock();
     memcpy(totals_out, totals[device], sizeof totals[0]);
@@ -248,7 +281,13 @@ void gpuleak_clear(void) {
         }
         buckets[i] = NULL;
     }
-    entry_count = 0;
+    if (buckets != first_buckets) munmap(buckets, bucket_count * sizeof *buckets);
+    memset(buckets = first_buckets, 0, sizeof first_buckets);
+    bucket_count = FIRST_BUCKETS;
+    for (slab *spent; (spent = latest_slab) != &first_slab; munmap(spent, sizeof *spent))
+        latest_slab = spent->earlier;
+    spare_entries = NULL;
+    first_slab.used = entry_count = 0;
     memset(totals, 0, sizeof totals);
     memset(peaks, 0, sizeof peaks);
     unlock();
@@ -266,8 +305,8 @@ size_t gpuleak_survivors(uint64_t serial, gl_survivor *out, size_t capacity) {
         for (entry *e = buckets[i]; e; e = e->next) {
             if (e->serial <= serial || e->object.type == GL_UNCOUNTED) continue;
             if (found < capacity) {
-                out[found] = (gl_survivor){e->serial, e->object.amount, e->object.type,
-                                           e->object.device, {0}};
+                out[found] = (gl_survivor){e->object.key.value, e->serial, e->object.amount,
+                                           e->object.type, e->object.device, e->site, {0}};
                 if (e->frames) memcpy(out[found].frames, e->frames, sizeof out->frames);
             }
             found++;

@@ -29,10 +29,12 @@ typedef struct {
 } gl_object;
 
 typedef struct {
+    uint64_t address; /* or the handle's value */
     uint64_t serial;
     int64_t amount;
     int32_t type;
     int32_t device;
+    uint32_t site;
     void *frames[GL_FRAMES];
 } gl_survivor;
 
@@ -49,9 +51,13 @@ int gl_release_range(uint32_t space, uint64_t address, uint64_t size);
 int64_t gl_total(int32_t type, int32_t device);
 void gl_adjust(int32_t type, int32_t device, int64_t amount);
 void gl_drop_owner(uint64_t owner);
+/* Calls `visit` for each live object. The table is locked meanwhile. */
+void gl_each(void (*visit)(const gl_object *, uint64_t serial, uint32_t site, void *), void *context);
 
-/* Counts additions, so that a tracer can tell which line made which object. */
+/* Counts additions, which tells in which run an object was made. */
 GL_EXPORT extern uint64_t gpuleak_serial;
+/* Each new object is stamped with what `where` returns: the Python line that is running. */
+GL_EXPORT void gpuleak_stamp_with(uint32_t (*where)(void));
 /* Fills GL_TYPES totals and as many peaks for one device. */
 GL_EXPORT void gpuleak_read(int32_t device, int64_t *totals, int64_t *peaks);
 GL_EXPORT uint64_t gpuleak_devices(void);

@@ -20,10 +20,12 @@ _INTERPRETER = ("_ctypes", "libpython", "python", "libc.so", "libpthread")
 
 class _Survivor(ctypes.Structure):
     _fields_ = (
+        ("address", ctypes.c_uint64),
         ("serial", ctypes.c_uint64),
         ("amount", ctypes.c_int64),
         ("type", ctypes.c_int32),
         ("device", ctypes.c_int32),
+        ("site", ctypes.c_uint32),
         ("frames", ctypes.c_void_p * _FRAMES),
     )
 

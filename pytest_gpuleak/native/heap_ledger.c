@@ -1,0 +1,292 @@
+/* Hooks on malloc, mmap and Python's allocators, which keep one record for each live block.
+ * A hook stays valid for ever, since a library may have stored its address. */
+#define _GNU_SOURCE
+#include "heap.h"
+
+#include <dlfcn.h>
+#include <errno.h>
+#include <pthread.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#define CALLER __builtin_return_address(0)
+#define LOAD(variable) __atomic_load_n(&(variable), __ATOMIC_RELAXED)
+#define STORE(variable, value) __atomic_store_n(&(variable), value, __ATOMIC_RELAXED)
+
+enum { BLOCKS = 1, MAPS };
+enum { MALLOC, CALLOC, REALLOC, FREE, POSIX_MEMALIGN, ALIGNED_ALLOC, MEMALIGN, MMAP, MMAP64, MUNMAP,
+       NEW, FFI_CALL, HOOKS };
+
+static gl_hook hooks[HOOKS];
+static size_t (*usable_size)(void *);
+static int installed, recording;
+
+static __thread struct {
+    int is_busy; /* in the ledger, or forking: its lock may be held */
+    int is_for_python; /* malloc is being called by Python's allocator */
+    int was_recorded; /* and has made a record */
+    void *caller; /* of operator new, which hides it from malloc */
+} here;
+
+#define REAL(index, type) ((type)LOAD(hooks[index].real))
+
+static void forget(uint32_t space, void *block) {
+    if (!block || here.is_busy || !LOAD(installed)) return;
+    here.is_busy = 1;
+    gl_release((gl_key){space, (uintptr_t)block});
+    here.is_busy = 0;
+}
+
+static int is_recording(void) { return LOAD(recording) && !here.is_busy; }
+
+static void record(int32_t type, void *block, size_t size, void *caller) {
+    int error = errno;
+    here.is_busy = 1;
+    gl_add((gl_object){.key = {type == GL_MAPPED ? MAPS : BLOCKS, (uintptr_t)block},
+                       .owner = (uintptr_t)(here.caller ? here.caller : caller),
+                       .type = type,
+                       .amount = (int64_t)size});
+    here.is_busy = 0;
+    errno = error;
+}
+
+/* Pointers left over from a block's earlier life would make it seem to hold what it does not. */
+static void wipe(void *block, size_t from, size_t size) {
+    if (size > GL_SEARCHED_BYTES) size = GL_SEARCHED_BYTES;
+    if (from < size) memset((char *)block + from, 0, size - from);
+}
+
+/* The block's first `kept` bytes have their contents already. */
+static void *born(void *block, size_t kept, void *caller) {
+    if (block && is_recording()) {
+        size_t size = usable_size(block);
+        wipe(block, kept, size);
+        record(here.is_for_python ? GL_PYTHON : GL_NATIVE, block, size, caller);
+        here.was_recorded = 1;
+    }
+    here.caller = NULL;
+    return block;
+}
+
+static void *hook_malloc(size_t size) { return born(REAL(MALLOC, void *(*)(size_t))(size), 0, CALLER); }
+
+static void *hook_calloc(size_t count, size_t size) {
+    return born(REAL(CALLOC, void *(*)(size_t, size_t))(count, size), count * size, CALLER);
+}
+
+/* A record goes before its block does, or it could be the record of the block's next owner. */
+static void *hook_realloc(void *block, size_t size) {
+    size_t kept = block ? usable_size(block) : 0;
+    forget(BLOCKS, block);
+    return born(REAL(REALLOC, void *(*)(void *, size_t))(block, size), kept, CALLER);
+}
+
+static void hook_free(void *block) {
+    forget(BLOCKS, block);
+    REAL(FREE, void (*)(void *))(block);
+}
+
+static int hook_posix_memalign(void **block, size_t alignment, size_t size) {
+    int error = REAL(POSIX_MEMALIGN, int (*)(void **, size_t, size_t))(block, alignment, size);
+    if (!error) born(*block, 0, CALLER);
+    return error;
+}
+
+static void *hook_aligned_alloc(size_t alignment, size_t size) {
+    return born(REAL(ALIGNED_ALLOC, void *(*)(size_t, size_t))(alignment, size), 0, CALLER);
+}
+
+static void *hook_memalign(size_t alignment, size_t size) {
+    return born(REAL(MEMALIGN, void *(*)(size_t, size_t))(alignment, size), 0, CALLER);
+}
+
+static void *hook_mmap(void *at, size_t size, int protection, int flags, int file, off_t offset) {
+    void *map = REAL(MMAP, void *(*)(void *, size_t, int, int, int, off_t))(at, size, protection, flags, file, offset);
+    size_t page = (size_t)sysconf(_SC_PAGESIZE);
+    /* Python's own maps are arenas, whose blocks have records of their own. */
+    if (map != MAP_FAILED && is_recording() && !here.is_for_python && protection & PROT_WRITE)
+        record(GL_MAPPED, map, (size + page - 1) / page * page, CALLER);
+    return map;
+}
+
+static int hook_munmap(void *map, size_t size) {
+    forget(MAPS, map);
+    return REAL(MUNMAP, int (*)(void *, size_t))(map, size);
+}
+
+static void *hook_new(size_t size) {
+    here.caller = CALLER;
+    void *block = REAL(NEW, void *(*)(size_t))(size);
+    here.caller = NULL;
+    return block;
+}
+
+/* ctypes calls a function by its address, past every table. */
+static void hook_ffi_call(void *signature, void *function, void *result, void **arguments) {
+    for (int index = 0; index < NEW; index++)
+        if (function == hooks[index].real) function = hooks[index].hook;
+    REAL(FFI_CALL, void (*)(void *, void *, void *, void **))(signature, function, result, arguments);
+}
+
+static gl_hook hooks[HOOKS] = {
+    {"malloc", hook_malloc, NULL, 1},
+    {"calloc", hook_calloc, NULL, 1},
+    {"realloc", hook_realloc, NULL, 1},
+    {"free", hook_free, NULL, 1},
+    {"posix_memalign", hook_posix_memalign, NULL, 1},
+    {"aligned_alloc", hook_aligned_alloc, NULL, 1},
+    {"memalign", hook_memalign, NULL, 1},
+    {"mmap", hook_mmap, NULL, 1},
+    {"mmap64", hook_mmap, NULL, 1},
+    {"munmap", hook_munmap, NULL, 1},
+    {"_Znwm", hook_new, NULL, 0},
+    {"ffi_call", hook_ffi_call, NULL, 0},
+};
+
+static void before_fork(void) { here.is_busy = 1; }
+static void in_parent(void) { here.is_busy = 0; }
+
+static void in_child(void) {
+    STORE(recording, 0);
+    STORE(installed, 0);
+    here.is_busy = 0;
+}
+
+/* These come after the table's own handlers, so that they surround the time that it is locked. */
+static void guard_forks(void) { pthread_atfork(before_fork, in_parent, in_child); }
+
+/* Call it again to cover libraries that were loaded since. Returns whether malloc is covered. */
+int gpuleak_heap_install(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    int is_first = !LOAD(installed);
+    pthread_once(&once, guard_forks);
+    for (gl_hook *h = hooks; h < hooks + HOOKS; h++)
+        if (!h->real) STORE(h->real, gl_definition(h->name));
+    if (!usable_size) usable_size = (size_t (*)(void *))gl_definition("malloc_usable_size");
+    if (!usable_size) return 0;
+    if (is_first) gpuleak_clear();
+    gpuleak_stamp_with(gpuleak_site);
+    STORE(installed, 1);
+    return gl_redirect(hooks, HOOKS, 1) > 0 || !is_first;
+}
+
+void gpuleak_heap_remove(void) {
+    STORE(recording, 0);
+    gl_redirect(hooks, HOOKS, 0);
+    STORE(installed, 0);
+    gpuleak_clear();
+}
+
+/* Frees are noted for as long as the hooks are installed, and new blocks only while this is on. */
+void gpuleak_heap_record(int enabled) { STORE(recording, enabled && LOAD(installed)); }
+
+typedef struct {
+    gl_block *out;
+    size_t capacity, found;
+} listing;
+
+static void list_block(const gl_object *object, uint64_t serial, uint32_t site, void *context) {
+    listing *l = context;
+    if (l->found < l->capacity)
+        l->out[l->found] = (gl_block){object->key.value, (uint64_t)object->amount, serial,
+                                      (uint64_t)object->type, site, object->owner};
+    l->found++;
+}
+
+/* Copies up to `capacity` live blocks; returns how many there are. */
+size_t gpuleak_heap_blocks(gl_block *out, size_t capacity) {
+    listing l = {out, capacity, 0};
+    gl_each(list_block, &l);
+    return l.found;
+}
+
+/* Python's small objects never reach malloc. This is its PyMemAllocatorEx. */
+typedef struct {
+    void *context;
+    void *(*malloc)(void *, size_t);
+    void *(*calloc)(void *, size_t, size_t);
+    void *(*realloc)(void *, void *, size_t);
+    void (*free)(void *, void *);
+} python_allocator;
+
+enum { FIRST_DOMAIN = 1, DOMAINS = 2 }; /* PYMEM_DOMAIN_MEM and _OBJ */
+static python_allocator beneath[DOMAINS];
+static int is_wrapped[DOMAINS];
+
+static void enter_python(void) {
+    here.is_for_python++;
+    here.was_recorded = 0;
+}
+
+static void *leave_python(void *block, size_t kept, size_t size) {
+    if (!--here.is_for_python && block && !here.was_recorded && is_recording()) {
+        wipe(block, kept, size);
+        record(GL_PYTHON, block, size ? size : 1, NULL);
+    }
+    return block;
+}
+
+/* The context is left as it was, so that a thread which meets a half-made change is not misled. */
+#define PYTHON_HOOKS(domain)                                                                       \
+    static void *malloc_##domain(void *context, size_t size) {                                     \
+        enter_python();                                                                            \
+        return leave_python(beneath[domain].malloc(context, size), 0, size);                       \
+    }                                                                                              \
+    static void *calloc_##domain(void *context, size_t count, size_t size) {                       \
+        enter_python();                                                                            \
+        return leave_python(beneath[domain].calloc(context, count, size), SIZE_MAX, count * size); \
+    }                                                                                              \
+    static void *realloc_##domain(void *context, void *block, size_t size) {                       \
+        forget(BLOCKS, block);                                                                     \
+        enter_python();                                                                            \
+        return leave_python(beneath[domain].realloc(context, block, size), block ? size : 0, size); \
+    }                                                                                              \
+    static void free_##domain(void *context, void *block) {                                        \
+        forget(BLOCKS, block);                                                                     \
+        beneath[domain].free(context, block);                                                      \
+    }
+PYTHON_HOOKS(0)
+PYTHON_HOOKS(1)
+
+static const python_allocator ours[DOMAINS] = {
+    {NULL, malloc_0, calloc_0, realloc_0, free_0},
+    {NULL, malloc_1, calloc_1, realloc_1, free_1},
+};
+
+typedef void allocator_access(int domain, python_allocator *);
+
+static int access_allocator(const char *function, int domain, python_allocator *allocator) {
+    allocator_access *call = (allocator_access *)dlsym(RTLD_DEFAULT, function);
+    if (call) call(FIRST_DOMAIN + domain, allocator);
+    return call != NULL;
+}
+
+/* This and the next need the GIL. Another tool, such as tracemalloc, may wrap the hooks in its own
+ * and later put them back, so they are never wrapped around a chain that may have them already. */
+int gpuleak_heap_install_in_python(void) {
+    for (int domain = 0; domain < DOMAINS; domain++) {
+        python_allocator now, hooked = ours[domain];
+        if (!access_allocator("PyMem_GetAllocator", domain, &now)) return 0;
+        if (now.free == hooked.free) continue;
+        if (is_wrapped[domain] && now.free != beneath[domain].free) return 0;
+        beneath[domain] = now;
+        hooked.context = now.context;
+        is_wrapped[domain] = access_allocator("PyMem_SetAllocator", domain, &hooked);
+    }
+    return 1;
+}
+
+/* Returns whether the hooks were still in place. If not, frees may have been missed. */
+int gpuleak_heap_remove_from_python(void) {
+    int in_place = 0;
+    for (int domain = 0; domain < DOMAINS; domain++) {
+        python_allocator now;
+        if (access_allocator("PyMem_GetAllocator", domain, &now) && now.free == ours[domain].free) {
+            access_allocator("PyMem_SetAllocator", domain, &beneath[domain]);
+            is_wrapped[domain] = 0;
+            in_place++;
+        }
+    }
+    return in_place == DOMAINS;
+}
