@@ -12,7 +12,7 @@ import needs
 import pytest
 
 ROOT = needs.ROOT
-LIBRARIES = [f"libgpuleak_{name}.so" for name in ("cuda", "host", "opencl", "openmp", "rocr")]
+LIBRARIES = [f"libgpuleak_{name}.so" for name in "cuda heap host opencl openmp rocr".split()]
 
 
 @pytest.fixture

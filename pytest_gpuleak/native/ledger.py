@@ -43,6 +43,8 @@ class Survivor(NamedTuple):
     serial: int
     amount: int
     native: str | None
+    address: int  # or the handle's value
+    site: int  # the Python stack that made it, if the host's ledger was following
 
 
 class Ledger:
@@ -80,15 +82,15 @@ class Ledger:
         count = self.library.gpuleak_survivors(start, None, ctypes.c_size_t(0))
         rows = (_Survivor * min(count, _MOST_SURVIVORS))()
         self.library.gpuleak_survivors(start, rows, ctypes.c_size_t(len(rows)))
-        caller = _Callers()
+        caller = Callers()
         return [
-            Survivor(row.serial, row.amount, caller[tuple(row.frames)])
+            Survivor(row.serial, row.amount, caller[tuple(row.frames)], row.address, row.site)
             for row in rows
             if row.type == type_ and row.device == device
         ]
 
 
-class _Callers(dict[tuple[int | None, ...], str | None]):
+class Callers(dict[tuple[int | None, ...], str | None]):
     """Names the native code behind a backtrace: its library, and a function if one is exported."""
 
     def __missing__(self, frames: tuple[int | None, ...]) -> str | None:

@@ -1,0 +1,181 @@
+"""Python's view of heap.h: the host's ledger, and the searches for pointers."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import sys
+import sysconfig
+import threading
+from array import array
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from pytest_gpuleak import native
+
+NATIVE, PYTHON, MAPPED = 1, 2, 3
+_FILENAME = "co_filename"
+_WORD = ctypes.c_uint64
+
+
+class Record(NamedTuple):
+    address: int
+    size: int
+    serial: int
+    type: int
+    site: int
+    caller: int  # the code that called the allocator
+
+
+class _Site(ctypes.Structure):
+    _fields_ = tuple((name, ctypes.c_uint32) for name in ("caller", "file", "line", "next"))
+
+
+class _Tables(ctypes.Structure):
+    _fields_ = (
+        ("files", ctypes.py_object * (1 << 13)),
+        ("buckets", ctypes.c_uint32 * (1 << 17)),
+        ("sites", _Site * (1 << 22)),
+    )
+
+
+class Ranges(ctypes.Structure):
+    """Sorted ranges of addresses that do not overlap."""
+
+    _fields_ = (("starts", ctypes.c_void_p), ("sizes", ctypes.c_void_p), ("count", ctypes.c_size_t))
+
+    def __init__(self, starts: Sequence[int], sizes: Sequence[int]) -> None:
+        self._arrays = array("Q", starts), array("Q", sizes)
+        super().__init__(*(numbers.buffer_info()[0] for numbers in self._arrays), len(starts))
+
+
+@functools.cache
+def _library() -> ctypes.PyDLL:
+    """Its functions are called with the GIL held."""
+    native.load("heap")
+    library = ctypes.PyDLL(str(native.library_path("heap")))
+    pointer, size, anything = ctypes.c_void_p, ctypes.c_size_t, ctypes.py_object
+    signatures: dict[str, tuple[Any, list[Any]]] = {
+        "heap_blocks": (size, [pointer, size]),
+        "pointers": (size, [pointer, pointer, pointer, size]),
+        "referrers": (ctypes.c_int, [anything, pointer, anything, anything, anything]),
+        "sites_open": (ctypes.POINTER(_Tables), [anything]),
+        "sites_follow": (None, [anything, ctypes.c_int]),
+    }
+    for name, (result, arguments) in signatures.items():
+        function = getattr(library, f"gpuleak_{name}")
+        function.restype, function.argtypes = result, arguments
+    return library
+
+
+def why_missing() -> str | None:
+    """Why there can be no ledger in this process."""
+    if sysconfig.get_config_var("Py_GIL_DISABLED"):
+        return "a free-threaded Python does not allow it"
+    try:
+        library = _library()
+    except native.NotBuiltError as error:
+        return str(error)
+    return None if library.gpuleak_can_read_memory() else "process_vm_readv is not permitted"
+
+
+def site_function() -> int | None:
+    """For the other ledgers, to stamp their records with."""
+    return ctypes.cast(_library().gpuleak_site, ctypes.c_void_p).value
+
+
+def _rows(function: Any, width: int, *arguments: object) -> Iterator[tuple[int, ...]]:
+    """Call a function that fills a table and returns how many rows it needed."""
+    capacity = 1 << 14
+    while True:
+        table = array("Q", [0]) * (width * capacity)
+        count = function(*arguments, table.buffer_info()[0], capacity)
+        if count <= capacity:
+            return zip(*[iter(table[: width * count])] * width, strict=True)
+        capacity = count + count // 8
+
+
+def pointers(blocks: Ranges, is_searched: bytes) -> Iterator[tuple[int, ...]]:
+    """For each word of a block that points into another: both their indices, and its value."""
+    return _rows(_library().gpuleak_pointers, 3, ctypes.byref(blocks), is_searched)
+
+
+def referrers(
+    objects: list[Any], targets: Ranges, passed_over: list[type], without_words: list[type]
+) -> Iterator[tuple[Any, Any, int, Any]]:
+    """Which of the objects, or of their untracked parts, refer to the targets.
+
+    A row is the object around the holder, the holder, the address, and the object there. Where
+    only a word of the holder points to the address, the holder stands for that too.
+    """
+    found: list[Any] = []
+    _library().gpuleak_referrers(objects, ctypes.byref(targets), passed_over, without_words, found)
+    return zip(*[iter(found)] * 4, strict=True)
+
+
+class HostLedger:
+    """Has a record of each live block that was allocated inside `recording()`."""
+
+    def __init__(self) -> None:
+        self._library = _library()
+        self._serial = _WORD.in_dll(self._library, "gpuleak_serial")
+        self._tables: Any = None
+        self.is_intact = True  # no other tool took the hooks away, so no free was missed
+
+    def open(self) -> bool:
+        """Patch the allocators. Returns False, with nothing left to undo, if that cannot be."""
+        self._tables = self._library.gpuleak_sites_open(_FILENAME)
+        if self._tables and not self._install():
+            self.close()
+        return bool(self._tables)
+
+    def _install(self) -> bool:
+        library = self._library
+        return bool(library.gpuleak_heap_install() and library.gpuleak_heap_install_in_python())
+
+    def close(self) -> None:
+        self.stop()
+        self._library.gpuleak_sites_close()
+        self._tables = None
+
+    def stop(self) -> list[Record]:
+        """Undo the patches, and return the live blocks. `stack` works until `close`."""
+        self._library.gpuleak_sites_stop()
+        rows = _rows(self._library.gpuleak_heap_blocks, len(Record._fields))
+        self.is_intact &= bool(self._library.gpuleak_heap_remove_from_python())
+        self._library.gpuleak_heap_remove()
+        return list(map(Record._make, rows))
+
+    def serial(self) -> int:
+        """Blocks that are allocated from now on have a higher one."""
+        return self._serial.value
+
+    def _follow_thread(self, *event: object) -> None:
+        """As a trace function, this hands its thread over to the one in C."""
+        if self._tables:
+            self._library.gpuleak_sites_follow(self._follow_thread, False)
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        self.is_intact &= self._install()
+        earlier, for_threads = sys.gettrace(), threading.gettrace()
+        if for_threads is None:  # else it is a coverage tool's, which must see new threads
+            threading.settrace(self._follow_thread)
+        self._library.gpuleak_sites_follow(self._follow_thread, True)
+        self._library.gpuleak_heap_record(True)
+        try:
+            yield
+        finally:
+            self._library.gpuleak_heap_record(False)
+            sys.settrace(earlier)
+            threading.settrace(for_threads)  # type: ignore[arg-type]
+
+    def stack(self, site: int) -> Iterator[tuple[str, int]]:
+        """Files and lines, innermost first."""
+        tables = self._tables.contents
+        while site:
+            entry = tables.sites[site]
+            if entry.file:
+                yield tables.files[entry.file], entry.line
+            site = entry.caller
