@@ -139,17 +139,15 @@ class HostLedger:
         self._library.gpuleak_sites_close()
         self._tables = None
 
-    def stop(self) -> list[Record]:
-        """Undo the patches, and return the live blocks. `stack` works until `close`."""
+    def stop(self) -> None:
+        """Undo the patches, and forget the blocks. `stack` works until `close`."""
         self._library.gpuleak_sites_stop()
-        rows = _rows(self._library.gpuleak_heap_blocks, len(Record._fields))
         self.is_intact &= bool(self._library.gpuleak_heap_remove_from_python())
         self._library.gpuleak_heap_remove()
-        return list(map(Record._make, rows))
 
-    def serial(self) -> int:
-        """Blocks that are allocated from now on have a higher one."""
-        return self._serial.value
+    def blocks(self) -> Iterator[Record]:
+        """Those that are alive now. Until it is read, the list is one array."""
+        return map(Record._make, _rows(self._library.gpuleak_heap_blocks, len(Record._fields)))
 
     def _follow_thread(self, *event: object) -> None:
         """As a trace function, this hands its thread over to the one in C."""

@@ -1,0 +1,59 @@
+"""What traced runs found, as plain data that the verdict reads."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import ClassVar, Literal
+
+from pytest_gpuleak.model import Origin, Record
+
+MAPPED = "mapped"  # the key of host memory that came from mmap
+
+# How memory that outlived its run is kept:
+#   held     an older Python object reaches it
+#   cycle    it refers to itself through native code, and nothing older reaches it
+#   lost     nothing that can be seen reaches it: native code has it, or nobody
+#   unseen   a counter rose on some line, and no block accounts for that
+#   cache    a library's native cache, which counts its entries and does not show them
+State = Literal["held", "cycle", "lost", "unseen", "cache"]
+
+# What is known to end a holder's growth:
+#   none      nothing
+#   enforced  its own type, or its library
+#   guessed   perhaps some code that looks at its length
+#   teardown  a tear-down or a finalizer that is still to run
+#   tool      it is no concern of the test's: pytest's, a plugin's or the interpreter's
+Bound = Literal["none", "enforced", "guessed", "teardown", "tool"]
+
+
+@dataclass
+class Holder(Record):
+    """What keeps some of the growth: a container, or else the function that allocated it.
+
+    Amounts are keyed by `Channel.key`, or by `MAPPED`.
+    """
+
+    _NESTED: ClassVar[dict[str, type[Record]]] = {"origins": Origin}
+
+    id: str
+    state: State = "held"
+    names: list[str] = field(default_factory=list)  # other ids that mean the same
+    noun: str = ""  # such as "list"
+    path: str = ""  # from a root to one of its new entries, or around a cycle
+    per_run: dict[str, float] = field(default_factory=dict)  # what it took in
+    intake: float = 0  # entries added in each traced run; a full cache drops as many
+    lengths: list[int] = field(default_factory=list)  # at each sample since it was found
+    bound: Bound = "none"
+    limit: int | None = None  # the most entries that it takes
+    setting: str | None = None  # how a user limits it
+    fills: list[str] = field(default_factory=list)  # the keys on which a native cache shows
+    largest_entry: int | None = None  # of a native cache, in bytes
+    in_place: bool = False  # its own storage is what grows, as a buffer's does
+    is_native: bool = False  # more than Python's own objects grows
+    group: int = 0  # holders that one mistake fills have the same
+    lines: list[str] = field(default_factory=list)  # the user's, that allocated what it holds
+    origins: list[Origin] = field(default_factory=list)
+
+    @property
+    def all_names(self) -> list[str]:
+        return [self.id, *self.names]

@@ -1,0 +1,163 @@
+"""Sharing out the survivors: each is held by an older object, or nothing reaches it."""
+
+from __future__ import annotations
+
+import weakref
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from pytest_gpuleak.explain import graph, sizes
+from pytest_gpuleak.explain.blocks import ELSEWHERE, UNKNOWN_ROUND, Survivor
+from pytest_gpuleak.explain.pointers import Graph, Reference, weight
+
+_MOST_PILES = 200  # the heaviest are named; the others are too small to matter
+_callback_of = weakref.ref.__dict__["__callback__"].__get__
+
+
+@dataclass(eq=False)
+class Pile:
+    """An older object, and the survivors that it leads to.
+
+    Attributes:
+        is_slot: it has one entry, such as an attribute's value, which each run replaces.
+        intake: the entries that a round adds.
+        watched: the nodes whose death removes its entries: the keys of a weak dictionary, say.
+        kept: the blocks that a round adds to it, and to no pile before it.
+        shares_with: the pile that has most of what it reaches.
+    """
+
+    holder: Any
+    entries: list[Reference]
+    is_slot: bool = False
+    intake: float = 0
+    reach: set[int] = field(default_factory=set)
+    watched: set[int] = field(default_factory=set)
+    kept: list[Survivor] = field(default_factory=list)
+    shares_with: Pile | None = None
+
+
+def _has_slots(holder: Any, entries: list[Reference]) -> bool:
+    """Whether it has the new objects under names of its own: a module, an instance, a record."""
+    if not issubclass(type(holder), dict):
+        return sizes.length(holder) is None and len(entries) < 2
+    new = {id(reference.entry) for reference in entries}
+    keys = (key for key, value in list(dict.items(holder)) if id(value) in new or id(key) in new)
+    return all(type(key) is str and id(key) not in new for key in keys)
+
+
+def _intake(found: Graph, holder: Any, entries: list[Reference]) -> float:
+    """0 unless it has entries of both rounds."""
+    nodes = {id(reference.entry): reference.node for reference in entries}
+    if issubclass(type(holder), dict):  # a key and its value are one entry
+        pairs = ((id(value), id(key)) for key, value in list(dict.items(holder)))
+        counted = [nodes.get(v, nodes.get(k)) for v, k in pairs if v in nodes or k in nodes]
+    else:
+        counted = [reference.node for reference in entries]
+    rounds = Counter(found.blocks[node].round for node in counted if node is not None)
+    return min(rounds.total() / 2, min(rounds[0], rounds[1]) + rounds[UNKNOWN_ROUND])
+
+
+def _watched(found: Graph, entries: list[Reference]) -> set[int]:
+    """A callback removes such an entry. A class takes itself from its bases' tables."""
+    near = [reference.entry for reference in entries]
+    near += graph.parts(near)
+    referents = (
+        (reference, weakref.ref.__call__(reference))
+        for reference in graph.instances(near, (weakref.ref,))
+        if found.node_at(id(reference)) is not None
+    )
+    nodes = (
+        found.node_at(id(referent))
+        for reference, referent in referents
+        if _callback_of(reference) is not None or issubclass(type(referent), type)
+    )
+    return {node for node in nodes if node is not None}
+
+
+def _piles_and_slots(found: Graph) -> tuple[list[Pile], list[Pile]]:
+    by_holder: dict[int, list[Reference]] = defaultdict(list)
+    for reference in found.references:
+        by_holder[id(reference.holder)].append(reference)
+    piles, slots = [], []
+    for entries in by_holder.values():
+        holder = entries[0].holder
+        intake = 0 if _has_slots(holder, entries) else _intake(found, holder, entries)
+        if intake >= 1:
+            piles.append(Pile(holder, entries, intake=intake, watched=_watched(found, entries)))
+        else:
+            slots += (Pile(holder, [entry], is_slot=True) for entry in entries)
+    piles = sorted(piles, key=lambda pile: -pile.intake)[:_MOST_PILES]
+    for pile in piles:
+        pile.reach = found.reach(reference.node for reference in pile.entries)
+        pile.kept = found.piled_up(pile.reach)
+    return [pile for pile in piles if pile.kept], slots
+
+
+def _joined_slots(found: Graph, slots: list[Pile], taken: set[int]) -> list[Pile]:
+    """Slots that lead to the same nodes are one, such as both ends of a chain."""
+    owners: dict[int, Pile] = {}
+    for slot in slots:
+        start = slot.entries[0].node
+        if start not in owners:
+            slot.reach = found.reach([start], taken)
+            if met := {owners[node] for node in slot.reach & owners.keys()}:
+                nodes = slot.reach.union(*(other.reach for other in met))
+                slot = max([slot, *met], key=lambda one: len(one.reach))  # noqa: PLW2901
+                slot.reach = nodes
+            owners.update(dict.fromkeys(slot.reach, slot))
+    return list(dict.fromkeys(owners.values()))
+
+
+def _outgrown(found: Graph, nodes: set[int]) -> Iterator[Survivor]:
+    """By how much these blocks are larger than those from the same lines that they replaced."""
+    by_site: dict[tuple[Any, str], list[Survivor]] = defaultdict(list)
+    for _, second in found.by_round(nodes).values():
+        for block in second:
+            by_site[0 if block.type == ELSEWHERE else block.site, block.key].append(block)
+    for site, blocks in by_site.items():
+        if 0 < (before := found.source.replaced[site]) < (now := weight(blocks)):
+            yield from (block._replace(size=block.size * (1 - before / now)) for block in blocks)
+
+
+def _take(found: Graph, pile: Pile, owners: dict[int, Pile]) -> None:
+    others = Counter(owners[node] for node in pile.reach & owners.keys())
+    own = pile.reach - owners.keys()
+    whole, pile.kept = weight(pile.kept), found.piled_up(own)
+    if others and 2 * weight(pile.kept) < whole:
+        pile.shares_with = others.most_common(1)[0][0]
+    owners.update(dict.fromkeys(own, pile))
+
+
+def share_out(
+    found: Graph, in_order: Callable[[list[Pile]], Sequence[Pile]]
+) -> tuple[list[Pile], set[int]]:
+    """The piles with what each keeps, and the nodes that none has.
+
+    `in_order` leaves out the piles that are no holders, and puts first those that never let go: a
+    cache that shares a leaked object does not excuse it. Slots get only what no pile reaches.
+    """
+    every, slots = _piles_and_slots(found)
+    piles = list(in_order(every))
+    tables = [pile for pile in piles if 2 * len(pile.watched) >= pile.intake]
+    piles = [pile for pile in piles if pile not in tables]
+    owners: dict[int, Pile] = {}
+    for pile in piles:
+        _take(found, pile, owners)
+    slots = _joined_slots(found, slots, set(owners))
+    for slot in slots:
+        slot.kept = found.piled_up(slot.reach) or list(_outgrown(found, slot.reach))
+    slots = sorted((slot for slot in slots if slot.kept), key=lambda slot: -weight(slot.kept))
+    for slot in in_order(slots[:_MOST_PILES]):
+        owners.update(dict.fromkeys(slot.reach, slot))
+        piles.append(slot)
+    for table in tables:  # a weak table only follows whatever keeps its keys alive
+        if leaders := Counter(owners[node] for node in table.watched & owners.keys()):
+            leader, own = leaders.most_common(1)[0][0], table.reach - owners.keys()
+            leader.kept += found.piled_up(own)
+            owners.update(dict.fromkeys(own, leader))
+        elif table.watched & table.reach:  # its own entries do
+            _take(found, table, owners)
+            piles.append(table)
+    return piles, set(range(len(found.blocks))) - owners.keys()

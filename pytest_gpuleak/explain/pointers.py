@@ -1,0 +1,204 @@
+"""The survivors as a graph, and the older objects that point into it."""
+
+from __future__ import annotations
+
+import weakref
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from itertools import chain, repeat
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from pytest_gpuleak.explain import graph, sizes
+from pytest_gpuleak.explain.blocks import ELSEWHERE, OBJECT, UNKNOWN_ROUND, Source, Survivor
+from pytest_gpuleak.meters.base import HEAP
+from pytest_gpuleak.native import heap
+
+_LONGEST_HEADER = 32  # bytes of a block that come before the Python object in it
+
+
+class Reference(NamedTuple):
+    """From an older object to a survivor."""
+
+    holder: Any
+    node: int
+    entry: Any  # the Python object there; None where only a word of the holder points to it
+
+
+def referrers(objects: list[Any], targets: list[Any], fast: bool) -> Iterator[tuple[Any, Any]]:
+    """Pairs of an object and one of the targets that it refers to."""
+    by_id = dict(zip(map(id, targets), targets, strict=True))
+    if fast:
+        ranges = heap.Ranges(sorted(by_id), [1] * len(by_id))
+        rows = heap.referrers(objects, ranges, [ModuleType], [object])
+        return ((holder, entry) for _, holder, _, entry in rows)
+    return ((holder, part) for holder, held in graph.holders_among(objects, by_id) for part in held)
+
+
+class Graph:
+    """A node is an index into `blocks`.
+
+    Attributes:
+        objects: the Python object in a node, where there is one.
+        references: from older objects. A container's pointers to its own storage are not among them.
+    """
+
+    def __init__(
+        self, source: Source, survivors: list[Survivor], young: list[Any], everything: list[Any]
+    ) -> None:
+        self.source = source
+        self.blocks: list[Survivor] = []
+        self.edges: dict[int, list[int]] = defaultdict(list)
+        self.objects: dict[int, Any] = {}
+        self.references: list[Reference] = []
+        self._starts: list[int] = []
+        self._sizes: list[int] = []
+        self._lay_out(survivors, young)
+        self._take_objects(young)
+        self._find_references(everything, young)
+        self._link_objects()
+        if source.follows_pointers:
+            self._link_words()
+        self._link_elsewhere()
+
+    def _lay_out(self, survivors: list[Survivor], young: list[Any]) -> None:
+        """Blocks with a range of addresses come first, in order."""
+        on_host = sorted((b for b in survivors if b.type != ELSEWHERE), key=lambda b: b.address)
+        spans = [1 if b.type == OBJECT else int(b.size) for b in on_host]
+        # One that surrounds the next is an arena, or was freed unseen.
+        ends = [block.address for block in on_host[1:]] + [1 << 64]
+        rows = [(b, n) for b, n, end in zip(on_host, spans, ends, strict=False) if b.address + n <= end]
+        self._set_ranges(rows)
+        elsewhere = [block for block in survivors if block.type == ELSEWHERE]
+        # An object from a free list has no block, and a device's address is in none.
+        points = {id(item): OBJECT for item in young} | {b.address: ELSEWHERE for b in elsewhere}
+        rows += (
+            (Survivor(address, 0, UNKNOWN_ROUND, HEAP, type_), 1)
+            for address, type_ in points.items()
+            if address and self.node_at(address) is None
+        )
+        self._set_ranges(sorted(rows, key=lambda row: row[0].address))
+        self.blocks += elsewhere
+
+    def _set_ranges(self, rows: list[tuple[Survivor, int]]) -> None:
+        self.blocks = [block for block, _ in rows]
+        self._starts, self._sizes = [block.address for block in self.blocks], [n for _, n in rows]
+
+    def node_at(self, address: int) -> int | None:
+        node = bisect_right(self._starts, address) - 1
+        return node if node >= 0 and address - self._starts[node] < self._sizes[node] else None
+
+    def _take_objects(self, level: list[Any]) -> None:
+        """These, and the survivors that they lead to."""
+        while level:
+            new = []
+            for item in level:
+                node = self.node_at(id(item))
+                if node is not None and node not in self.objects:
+                    self.objects[node] = item
+                    new.append(item)
+            level = graph.parts(new)
+
+    def _find_references(self, everything: list[Any], young: list[Any]) -> None:
+        rows: Iterable[tuple[Any, Any, int, Any]]
+        if self.source.follows_pointers:
+            ranges = heap.Ranges(self._starts, self._sizes)
+            rows = heap.referrers(everything, ranges, [ModuleType], [weakref.ref, type])
+        else:
+            older = everything + graph.untracked_containers(everything)
+            held = graph.holders_among(older, set(self._starts))
+            rows = ((holder, holder, id(part), part) for holder, parts in held for part in parts)
+        found: dict[tuple[int, int], Reference] = {}
+        for _, holder, address, entry in rows:
+            at, node = self.node_at(id(holder)), self.node_at(address)
+            # One with no block may be older than the runs: the collector lists a dict anew
+            # when it is first given a container.
+            if node is None or (at is not None and self.blocks[at].size):
+                continue
+            if entry is not holder:
+                found[id(holder), node] = Reference(holder, node, entry)
+            elif self._is_storage(holder, node):
+                self.blocks[node] = self.blocks[node]._replace(size=0)
+            elif self._may_own(node, address):
+                found.setdefault((id(holder), node), Reference(holder, node, None))
+        self.references = list(found.values())
+        self._take_objects([r.entry for r in self.references if r.entry is not None])
+
+    def _is_storage(self, holder: Any, node: int) -> bool:
+        return node not in self.objects and issubclass(type(holder), sizes.SELF_STORING)
+
+    def _may_own(self, node: int, address: int) -> bool:
+        """Only its exact address owns a Python object: the collector's links point beside it."""
+        if node in self.objects:
+            return address == id(self.objects[node])
+        block = self.blocks[node]
+        return block.type != heap.PYTHON or address - block.address <= 2 * _LONGEST_HEADER
+
+    def _link_objects(self) -> None:
+        for node, item in self.objects.items():
+            if type(item) is int:  # it may be a pointer or a handle, but never keeps an object
+                targets = [self.node_at(item)] if self.source.follows_pointers else []
+                targets = [t for t in targets if t is not None and not self.is_python(t)]
+            else:
+                keys = list(dict.keys(item)) if issubclass(type(item), dict) else []
+                targets = list(map(self.node_at, map(id, graph.parts([item]) + keys)))
+            self.edges[node] += (target for target in targets if target is not None)
+
+    def _link_words(self) -> None:
+        searched = bytearray(b.type in (heap.NATIVE, heap.PYTHON) for b in self.blocks)
+        for node, item in self.objects.items():
+            if issubclass(type(item), (weakref.ref, bytes, str, int, float)):
+                searched[node] = False
+        ranges = heap.Ranges(self._starts, self._sizes)
+        for node, target, address in heap.pointers(ranges, bytes(searched)):
+            if self._may_own(target, address):
+                self.edges[node].append(target)
+
+    def _link_elsewhere(self) -> None:
+        """A meter's block belongs to whatever is at its address, and was made where that was."""
+        nodes = range(len(self._starts), len(self.blocks))
+        places = {self.node_at(self.blocks[node].address) for node in nodes}
+        pointing: dict[int, list[int]] = defaultdict(list)
+        for node, targets in self.edges.items() if nodes else ():
+            for place in places.intersection(targets):
+                pointing[place].append(node)  # type: ignore[index]
+        for node in nodes:
+            block = self.blocks[node]
+            owners = [n for n in map(self.node_at, (block.owner, block.address)) if n is not None]
+            for owner in owners:
+                self.edges[owner].append(node)
+            makers = [self.blocks[n] for owner in owners for n in (owner, *pointing[owner])]
+            # A pool's record of the block points to it too, and may be older than its owner.
+            if not block.site and (makers := [maker for maker in makers if maker.site]):
+                maker = makers[0] if block.owner else max(makers, key=lambda m: m.serial)
+                self.blocks[node] = block._replace(site=maker.site)
+
+    def is_python(self, node: int) -> bool:
+        return self.blocks[node].type in (heap.PYTHON, OBJECT)
+
+    def reach(self, nodes: Iterable[int], outside: set[int] | frozenset[int] = frozenset()) -> set[int]:
+        """These nodes and all that they lead to, by way of none in `outside`."""
+        found: set[int] = set()
+        level = set(nodes) - outside
+        while level:
+            found |= level
+            level = set(chain.from_iterable(map(self.edges.get, level, repeat(()))))
+            level = level - found - outside
+        return found
+
+    def by_round(self, nodes: Iterable[int]) -> dict[str, tuple[list[Survivor], list[Survivor]]]:
+        """The blocks of the first round and of the second, by their key."""
+        found: dict[str, tuple[list[Survivor], list[Survivor]]] = defaultdict(lambda: ([], []))
+        for block in map(self.blocks.__getitem__, nodes):
+            if block.size:
+                found[block.key][block.round].append(block)
+        return found
+
+    def piled_up(self, nodes: Iterable[int]) -> list[Survivor]:
+        """What a round adds to these nodes: for each key, the blocks of the lighter round."""
+        return [b for rounds in self.by_round(nodes).values() for b in min(rounds, key=weight)]
+
+
+def weight(blocks: Iterable[Survivor]) -> float:
+    return sum(block.size for block in blocks)
