@@ -127,6 +127,7 @@ class Cause(Record):
     origins: list[Origin] = field(default_factory=list)
     baseline: str | None = None  # "known", "worse" or "new"
     ignored: bool = False
+    names: list[str] = field(default_factory=list)  # other ids that mean the same cause
 
     @property
     def accepted(self) -> bool:

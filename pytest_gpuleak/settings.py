@@ -45,6 +45,7 @@ class Settings:
     max_host_kept: int | None = None
     max_device_kept: int | None = None
     baseline_peaks: dict[str, int] | None = None  # the rises that pass; empty while recording
+    is_marked: bool = False
     may_run_long: bool = True  # no count of runs was given, so a cache may be outlasted
 
     def threshold(self, kind: str) -> int:
@@ -125,4 +126,4 @@ def resolve(*places: Mapping[str, Any], marked: bool = False) -> Settings:
             merged["min_runs"] = min(merged["min_runs"], merged["max_runs"])
         merged["max_runs"] = max(merged["min_runs"], merged["max_runs"])
     counted = any("max_runs" in place for place in places) or "runs" in merged
-    return Settings(**merged, may_run_long=not counted)
+    return Settings(**merged, is_marked=marked, may_run_long=not counted)

@@ -19,6 +19,7 @@ from pytest_gpuleak.native import heap
 from pytest_gpuleak.native.ledger import Callers
 
 UNKNOWN_ROUND = -1
+_ALIGNMENT = 16
 ELSEWHERE, OBJECT = 0, 4  # beside the types of `heap`: a meter's block, and a Python object
 
 
@@ -32,6 +33,11 @@ class Survivor(NamedTuple):
     native: int | str | None = None  # the native code that did
     owner: int = 0  # the id of the Python object that stands for it
     serial: int = 0  # later blocks have higher ones
+
+
+def _rounded(size: int) -> int:
+    """As the heap's counters see it."""
+    return size if size <= _ALIGNMENT // 2 else -(-size // _ALIGNMENT) * _ALIGNMENT
 
 
 class Source:
@@ -96,9 +102,10 @@ class Ledger(Source):
             key = MAPPED if type_ == heap.MAPPED else HEAP
             is_late = first.pop(serial, None) is None
             native = None if type_ == heap.PYTHON else caller
-            found.append(Survivor(address, size, is_late, key, type_, site, native, 0, serial))
+            found.append(Survivor(address, _rounded(size), is_late, key, type_, site, native, 0, serial))
         for record in first.values():
-            self.replaced[record.site, MAPPED if record.type == heap.MAPPED else HEAP] += record.size
+            key = MAPPED if record.type == heap.MAPPED else HEAP
+            self.replaced[record.site, key] += _rounded(record.size)
         return found
 
     def close(self) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 from array import array
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from itertools import compress, filterfalse, repeat
 from operator import not_, or_
 from types import ModuleType
@@ -14,7 +14,6 @@ from pytest_gpuleak.explain import known_types
 
 _CHUNK = 2000  # objects in one call, so that the loops run in C
 _MOST_OBJECTS = 3_000_000  # that one search remembers: about 250 MB
-_HUGE = 200_000  # of a container with more entries, only both ends are followed
 
 
 def chunks(items: list[Any]) -> Iterator[list[Any]]:
@@ -79,72 +78,3 @@ def holders_among(items: list[Any], held: Collection[int]) -> Iterator[tuple[Any
                 step = max(1, len(chunk) // 12)
                 for start in range(0, len(chunk), step):
                     yield from holders_among(chunk[start : start + step], held)
-
-
-def _followed(chunk: list[Any], found: list[Any]) -> list[Any]:
-    if len(found) <= _HUGE:
-        return found
-    followed = []
-    for item in chunk:
-        own = parts([item])
-        followed += own if len(own) <= _HUGE else own[: _HUGE // 10] + own[-_HUGE // 10 :]
-    return followed
-
-
-class PathSearch:
-    """Shortest paths from roots to several targets, breadth first.
-
-    Attributes:
-        paths: for each target found, the objects from a root to it.
-        fenced: objects that were reached but not entered.
-    """
-
-    def __init__(self, targets: Iterable[object], skip: Iterable[int]) -> None:
-        self._wanted = set(map(id, targets))
-        self._seen = set(skip)
-        self.paths: dict[int, list[Any]] = {}
-        self.fenced: list[object] = []
-
-    def run(
-        self, roots: list[object], fence: Callable[[list[Any]], list[Any]] | None = None
-    ) -> None:
-        """`fence` picks from a level the objects that are not to be entered."""
-        levels = [roots]
-        self._seen.update(map(id, roots))
-        hits = [self._take(roots)]
-        while levels[-1] and self._wanted and len(self._seen) < _MOST_OBJECTS:
-            following: dict[int, object] = {}
-            hits.append({})
-            for chunk in chunks(levels[-1]):
-                found = parts(chunk)
-                hits[-1] |= self._take(found)
-                followed = _followed(chunk, found)
-                following.update(zip(map(id, followed), followed, strict=True))
-            level = [item for key, item in following.items() if key not in self._seen]
-            self._seen.update(following)
-            if fence and (outside := fence(level)):
-                self.fenced += outside
-                keys = set(map(id, outside))
-                level = [item for item in level if id(item) not in keys]
-            levels.append(level)
-        self._trace_back(levels, hits)
-
-    def _take(self, items: list[Any]) -> dict[int, object]:
-        if self._wanted.isdisjoint(map(id, items)):
-            return {}
-        found = {id(item): item for item in items if id(item) in self._wanted}
-        self._wanted -= found.keys()
-        return found
-
-    def _trace_back(self, levels: list[list[Any]], hits: list[dict[int, object]]) -> None:
-        paths: list[list[Any]] = []
-        for depth in reversed(range(len(hits))):
-            paths += ([target] for target in hits[depth].values())
-            if depth and paths:
-                parents: dict[int, object] = {}
-                for parent, children in holders_among(levels[depth - 1], {id(p[0]) for p in paths}):
-                    for child in children:
-                        parents.setdefault(id(child), parent)
-                # A path is dropped if another thread has moved one of its objects.
-                paths = [[parents[id(p[0])], *p] for p in paths if id(p[0]) in parents]
-        self.paths |= {id(path[-1]): path for path in paths}

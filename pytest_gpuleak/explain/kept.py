@@ -9,7 +9,7 @@ from itertools import islice
 from types import FunctionType, GetSetDescriptorType, ModuleType
 from typing import Any
 
-from pytest_gpuleak.explain import graph, known_types, names, roots, sizes
+from pytest_gpuleak.explain import climbing, graph, known_types, names, naming, sizes
 from pytest_gpuleak.explain.roots import Root, Tools
 
 _MOST_OBJECTS, _MOST_FOR_ONE = 500_000, 5_000  # that are weighed
@@ -64,10 +64,7 @@ class Finder:
             weight = sum(_bytes_of(item, place, payloads) for item in seen.values())
             if kept / 3 <= weight <= kept * 2.5:  # both ends of a list are weighed
                 fitting.append(container)
-        del objects
-        found, _ = roots.find(fitting[:_MOST_CANDIDATES], own, tools)
-        users = (named for named in found.values() if not named.is_tools)
-        if named := min(users, key=lambda named: len(named.path), default=None):
-            steps = names.step_names(names.without_own_dicts(named.path))
-            return ".".join([named.root.id, *filter(None, steps)])
-        return None
+        found = climbing.ways(fitting[:_MOST_CANDIDATES], objects, own, tools)
+        users = (ways[0] for ways in found.values() if ways and not ways[0].is_tools)
+        named = min(users, key=lambda named: len(named.path), default=None)
+        return naming.dotted(named) if named else None

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import sys
-from collections.abc import Iterable
 from contextlib import nullcontext, suppress
 from typing import Any, NamedTuple
 
@@ -13,16 +12,20 @@ from pytest_gpuleak.explain import names
 # Their records grow with every run of a test, by design.
 TOOL_PACKAGES = frozenset({"_pytest", "pytest", "pluggy", "coverage", "hypothesis", "execnet"})
 TOOL_MODULES_WITH_USERS_DATA = ("_pytest.mark",)  # a test's parameters stand in its marks
-# They list what is alive, and are not why it is.
-RUNTIME_TABLES = {"threading._active", "threading._shutdown_locks", "subprocess._active"}
-RUNTIME_TABLES |= {"multiprocessing.process._children", "multiprocessing.util._finalizer_registry"}
+_RUNTIME_TABLES = {"threading._active", "threading._shutdown_locks", "subprocess._active"}
+_RUNTIME_TABLES |= {"multiprocessing.process._children", "multiprocessing.util._finalizer_registry"}
+_POOLS = (
+    ("numba.cuda.cudadrv.driver", "HostOnlyCUDAMemoryManager"),
+    ("cupy.cuda.pinned_memory", "PinnedMemoryPool"),
+    ("cupy.cuda.memory", "SingleDeviceMemoryPool"),
+)
+_MODULES_CACHES = {"re._cache": 512, "re._cache2": 256}
 
 # Standard types that stand for memory or a handle outside Python's heap.
 _STANDARD_HANDLES = {"mmap", "PyCapsule", "FileIO", "socket", "_Pointer", "Connection"}
 _STANDARD_HANDLES |= {"c_void_p", "Thread", "BaseProcess"}
 _FULLY_TRACED = sys.stdlib_module_names | {"numpy"}  # tracemalloc sees all that their objects own
 _TENSOR_RECORDS = 512  # bytes of PyTorch's own for each tensor
-_MOST_GRAPH_NODES = 100_000
 _SQLITE_CURSORS_PER_SWEEP = 200
 _DEALLOC_SLOT = 52
 
@@ -68,32 +71,12 @@ def hidden_parts(item: object) -> list[object]:
     return []
 
 
-def gradients(leaked: list[Any]) -> list[object]:
-    """Those of these tensors. Asking gives each a Python object, so only survivors are asked."""
-    found: list[object] = []
-    for tensor in tensors():
-        with suppress(Exception), _without_subclass_hooks():
-            found += (tensor.grad.__get__(x) for x in leaked if tensor.is_leaf.__get__(x))
-    return found
-
-
-def storages(leaked: list[Any]) -> list[object]:
-    """The Python objects for these tensors' data, which live as long as the data does."""
-    found = []
-    for tensor in tensors():
-        for item in leaked:
-            with suppress(Exception), _without_subclass_hooks():
-                found.append(tensor.untyped_storage(item))
-    return found
-
-
 class Payload(NamedTuple):
     """What an object owns where tracemalloc does not look."""
 
     host_bytes: int = 0
     opaque: bool = False  # there may be more, of unknown size
     on_device: bool = False
-    has_graph: bool = False  # it keeps tensors that other lines made
 
 
 def _tensor_payload(item: object, tensor: Any) -> Payload:
@@ -101,7 +84,7 @@ def _tensor_payload(item: object, tensor: Any) -> Payload:
         has_graph, on_host = tensor.grad_fn.__get__(item) is not None, tensor.is_cpu.__get__(item)
         owns_data = on_host and tensor._base.__get__(item) is None
         size = tensor.untyped_storage(item).nbytes() if owns_data else 0
-        return Payload(size + _TENSOR_RECORDS, has_graph, not on_host, has_graph)
+        return Payload(size + _TENSOR_RECORDS, has_graph, not on_host)
     return Payload(opaque=True)  # sparse, nested and the like
 
 
@@ -141,24 +124,26 @@ def native_figure(descriptor: Any, item: object) -> int:
     return 0
 
 
-def graph_size(items: Iterable[object]) -> int:
-    """The nodes of the autograd graphs behind these objects."""
-    waiting: list[Any] = []
-    for tensor in tensors():
-        with suppress(Exception), _without_subclass_hooks():
-            waiting = [tensor.grad_fn.__get__(x) for x in items if issubclass(type(x), tensor)]
-    seen: dict[int, object] = {}
-    while waiting and len(seen) < _MOST_GRAPH_NODES:
-        node = waiting.pop()
-        if node is not None and id(node) not in seen:
-            seen[id(node)] = node
-            with suppress(RuntimeError):
-                waiting += [following for following, _ in node.next_functions]
-    return len(seen)
+def host_data(item: object) -> int:
+    """The bytes of a tensor on the host, which tracemalloc does not see."""
+    kinds = tensors()
+    return _tensor_payload(item, kinds[0]).host_bytes if issubclass(type(item), kinds) else 0
 
 
-def undeclared_limit(owner: object) -> int | None:
-    """The limit on a container of this owner's, which only its source code states."""
+def is_bookkeeping(root: str, owner: object) -> bool:
+    """Whether a table only lists what is alive, and is not why it is."""
+    return root in _RUNTIME_TABLES or any(issubclass(type(owner), _class(*c)) for c in _POOLS)
+
+
+def enforced_limit(root: str | None, owner: object, length: int) -> int | None:
+    """The most entries that a well-known cache takes: a module's `root`, or a table of `owner`."""
+    state = names.attributes_of(owner) or {}
+    limit: Any = _MODULES_CACHES.get(root or "")
     if issubclass(type(owner), _class("_sqlite3", "Connection")):
-        return _SQLITE_CURSORS_PER_SWEEP  # it lists even cursors that are long gone
-    return None
+        limit = _SQLITE_CURSORS_PER_SWEEP  # it lists even cursors that are long gone
+    elif issubclass(type(owner), _class("logging.handlers", "BufferingHandler")):
+        limit = state.get("capacity")
+    elif issubclass(type(owner), _class("cachetools", "Cache")):
+        with suppress(KeyError, ArithmeticError, ValueError):  # it may count bytes, or to infinity
+            limit = int(state["_Cache__maxsize"] * length // state["_Cache__currsize"])
+    return limit if type(limit) is int and limit > 0 else None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from itertools import chain, repeat
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -24,16 +24,6 @@ class Reference(NamedTuple):
     holder: Any
     node: int
     entry: Any  # the Python object there; None where only a word of the holder points to it
-
-
-def referrers(objects: list[Any], targets: list[Any], fast: bool) -> Iterator[tuple[Any, Any]]:
-    """Pairs of an object and one of the targets that it refers to."""
-    by_id = dict(zip(map(id, targets), targets, strict=True))
-    if fast:
-        ranges = heap.Ranges(sorted(by_id), [1] * len(by_id))
-        rows = heap.referrers(objects, ranges, [ModuleType], [object])
-        return ((holder, entry) for _, holder, _, entry in rows)
-    return ((holder, part) for holder, held in graph.holders_among(objects, by_id) for part in held)
 
 
 class Graph:

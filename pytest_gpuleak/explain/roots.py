@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from pytest_gpuleak.explain import frames, graph, known_types, names
 
-_PACKAGE = "pytest_gpuleak"
+PACKAGE = "pytest_gpuleak"
 
 
 class Root(NamedTuple):
@@ -19,7 +19,7 @@ class Root(NamedTuple):
     text: str  # how a path starts
     value: object
     module: str | None = None  # where it is a module's variable
-    has_teardown: bool = False  # a factory fixture that cleans up what it made
+    has_teardown: bool = False  # what it holds is kept only until a tear-down
 
 
 class Tools(NamedTuple):
@@ -32,19 +32,15 @@ class Tools(NamedTuple):
         if name.startswith(known_types.TOOL_MODULES_WITH_USERS_DATA):
             return False
         package = name.partition(".")[0]
-        if package == _PACKAGE or package in known_types.TOOL_PACKAGES:
+        if package == PACKAGE or package in known_types.TOOLPACKAGES:
             return True
         while name and name not in self.modules:
             name = name.rpartition(".")[0]
         return bool(name)
 
-    def among(self, items: list[Any]) -> list[Any]:
-        classes = dict(zip(map(id, map(type, items)), map(type, items), strict=True))
-        theirs = {key for key, cls in classes.items() if self.own_module(names.module_of(cls))}
-        keys = set(map(id, self.objects))
-        found = [item for item in items if id(type(item)) in theirs or id(item) in keys]
-        defined = graph.instances(items, (type,))
-        return found + [cls for cls in defined if self.own_module(names.module_of(cls))]
+    def own(self, item: Any) -> bool:
+        cls = item if issubclass(type(item), type) else type(item)
+        return self.own_module(names.module_of(cls)) or id(item) in map(id, self.objects)
 
 
 def modules() -> Iterator[tuple[str, dict[Any, Any]]]:
@@ -52,27 +48,6 @@ def modules() -> Iterator[tuple[str, dict[Any, Any]]]:
     for name, module in list(sys.modules.items()):
         if issubclass(type(module), ModuleType) and (variables := names.attributes_of(module)):
             yield name, variables
-
-
-class _Table:
-    """Roots by the id of their value. There are many variables, so their names are found late."""
-
-    def __init__(self) -> None:
-        self.values: dict[int, object] = {}
-        self._places: dict[int, Root | str] = {}  # a root, or the name of a module
-
-    def add(self, values: list[object], place: Root | str) -> None:
-        """Those that are here already keep their place."""
-        new = {key: value for value in values if (key := id(value)) not in self.values}
-        self.values |= new
-        self._places |= dict.fromkeys(new, place)
-
-    def root(self, value: object) -> Root:
-        if isinstance(place := self._places[id(value)], Root):
-            return place
-        variables = names.attributes_of(sys.modules.get(place)) or {}
-        name = f"{place}.{names.key_of(variables, value)}"
-        return Root(name, name, value, place)
 
 
 def of_threads() -> Iterator[Root]:
@@ -96,46 +71,9 @@ class Named(NamedTuple):
     path: list[Any]  # starts with the root's value
     is_tools: bool = False
 
-
-def _ours(items: list[Any]) -> list[Any]:
-    return [item for item in items if names.package_of(type(item)) == _PACKAGE]
-
-
-def find(
-    targets: list[object], own: Iterable[Root], tools: Tools
-) -> tuple[dict[int, Named], set[int]]:
-    """The shortest way to each target, by its id, and the targets that only the check holds.
-
-    A way through the test runner is taken only where there is no other.
-    """
-    users, theirs, ours = _Table(), _Table(), _Table()
-    for root in own:
-        users.add([root.value], root)
-    places: list[tuple[Root | str, list[object]]] = [
-        (name, graph.without_modules(list(variables.values()))) for name, variables in modules()
-    ]
-    places += ((root, [root.value]) for root in of_threads())
-    fenced = set(map(id, tools.among([value for _, values in places for value in values])))
-    for place, values in places:
-        if isinstance(place, str) and tools.own_module(place):
-            (ours if place.partition(".")[0] == _PACKAGE else theirs).add(values, place)
-        elif fenced.isdisjoint(map(id, values)):
-            users.add(values, place)
-        else:
-            users.add([value for value in values if id(value) not in fenced], place)
-            theirs.add([value for value in values if id(value) in fenced], place)
-    search = graph.PathSearch(targets, skip=(id(variables) for _, variables in modules()))
-    search.run(list(users.values.values()), tools.among)
-    found = {key: Named(users.root(path[0]), path) for key, path in search.paths.items()}
-    for item in (*search.fenced, *tools.objects):
-        name = f"{names.module_of(type(item))}.{names.type_name(item)}"
-        (ours if _ours([item]) else theirs).add([item], Root(name, name, item))
-    search.fenced = []
-    search.run(list(theirs.values.values()), _ours)
-    for key in search.paths.keys() - found.keys():
-        found[key] = Named(theirs.root(search.paths[key][0]), search.paths[key], True)
-    checks = list(ours.values.values())
-    return found, set(map(id, checks + graph.parts(checks + search.fenced)))
+    @property
+    def is_ours(self) -> bool:
+        return self.root.id.startswith(f"{PACKAGE}.") and self.is_tools
 
 
 def _table_of(item: Any) -> dict[Any, Any]:

@@ -1,12 +1,14 @@
-"""What tracing needs to know of the code that it runs, and of the check around it."""
+"""What tracing needs to know of the code that it runs, and what it hands back."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import FrameType
 from typing import NamedTuple
 
 from pytest_gpuleak.explain import lines
+from pytest_gpuleak.explain.holder import Holder
+from pytest_gpuleak.explain.naming import Naming
 from pytest_gpuleak.explain.roots import Root, Tools
 from pytest_gpuleak.meters.base import Channel
 from pytest_gpuleak.meters.meter_set import MeterSet
@@ -19,6 +21,15 @@ class Scene(NamedTuple):
     tools: Callable[[], Tools]
     caller: FrameType | None  # the frame that runs the code, if that is the body of a loop
     settle: Callable[[], None]  # ends a round of runs: waits for devices, and collects
+    runs: int  # in a round
+    channels: Mapping[str, Channel]  # by the key that amounts have
+    namings: dict[int, Naming]  # from earlier tests, by the container's id
+    stopped: frozenset[str]  # the containers that were seen to stop growing
+
+
+class Found(NamedTuple):
+    holder: Holder
+    length: Callable[[], int | None] | None = None  # reads its length, and does not keep it alive
 
 
 class Suspect(NamedTuple):

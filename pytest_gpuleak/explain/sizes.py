@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import re
 from array import array
 from collections import deque
 from contextlib import suppress
@@ -14,13 +13,10 @@ from pytest_gpuleak.explain import graph, known_types, names
 
 COLLECTIONS = (list, dict, set, deque)
 BUFFERS = (bytearray, array, io.BytesIO, io.StringIO)
+SELF_STORING = (*COLLECTIONS, *BUFFERS)
 _SELF_SIZED = (*COLLECTIONS, bytearray, array, tuple, frozenset, str, bytes)
 # What one more entry adds to the container's own storage, on average.
 _SLOT_BYTES = {list: 8, deque: 8, set: 48, dict: 56}
-_LIMIT_NAME = re.compile(
-    r"(_\w+?__)?_*(max_?(size|len|length|entries|items)|capacity|cache_size)", re.IGNORECASE
-)
-_LENGTH_NAME = re.compile(r"(_\w+?__)?_*currsize")
 
 
 def is_native_cache(cls: type) -> bool:
@@ -34,17 +30,6 @@ def cache_figure(item: Any, name: str) -> int | None:
         with suppress(Exception):
             figure = getattr(names.class_attribute(type(item), "cache_info")(item), name)
             return figure if type(figure) is int and figure >= 0 else None
-    return None
-
-
-def _number_named(owner: object, pattern: re.Pattern[str]) -> int | None:
-    places = (owner, *names.of_type(type(owner), "__mro__"))
-    for place in places:
-        for name, value in list((names.attributes_of(place) or {}).items()):
-            if type(name) is str and pattern.fullmatch(name):
-                value = names.slot_value(owner, value)
-                if type(value) is int:
-                    return value
     return None
 
 
@@ -63,11 +48,6 @@ def length(item: Any) -> int | None:
     return cache_figure(item, "currsize")
 
 
-def declared_length(owner: object) -> int | None:
-    """How full a cache says it is, in the unit of its limit."""
-    return _number_named(owner, _LENGTH_NAME)
-
-
 def slot_bytes(item: Any) -> int:
     if issubclass(type(item), array):
         return int(array.itemsize.__get__(item))
@@ -83,22 +63,11 @@ def own_bytes(item: Any) -> int:
     return max(object.__sizeof__(item), 1)
 
 
-def storage_bytes(item: Any) -> int:
-    """Those of `own_bytes` that are in a block of their own."""
-    return own_bytes(item) - int(names.of_type(type(item), "__basicsize__"))
-
-
 def built_in_limit(item: Any) -> int | None:
     """A limit that native code enforces."""
     if issubclass(type(item), deque):
         return deque.maxlen.__get__(item)  # type: ignore[no-any-return]
     return cache_figure(item, "maxsize")
-
-
-def declared_limit(owner: object) -> int | None:
-    """A limit that an attribute states. Whether anything enforces it is another matter."""
-    limit = _number_named(owner, _LIMIT_NAME)
-    return limit if limit and limit > 0 else None
 
 
 def census(objects: list[Any]) -> dict[int, int]:

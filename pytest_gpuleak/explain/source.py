@@ -1,4 +1,4 @@
-"""The functions of a source file, for naming a line and for reading what its code does."""
+"""The functions of a source file, for naming a line."""
 
 from __future__ import annotations
 
@@ -17,9 +17,7 @@ _Definition = ast.FunctionDef | ast.AsyncFunctionDef
 
 
 class Function(NamedTuple):
-    file: str
     qualname: str
-    owner: str | None  # its class
     first: int  # line, with its decorators
     last: int
 
@@ -28,36 +26,26 @@ class Function(NamedTuple):
         return self.qualname.rpartition(".")[2]
 
 
-def _definitions(
-    file: str, node: ast.AST, prefix: str = "", owner: str | None = None
-) -> Iterator[tuple[Function, _Definition]]:
+def _definitions(node: ast.AST, prefix: str = "") -> Iterator[Function]:
     for child in ast.iter_child_nodes(node):
-        if isinstance(child, ast.ClassDef):
-            yield from _definitions(file, child, f"{prefix}{child.name}.", child.name)
-        elif isinstance(child, _Definition):
+        if isinstance(child, _Definition):
             first = min(part.lineno for part in (child, *child.decorator_list))
-            yield Function(file, prefix + child.name, owner, first, child.end_lineno or 0), child
-            yield from _definitions(file, child, f"{prefix}{child.name}.", owner)
+            yield Function(prefix + child.name, first, child.end_lineno or 0)
+        if isinstance(child, ast.ClassDef | _Definition):
+            yield from _definitions(child, f"{prefix}{child.name}.")
         elif not isinstance(child, ast.expr):
-            yield from _definitions(file, child, prefix, owner)
-
-
-def _parse(file: str) -> dict[Function, _Definition]:
-    """Outer functions come before inner ones. Empty where there is no source."""
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            return dict(_definitions(file, ast.parse("".join(linecache.getlines(file)))))
-    except (SyntaxError, ValueError, RecursionError):
-        return {}
-
-
-parsed = functools.lru_cache(maxsize=64)(_parse)  # large: a search clears it when it is done
+            yield from _definitions(child, prefix)
 
 
 @functools.lru_cache(maxsize=256)
 def _functions(file: str) -> tuple[Function, ...]:
-    return tuple(_parse(file))
+    """Outer functions come before inner ones. Empty where there is no source."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return tuple(_definitions(ast.parse("".join(linecache.getlines(file)))))
+    except (SyntaxError, ValueError, RecursionError):
+        return ()
 
 
 def function_at(frame: Frame) -> Function | None:
@@ -69,9 +57,13 @@ def line_at(frame: Frame) -> str:
     return linecache.getline(frame.file, frame.line).strip()
 
 
+@functools.lru_cache(maxsize=1024)
+def _module_in(file: str) -> str:
+    homes = (name for name, found in roots.modules() if found.get("__file__") == file)
+    return next(homes, os.path.splitext(os.path.basename(file))[0].strip("<>"))
+
+
 def dotted_name(frame: Frame) -> str:
     """Such as `solver.step.residual`."""
-    homes = (name for name, found in roots.modules() if found.get("__file__") == frame.file)
-    module = next(homes, os.path.splitext(os.path.basename(frame.file))[0].strip("<>"))
-    function = function_at(frame)
+    module, function = _module_in(frame.file), function_at(frame)
     return f"{module}.{function.qualname}" if function else module

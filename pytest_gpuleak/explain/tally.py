@@ -6,7 +6,6 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 
 from pytest_gpuleak.explain import frames, source
-from pytest_gpuleak.explain.evidence import Site
 from pytest_gpuleak.explain.lines import Change
 from pytest_gpuleak.meters.base import Block, Channel, Frame, Stack
 from pytest_gpuleak.model import Origin
@@ -25,16 +24,6 @@ def _by_line(blocks: Iterable[Block], home: str | None) -> dict[Frame, list[Bloc
 
 def total(blocks: Iterable[Block]) -> float:
     return sum(block.amount for block in blocks)
-
-
-def since(later: Iterable[Block], earlier: Iterable[Block], home: str | None) -> list[Block]:
-    """What was added between two lists of survivors. A block that each run replaces was not."""
-    before = _by_line(earlier, home)
-    found = []
-    for line, blocks in _by_line(later, home).items():
-        if (added := total(blocks) - total(before.get(line, ()))) > 0:
-            found += [b._replace(amount=b.amount * added / total(blocks)) for b in blocks]
-    return found
 
 
 def _origin(line: Frame, blocks: list[Block], channel: Channel, home: str | None) -> Origin:
@@ -68,22 +57,6 @@ def origins(blocks: Sequence[Block], channel: Channel, home: str | None) -> list
         _origin(line, found, channel, home)
         for line, found in lines[:_MOST_ORIGINS]
         if total(found) >= total(blocks) * _NEGLIGIBLE or line == lines[0][0]
-    ]
-
-
-def sites(blocks: Sequence[Block], channel: Channel, home: str | None) -> list[Site]:
-    """The blocks by the innermost Python function that allocated them, most bytes first."""
-    by_frame = defaultdict(list)
-    for block in blocks:
-        if frames.lead(block.stack, home) and (frame := frames.innermost(block.stack)):
-            by_frame[frame].append(block)
-    ranked = sorted(by_frame.items(), key=lambda entry: -total(entry[1]))
-    by_function: dict[str, list[Block]] = defaultdict(list)
-    for frame, found in ranked[: 4 * _MOST_ORIGINS]:
-        by_function[source.dotted_name(frame)] += found
-    return [
-        Site(name, channel.key, total(found), origins=origins(found, channel, home))
-        for name, found in sorted(by_function.items(), key=lambda entry: -total(entry[1]))
     ]
 
 

@@ -182,7 +182,7 @@ class Amgx(Tracer, Advisor, Leftovers):
         try:
             yield Trace(
                 lambda: [
-                    Block(handle.stack, 1)
+                    Block(handle.stack, 1, serial=id(handle))
                     for handle in self._newer_than(since)
                     if _CHANNELS[handle.type] == channel
                 ]

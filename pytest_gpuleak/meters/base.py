@@ -91,24 +91,20 @@ Stack = tuple[Frame, ...]  # innermost first
 
 
 class Block(NamedTuple):
-    """Something allocated while tracing that is still alive."""
+    """Something allocated while tracing that is still alive. A meter fills in what it knows."""
 
     stack: Stack
     amount: float
     native: str | None = None
-
-
-class Stamped(NamedTuple):
-    """The same, from native code: the serial number tells which line was running."""
-
-    serial: int
-    amount: int
-    native: str | None = None
+    address: int = 0  # or the handle's value
+    serial: int = 0  # tells it from earlier blocks at that address
+    site: int = 0  # its stack, as the host's ledger numbers them
+    owner: int = 0  # the id of the Python object that stands for it
 
 
 class Trace(NamedTuple):
-    survivors: Callable[[], Iterable[Block | Stamped]]
-    serial: Callable[[], int] | None = None
+    survivors: Callable[[], Iterable[Block]]
+    serial: Callable[[], int] | None = None  # the latest, so that a line can be found for each
 
 
 class NativeCache(NamedTuple):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import gc
+import itertools
 import sys
 import weakref
 from collections import Counter
@@ -21,7 +22,6 @@ from pytest_gpuleak.meters.base import (
     Peaks,
     Pools,
     Reading,
-    Stack,
     Trace,
     Tracer,
 )
@@ -49,7 +49,8 @@ class Cupy(GpuLibrary, Peaks, Pools, Tracer, Caches):
         self._stream_ordered = False
         self._hooked: ExitStack | None = None
         self._peaks = HighWater()
-        self._traced: dict[int, tuple[int, int, Stack]] | None = None
+        self._traced: dict[int, tuple[int, Block]] | None = None
+        self._serials = itertools.count()
 
     def begin(self) -> None:
         self._peaks.reset()
@@ -88,7 +89,8 @@ class Cupy(GpuLibrary, Peaks, Pools, Tracer, Caches):
         self._pools.add(pool)
         self._peaks.note(self._pool_sizes())
         if self._traced is not None:
-            self._traced[pmem_id] = device_id, mem_size, current_stack(sys._getframe(1))
+            stack, serial = current_stack(sys._getframe(1)), next(self._serials)
+            self._traced[pmem_id] = device_id, Block(stack, mem_size, serial=serial, owner=pmem_id)
 
     def _freed(self, *, pmem_id: int, **_: int) -> None:
         if self._traced is not None:
@@ -186,13 +188,7 @@ class Cupy(GpuLibrary, Peaks, Pools, Tracer, Caches):
             return
         blocks = self._traced = {} if self._traced is None else self._traced
         try:
-            yield Trace(
-                lambda: [
-                    Block(stack, size)
-                    for device, size, stack in list(blocks.values())
-                    if device == channel.device
-                ]
-            )
+            yield Trace(lambda: [b for at, b in list(blocks.values()) if at == channel.device])
         finally:
             self._traced = None
 

@@ -12,11 +12,11 @@ import psutil
 
 from pytest_gpuleak.meters.base import (
     Advisor,
+    Block,
     Capacity,
     Channel,
     Layer,
     Reading,
-    Stamped,
     Trace,
     Tracer,
     UnavailableError,
@@ -82,9 +82,9 @@ class _Births:
         self._serials = {handle: self._serials.get(handle, self._serial) for handle in alive}
         return self._serial
 
-    def survivors(self) -> list[Stamped]:
+    def survivors(self) -> list[Block]:
         self.serial()
-        return [Stamped(serial, 1) for serial in self._serials.values() if serial]
+        return [Block((), 1, serial=serial) for serial in self._serials.values() if serial]
 
 
 class OsHandles(Capacity, Tracer, Advisor):

@@ -62,7 +62,7 @@ class SharedMemory(Tracer, Advisor):
     def _blocks(self) -> Iterator[Block]:
         for name, stack in list(self._made.items()):
             try:
-                yield Block(stack, _stat(f"/dev/shm/{name}").st_size)
+                yield Block(stack, _stat(f"/dev/shm/{name}").st_size, serial=hash(name))
             except FileNotFoundError:
                 del self._made[name]
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from pytest_gpuleak import garbage
 from pytest_gpuleak.meters.base import (
+    Block,
     Caches,
     Channel,
     IdleError,
@@ -18,7 +19,6 @@ from pytest_gpuleak.meters.base import (
     Peaks,
     Pools,
     Reading,
-    Stamped,
     Trace,
     Tracer,
 )
@@ -185,14 +185,14 @@ class Torch(GpuLibrary, Peaks, Tracer, Caches, Pools):
             stats = self._cuda().memory_stats_as_nested_dict(channel.device)
             return int(stats["allocation"]["all"]["allocated"])
 
-        def survivors() -> Iterator[Stamped]:
+        def survivors() -> Iterator[Block]:
             snapshot, serial = self._cuda().memory._snapshot(), allocations()
             blocks = (block for segment in snapshot["segments"] for block in segment["blocks"])
             live = {b["address"]: b["size"] for b in blocks if b["state"] == "active_allocated"}
             for event in reversed(snapshot["device_traces"][channel.device]):
                 if event["action"] == "alloc":
                     if event["addr"] in live:
-                        yield Stamped(serial, live.pop(event["addr"]))
+                        yield Block((), live.pop(event["addr"]), None, event["addr"], serial)
                     serial -= 1
 
         if channel.kind != "device":

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
-from pytest_gpuleak.meters.base import Channel, Peaks, Reading, Stamped, Trace, Tracer
+from pytest_gpuleak.meters.base import Block, Channel, Peaks, Reading, Trace, Tracer
+from pytest_gpuleak.native import heap
 from pytest_gpuleak.native.ledger import Ledger
 
 
@@ -44,11 +46,15 @@ class LedgerMeter(Peaks, Tracer):
             for type_, known in channels.items()
             if known == channel
         )
+
+        def survivors() -> Iterator[Block]:
+            for row in ledger.survivors(since, type_, device):
+                yield Block((), row.amount, row.native, row.address, row.serial, row.site)
+
+        if not heap.why_missing():
+            ledger.library.gpuleak_stamp_with(ctypes.c_void_p(heap.site_function()))
         ledger.library.gpuleak_trace(1)
         try:
-            yield Trace(
-                lambda: [Stamped(*row) for row in ledger.survivors(since, type_, device)],
-                ledger.serial,
-            )
+            yield Trace(survivors, ledger.serial)
         finally:
             ledger.library.gpuleak_trace(0)

@@ -1,0 +1,87 @@
+"""Finding growth that no block accounts for: by lengths, and by counters read between lines."""
+
+from __future__ import annotations
+
+import bisect
+from collections import defaultdict
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from pytest_gpuleak import garbage
+from pytest_gpuleak.explain import frames, graph, lines, sizes, source, survey, tally, tracing
+from pytest_gpuleak.explain.holder import Holder
+from pytest_gpuleak.explain.scene import Found, Scene, Suspect
+from pytest_gpuleak.meters.base import HEAP, Block, Frame, Trace
+
+_FEWEST_BYTES = 16  # per run, by which a container's own storage must grow
+_MOST_CONTAINERS = 20
+
+
+def _containers() -> list[Any]:
+    tracked = garbage.everything()
+    return tracked + graph.untracked_containers(tracked)
+
+
+def _lengthened(before: dict[int, int], scene: Scene, runs: int) -> Iterator[Found]:
+    """The containers that got longer. What they gained may be no new object: bytes, or None."""
+    objects = _containers()
+    now = sizes.census(objects)
+    gains = {key: (now[key] - before[key]) / runs for key in now.keys() & before.keys()}
+    longer = (item for item in objects if gains.get(id(item), 0) > 0)
+    rates = [(gains[id(item)] * sizes.slot_bytes(item), item) for item in longer]
+    rates = sorted(rates, key=lambda pair: -pair[0])[:_MOST_CONTAINERS]
+    requests = [(item, item, ()) for rate, item in rates if rate >= _FEWEST_BYTES]
+    namings = survey.name_containers(requests, objects, scene)
+    objects.clear()
+    for rate, item in rates:
+        if (named := namings.get(id(item))) and named.route and named.is_holder:
+            holder = Holder(named.id, "held", named.names, named.noun, named.way, {HEAP: rate})
+            holder.bound, holder.limit, holder.in_place = named.bound, named.limit, True
+            holder.intake = gains[id(item)]
+            yield Found(holder, partial(survey.length_at, named.route, scene))
+
+
+def _by_serial(trace: Trace, counter: lines.Counter) -> Iterator[Block]:
+    ends = [change.after for change in counter.changes]
+    for block in trace.survivors():
+        index = bisect.bisect_left(ends, block.serial)
+        if index < len(ends) and counter.changes[index].before < block.serial:
+            yield block._replace(stack=counter.changes[index].stack)
+
+
+def _by_function(key: str, blocks: list[Block], scene: Scene) -> Iterator[Found]:
+    functions = defaultdict(list)
+    for block in blocks:
+        if frames.lead(block.stack, scene.home) and (frame := frames.innermost(block.stack)):
+            functions[source.dotted_name(frame)].append(block)
+    for function, some in functions.items():
+        holder = Holder(function, "unseen", is_native=True)
+        survey.describe(holder, {key: some}, scene)
+        yield Found(holder)
+
+
+def locate(
+    scene: Scene, suspects: dict[str, Suspect], busy_lines: Sequence[Frame]
+) -> Generator[None, None, list[Found]]:
+    """Yields for each run of one round. On `busy_lines`, something else is known to pile up."""
+    lengths = sizes.census(_containers()) if HEAP in suspects else {}
+    found: list[Found] = []
+    with ExitStack() as undo:
+        traces = tracing.open_traces(scene, [s.channel for s in suspects.values()], undo)
+        serials = {key: lines.Counter(t.serial) for key, t in traces.items() if t.serial}
+        counters = {k: serials.get(k) or s.counter(scene.meters) for k, s in suspects.items()}
+        for _ in range(scene.runs):
+            with lines.following(list(counters.values()), scene.home, scene.caller):
+                yield
+        scene.settle()
+        for key, counter in counters.items():
+            if key in serials:
+                blocks = list(_by_serial(traces[key], counter))
+            else:
+                expected = suspects[key].per_run * scene.runs
+                blocks = tally.from_changes(counter.changes, expected, busy_lines, scene.home)
+            blocks = [block._replace(amount=block.amount / scene.runs) for block in blocks]
+            found += _by_function(key, blocks, scene)
+    return found + list(_lengthened(lengths, scene, scene.runs) if lengths else ())

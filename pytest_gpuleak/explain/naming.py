@@ -1,0 +1,125 @@
+"""What a container is called, and what is known to bound it."""
+
+from __future__ import annotations
+
+import linecache
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+from pytest_gpuleak.explain import known_types, names, sizes
+from pytest_gpuleak.explain.holder import Bound
+from pytest_gpuleak.explain.roots import Named, Route
+
+_MOST_NAMES = 24
+_LOOKS_AT_SIZE = r"len\([\w.]*\b{0}\)\s*(?:[<>=]=?|%)\s*[^\s0=]|\b{0}\[(?::-|-[\w.]+:)"
+
+
+class Naming(NamedTuple):
+    """All that does not change from test to test. It keeps no object of theirs alive."""
+
+    id: str
+    names: list[str]
+    noun: str
+    way: str  # from its root, in words
+    route: Route | None
+    bound: Bound = "none"
+    limit: int | None = None
+    is_holder: bool = True  # else it is the check's own, or a pool's list of what is in use
+    owner: int = 0  # the id of the instance that has it
+    home: str = ""  # the file of the module that has its root
+
+
+def _keyed(path: list[Any]) -> Iterator[str | None]:
+    """As `names.step_names`, with the keys of a dict that is a record of several containers."""
+    for name, (parent, child) in zip(names.step_names(path), pairwise(path), strict=True):
+        key = None if name or not issubclass(type(parent), dict) else names.key_of(parent, child)
+        is_record = key and key.isidentifier() and sizes.length(child) is not None
+        yield name or (key if is_record and dict.__len__(parent) > 1 else None)
+
+
+def dotted(named: Named, with_keys: bool = False) -> str:
+    path = names.without_own_dicts(named.path)
+    steps = _keyed(path) if with_keys else names.step_names(path)
+    return ".".join([named.root.id, *filter(None, steps)])
+
+
+def _owner(named: Named) -> Any:
+    path = names.without_own_dicts(named.path)
+    return path[-2] if path[1:] else None
+
+
+def _best(ways: list[Named]) -> Named:
+    """One that depends neither on the test that asks, nor on what else is imported."""
+    package = names.package_of(type(_owner(ways[0])))
+
+    def rank(named: Named) -> tuple[bool, bool, bool]:
+        module = named.root.module or ""
+        return named.is_tools, module.partition(".")[0] != package, not module
+
+    return min(ways, key=rank)
+
+
+def _limit(named: Named) -> tuple[int | None, bool]:
+    """The limit that is enforced, and whether that is its owner's, as of an lru_cache's table."""
+    container, owner = named.path[-1], _owner(named)
+    if sizes.is_native_cache(type(owner)) and not names.member_name(owner, container):
+        return sizes.built_in_limit(owner), True
+    variable = None if named.path[1:] else named.root.id
+    known = known_types.enforced_limit(variable, owner, sizes.length(container) or 0)
+    return sizes.built_in_limit(container) or known, bool(known) and owner is not None
+
+
+def _file_of(module: str | None) -> str:
+    return str((names.attributes_of(sys.modules.get(module or "")) or {}).get("__file__"))
+
+
+def _may_be_trimmed(named: Named, files: Iterable[str]) -> bool:
+    """A guess, from source text that looks at its length. It can never make a test clean."""
+    path = names.without_own_dicts(named.path)
+    name = [named.root.id.rpartition(".")[2], *names.step_names(path)][-1]
+    classes = names.of_type(type(_owner(named)), "__mro__")
+    homes = map(_file_of, (named.root.module, *map(names.module_of, classes)))
+    pattern = re.compile(_LOOKS_AT_SIZE.format(re.escape(name or "self")))
+    texts = ("".join(linecache.getlines(file)) for file in {*homes, *files})
+    return bool(name) and any(map(pattern.search, texts))
+
+
+def _spellings(name: str, module: str | None, home: str | None) -> list[str]:
+    """pytest's import modes differ in how much of a test module's folder is in its name."""
+    if not module or _file_of(module) != home:
+        return [name]
+    rest = name[len(module) :]
+    parts = re.split(r"[\\/]", home.removesuffix(".py"))
+    return [name, *(".".join(parts[-count:]) + rest for count in (1, 2))]
+
+
+def name(ways: list[Named], files: Iterable[str], home: str | None) -> Naming:
+    """For the container that these ways lead to. `files` have code that fills it."""
+    named = _best(ways)
+    owner, route = _owner(named), Route(named)
+    limit, by_owner = _limit(named)
+    bound: Bound = "enforced" if limit else "guessed" if _may_be_trimmed(named, files) else "none"
+    if named.root.has_teardown or any(w.root.has_teardown and not w.path[1:] for w in ways):
+        bound = "teardown"
+    bound = "tool" if named.is_tools else bound
+    start = f"{named.root.text} ({names.label(named.path[0])})"
+    way = " -> ".join([start, *names.describe_path(named.path)])
+    ways = [named, *(other for other in ways if other.is_tools == named.is_tools)]
+    if by_owner:
+        ways = [w._replace(path=names.without_own_dicts(w.path)[:-1] or w.path) for w in ways]
+    spelled = (
+        spelling
+        for other in ways
+        for with_keys in (True, False)
+        for spelling in _spellings(dotted(other, with_keys), other.root.module, home)
+    )
+    first, *others = list(dict.fromkeys(spelled))[:_MOST_NAMES]
+    noun = names.type_name(ways[0].path[-1]).replace("_lru_cache_wrapper", "lru_cache")
+    is_holder = not (named.is_ours or known_types.is_bookkeeping(named.root.id, owner))
+    is_instance = names.package_of(type(owner)) != "builtins" and not issubclass(type(owner), type)
+    instance = id(owner) if is_instance else 0
+    file = _file_of(named.root.module) if named.root.module else home or ""
+    return Naming(first, others, noun, way, route, bound, limit, is_holder, instance, file)

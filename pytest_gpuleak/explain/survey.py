@@ -1,0 +1,174 @@
+"""From the graph of survivors to holders, each with its name, amounts and lines."""
+
+from __future__ import annotations
+
+import atexit
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from pytest_gpuleak.explain import climbing, frames, names, naming, ownership, roots, sizes, source
+from pytest_gpuleak.explain import tally, unheld
+from pytest_gpuleak.explain.blocks import Survivor
+from pytest_gpuleak.explain.holder import Holder
+from pytest_gpuleak.explain.naming import Naming
+from pytest_gpuleak.explain.ownership import Pile
+from pytest_gpuleak.explain.pointers import Graph, weight
+from pytest_gpuleak.explain.roots import Route
+from pytest_gpuleak.explain.scene import Found, Scene
+from pytest_gpuleak.meters.base import HEAP, Block, Stack
+from pytest_gpuleak.native import heap
+
+_NATIVE_SHARE = 0.1  # of a holder's bytes; less is only what comes with Python's objects
+
+
+def length_at(route: Route, scene: Scene) -> int | None:
+    return sizes.length(route.follow(scene.roots()))
+
+
+def describe(holder: Holder, blocks: Mapping[str, Sequence[Block]], scene: Scene) -> None:
+    """Give it the amounts and lines of these blocks, which are per run, by their key."""
+    for key, some in blocks.items():
+        holder.per_run[key] = holder.per_run.get(key, 0) + tally.total(some)
+        holder.origins += tally.origins(some, scene.channels[key], scene.home)
+    leads = (frames.lead(block.stack, scene.home) for some in blocks.values() for block in some)
+    holder.lines = sorted({f"{frames.display_path(f.file)}:{f.line}" for f in leads if f})
+
+
+def name_containers(
+    containers: Iterable[tuple[Any, Any, Iterable[str]]], everything: list[Any], scene: Scene
+) -> dict[int, Naming]:
+    """Each comes with the object to climb from, and the files that fill it. By their ids."""
+    own, found, new = list(scene.roots()), {}, []
+    for item, start, files in containers:
+        known = scene.namings.get(id(item))
+        if known and known.route and known.route.follow(own) is item:
+            found[id(item)] = known
+        else:
+            new.append((item, start, files))
+    ways = climbing.ways([start for _, start, _ in new], everything, own, scene.tools())
+    for item, start, files in new:
+        longer = [w._replace(path=w.path + [item] * (item is not start)) for w in ways[id(start)]]
+        if longer:
+            found[id(item)] = naming.name(longer, files, scene.home)
+            if item is start:
+                scene.namings[id(item)] = found[id(item)]
+    return found
+
+
+class Survey:
+    def __init__(self, found: Graph, everything: list[Any], scene: Scene) -> None:
+        self._graph, self._everything, self._scene = found, everything, scene
+        self._namings: dict[Pile, Naming] = {}
+        self._modules = {id(variables) for _, variables in roots.modules()}
+        self._groups: dict[Hashable, int] = {}
+        self._found: list[Found] = []
+
+    def _blocks(self, kept: Iterable[Survivor]) -> dict[str, list[Block]]:
+        sizes_by_site: Counter[tuple[str, int | Stack, int | str | None]] = Counter()
+        for block in kept:
+            sizes_by_site[block.key, block.site, block.native] += block.size  # type: ignore[assignment]
+        found, origin = defaultdict(list), self._graph.source
+        for (key, site, native), size in sizes_by_site.items():
+            if key in self._scene.channels:
+                amount = size / self._scene.runs
+                found[key].append(Block(origin.stack(site), amount, origin.native(native)))
+        return found
+
+    def _heaviest_stack(self, kept: Iterable[Survivor]) -> Stack:
+        blocks = (block for some in self._blocks(kept).values() for block in some)
+        return max(blocks, key=lambda block: block.amount, default=Block((), 0)).stack
+
+    def _item(self, pile: Pile) -> Any:
+        """The container to report."""
+        entry = pile.entries[0].entry
+        return entry if pile.is_slot and entry is not None else pile.holder
+
+    def _unrooted(self, pile: Pile) -> Naming:
+        frame = frames.innermost(self._heaviest_stack(pile.kept))
+        limit, noun = sizes.built_in_limit(pile.holder), names.type_name(pile.holder)
+        name = source.dotted_name(frame) if frame else unheld.RUNTIME
+        way = f"native code, through a {noun}"
+        found = Naming(name, [], noun, way, None, "enforced" if limit else "none", limit)
+        return found._replace(is_holder=frame is not None)
+
+    def _in_order(self, piles: list[Pile]) -> list[Pile]:
+        def request(pile: Pile) -> tuple[Any, Any, list[str]]:
+            item, stack = self._item(pile), frames.trim(self._heaviest_stack(pile.kept))
+            start = item if id(pile.holder) in self._modules else pile.holder
+            return item, start, [frame.file for frame in stack]
+
+        def precedence(pile: Pile) -> tuple[int, float]:
+            named = self._namings[pile]
+            rank = {"enforced": 2, "teardown": 1, "tool": 3}.get(named.bound, 0)
+            return 2 if named.id in self._scene.stopped else rank, -weight(pile.kept)
+
+        found = name_containers(map(request, piles), self._everything, self._scene)
+        for pile in piles:
+            self._namings[pile] = found.get(id(self._item(pile))) or self._unrooted(pile)
+        return sorted((pile for pile in piles if self._namings[pile].is_holder), key=precedence)
+
+    def _newest_entry(self, pile: Pile) -> list[str]:
+        """The way to the heaviest of the last few."""
+        ends = [reference for reference in pile.entries if reference.entry is not None]
+        ends = [] if pile.is_slot else ends[-4:][::-1] + ends[:4]
+        blocks = self._graph.blocks
+        weights = [weight(map(blocks.__getitem__, self._graph.reach([r.node]))) for r in ends]
+        entry = [ends[weights.index(max(weights))].entry] if ends else []
+        return names.describe_path([pile.holder, *entry])
+
+    def _add(self, found: Found, kept: list[Survivor], ties: Iterable[Hashable]) -> None:
+        """Holders with a tie in common are one cause."""
+        holder = found.holder
+        describe(holder, self._blocks(kept), self._scene)
+        native = weight(block for block in kept if block.type == heap.NATIVE)
+        holder.is_native = holder.per_run.keys() > {HEAP} or native > _NATIVE_SHARE * weight(kept)
+        holder.group = len(self._found)
+        ties = list(ties) if holder.bound != "tool" else []
+        joined = {self._groups[tie] for tie in ties if tie in self._groups}
+        for other, _ in self._found:
+            other.group = holder.group if other.group in joined else other.group
+        self._groups = {t: holder.group if g in joined else g for t, g in self._groups.items()}
+        self._groups |= dict.fromkeys(ties, holder.group)
+        self._found.append(found)
+
+    def _users_stack(self, kept: list[Survivor]) -> Stack:
+        stack = frames.trim(self._heaviest_stack(kept))
+        return tuple(frame for frame in stack if frames.is_users(frame.file, self._scene.home))
+
+    def _add_pile(self, pile: Pile) -> None:
+        named, item, scene = self._namings[pile], self._item(pile), self._scene
+        path = " -> ".join([named.way, *self._newest_entry(pile)])
+        holder = Holder(named.id, "held", named.names, named.noun, path)
+        holder.bound, holder.limit = named.bound, named.limit
+        holder.intake = pile.intake / scene.runs
+        length = None
+        if named.route and sizes.length(item) is not None and not pile.is_slot:
+            length = partial(length_at, named.route, scene)
+            holder.per_run[HEAP] = holder.intake * sizes.slot_bytes(item)
+        ties: list[Hashable] = [pile, pile.shares_with, named.id, named.owner]
+        if stack := self._users_stack(pile.kept):  # a library's container is not the user's mistake
+            ties.append((stack, frames.is_users(named.home, scene.home)))
+        self._add(Found(holder, length), pile.kept, filter(None, ties))
+
+    def _add_unheld(self, some: unheld.Unheld) -> None:
+        holder, length = Holder(some.function, "cycle" if some.cycle else "lost"), None
+        holder.path = some.cycle
+        if some.function == unheld.RUNTIME:
+            holder.bound = "tool"
+        elif some.function == unheld.AT_EXIT:
+            holder.state, holder.noun, holder.path = "held", "list of exit handlers", "atexit"
+        stack = self._users_stack(some.kept)
+        ties = [tie for tie in ((stack, True), (stack, False)) if tie in self._groups]
+        self._add(Found(holder, length), some.kept, ties[:1] or [(stack, None)] * bool(stack))
+
+    def holders(self, exit_handlers: int) -> list[Found]:
+        """`exit_handlers` is how many there were before the runs."""
+        piles, left = ownership.share_out(self._graph, self._in_order)
+        for pile in piles:
+            self._add_pile(pile)
+        at_exit = atexit._ncallbacks() - exit_handlers >= 2
+        for some in unheld.by_function(self._graph, left, self._scene.home, at_exit):
+            self._add_unheld(some)
+        return self._found
