@@ -172,6 +172,7 @@ class Result(Record):
     fixtures: dict[str, dict[str, int]] = field(default_factory=dict)  # what wider ones took
     after: dict[str, dict[str, int | None]] = field(default_factory=dict)  # the session's timeline
     worker: str | None = None  # whose timeline that is
+    facts: list[str] = field(default_factory=list)  # that the verdict rests on, in words
 
     @property
     def leaks(self) -> list[Growth]:

@@ -45,6 +45,7 @@ class Settings:
     max_host_kept: int | None = None
     max_device_kept: int | None = None
     baseline_peaks: dict[str, int] | None = None  # the rises that pass; empty while recording
+    host_ledger: bool = True
     is_marked: bool = False
     may_run_long: bool = True  # no count of runs was given, so a cache may be outlasted
 

@@ -1,25 +1,21 @@
-"""Sharing out each series' growth among its causes, and judging each cause apart."""
+"""Sharing out each series' growth among its holders. The counters have the last word on totals."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from math import inf
 
 from pytest_gpuleak.engine import trend
-from pytest_gpuleak.engine.filling import Filling, Phase
 from pytest_gpuleak.engine.layers import Role, Series
+from pytest_gpuleak.engine.lengths import Course
 from pytest_gpuleak.engine.recording import Recording
 from pytest_gpuleak.engine.trend import Shape, Trend
-from pytest_gpuleak.explain.evidence import Container, Site
-from pytest_gpuleak.meters.base import HEAP, Layer
-from pytest_gpuleak.settings import Settings
+from pytest_gpuleak.explain.holder import Holder
 
-RUNS_TO_FILL = 400  # a cache that fills within so many runs is no leak, however large
-_WEIGHING_ERROR = 0.15  # of a container's weight, which is an estimate
-_SCATTERS = 3  # the few traced runs may differ from the usual run by so many deviations
-_FAR_ABOVE = 4  # times: the traced runs are very seldom so much lighter than all others
-_FAVOUR = 4  # a known function leads, unless another allocated so many times as much
+_ERROR = 0.15  # by which later entries may outweigh those of the traced runs
+_SCATTERS = 3  # the same in standard deviations, where entries vary in size
 _FEWEST_TO_FIT = 3  # runs
 
 
@@ -27,261 +23,156 @@ class Standing(Enum):
     LEAK = auto()
     PENDING = auto()  # it may yet let go
     BOUNDED = auto()
-    TOOL = auto()
 
 
 @dataclass(eq=False)
 class Share:
-    """One cause's part in the growth of one series."""
+    """One holder's part in the growth of one series."""
 
-    id: str
+    holder: Holder
     per_run: float
-    counted: float = 0  # the part of it that was seen to pile up, and not only inferred
-    filling: Filling | None = None
-    site: Site | None = None
+    is_counted: bool = False  # its length shows it, whatever the counters do
     standing: Standing = Standing.LEAK
-
-    @property
-    def container(self) -> Container | None:
-        return self.filling.container if self.filling else None
-
-    @property
-    def known_as(self) -> str:
-        return self.site.known_as if self.site else self.id
 
 
 @dataclass(eq=False)
 class Account:
-    """A series that moves, with its trend and the shares that explain it."""
+    """A series that moves.
+
+    Attributes:
+        trend: of the whole series, and `rest` of what the counted shares leave of it.
+        unseen: growth per run that no share explains, beyond the error of their weights.
+    """
 
     series: Series
     trend: Trend
+    rest: Trend
     shares: list[Share] = field(default_factory=list)
-    unheld: float = 0  # growth per run that no container explains
+    unseen: float = 0
 
     def total(self, *standings: Standing) -> float:
         return sum(share.per_run for share in self.shares if share.standing in standings)
 
     @property
-    def key(self) -> str:
-        """Where no exact meter covers the heap, its objects show in the resident set."""
-        series = self.series
-        stands_in = series.role is Role.COARSE and series.channel.layer is Layer.SYSTEM
-        return HEAP if stands_in and series.channel.api == HEAP else series.channel.key
-
-    @property
-    def falls(self) -> bool:
-        return self.trend.least_step < -self.series.allowed
-
-    @property
-    def wanders(self) -> bool:
-        """The resident set moves by itself, so beside exact meters it must be steady to count."""
-        return self.series.role is Role.BACKSTOP and self.trend.shape is not Shape.STEADY
-
-    @property
-    def piles_up(self) -> bool:
-        """Whether survivors were counted piling up, and the counters do not contradict it."""
-        leaking = [share for share in self.shares if share.standing is Standing.LEAK]
-        counted = sum(share.counted for share in leaking)
-        agrees = self.fills_a_buffer or self.trend.at_most >= counted / 2
-        return counted > self.series.allowed and agrees
-
-    @property
-    def fills_a_buffer(self) -> bool:
-        """A buffer reserves ahead, so the counters can be still while it fills."""
-        return any(
-            share.container and share.container.in_place and share.counted > self.series.allowed
+    def leaks(self) -> bool:
+        """A container must be seen to gain, or else the counters to grow steadily."""
+        proved = (
+            share.per_run
             for share in self.shares
             if share.standing is Standing.LEAK
+            if (self.trend if share.is_counted else self.rest).shape is Shape.STEADY
+            or (share.is_counted and len(share.holder.lengths) > _FEWEST_TO_FIT)
         )
-
-    @property
-    def leaks(self) -> bool:
-        steady = self.trend.shape is Shape.STEADY
-        return self.piles_up or (steady and self.total(Standing.LEAK) > self.series.allowed)
+        return sum(proved) > self.series.allowed
 
     @property
     def is_settled(self) -> bool:
-        """Whether it is level, or all its growth has a harmless cause."""
-        open_ = self.total(Standing.LEAK, Standing.PENDING)
-        harmless = self.total(Standing.BOUNDED, Standing.TOOL)
-        explained = (
-            harmless > self.series.allowed / 4 and open_ + self.unheld <= self.series.allowed
-        )
-        return not self.leaks and (explained or self.trend.shape is Shape.LEVEL)
+        """Whether all that grows is bounded. The resident set must be steady to count at all."""
+        if self.rest.shape is Shape.LEVEL or self.series.role is Role.BACKSTOP:
+            opened = (s for s in self.shares if s.is_counted or self.rest.shape is Shape.STEADY)
+            return sum(s.per_run for s in opened if s.standing is not Standing.BOUNDED) <= (
+                self.series.allowed
+            )
+        allowed = self.series.allowed
+        is_open = self.total(Standing.LEAK, Standing.PENDING) + self.unseen > allowed
+        return not is_open and (self.total(Standing.BOUNDED) > allowed / 4 or self._is_flat)
+
+    @property
+    def _is_flat(self) -> bool:
+        return self.rest.at_most <= self.series.allowed and bool(self.shares)
 
 
-def _trend(series: Series, start: int, recording: Recording, final: bool) -> Trend:
-    if recording.measured - start < _FEWEST_TO_FIT:
-        start = 0
-    found = trend.fit(series.own[start:], series.allowed, final)
-    if series.own is not series.raw:  # a remainder also grows when the part taken from it shrinks
-        whole = trend.fit(series.raw[start:], series.allowed, final)
-        found = whole if whole.shape is Shape.LEVEL else found
-    piled_up = (recording.python_per_run or 0) > series.allowed
-    if found.shape is Shape.LEVEL and series.from_blocks and piled_up and not final:
-        found = found._replace(shape=Shape.UNCLEAR)  # the blocks that went may have been tiny
-    grown = min(samples[-1] - samples[0] for samples in (series.own, series.raw))
-    if found.shape is not Shape.STEADY and grown >= recording.runaway / 2 > 0:
-        return Trend(Shape.STEADY, grown / recording.measured)  # there is no time to make sure
+def _fit(samples: Sequence[int], start: int, allowed: float, final: bool) -> Trend:
+    start = start if len(samples) - start > _FEWEST_TO_FIT else 0
+    found = trend.fit(samples[start:], allowed, final)
+    if trend.is_still(samples[start:], allowed, 2 * _FEWEST_TO_FIT):
+        found = Trend(Shape.LEVEL, 0, 0) if start else found
     return found._replace(fitted_from=found.fitted_from + start)
 
 
-def _may_own(filling: Filling, account: Account) -> bool:
-    names = (account.series.channel.kind, account.key)
-    return filling.phase is not Phase.STOPPED and any(n in filling.container.may_own for n in names)
+def _trend(series: Series, recording: Recording, final: bool) -> Trend:
+    found = trend.fit(series.own, series.allowed, final)
+    if series.own is not series.raw:  # a remainder also grows when the part taken from it shrinks
+        whole = trend.fit(series.raw, series.allowed, final)
+        found = whole if whole.shape is Shape.LEVEL else found
+    grown = min(samples[-1] - samples[0] for samples in (series.own, series.raw))
+    if found.shape is not Shape.STEADY and grown >= recording.runaway / 2 > 0:
+        return Trend(Shape.STEADY, grown / recording.measured)  # there is no time to make sure
+    return found
 
 
-def _margin(account: Account) -> float:
-    """By how much the containers' weights may fall short of what they really gain."""
-    weighed, found = account.total(*Standing), account.trend
-    if weighed <= account.series.allowed / 4:
-        return 0
-    # Entries of random sizes make uneven steps. So do swings, but those also make falls. And if
-    # every step is far above what was weighed, the entries are not what makes them.
-    of_entries = not account.falls and found.least_step <= _FAR_ABOVE * weighed
-    scatter = _SCATTERS * (found.scatter if of_entries else min(found.scatter, weighed))
-    return _WEIGHING_ERROR * (1 + account.series.rounds_up) * weighed + scatter
+def _less_entries(samples: Sequence[int], holder: Holder, per_run: float, gain: float) -> list[int]:
+    """Before its first length, it is taken to have gained as it did afterwards."""
+    earlier = len(samples) - len(holder.lengths)
+    lengths = [holder.lengths[0] - gain * (earlier - run) for run in range(earlier)]
+    per_entry = per_run / holder.intake
+    pairs = zip(samples, [*lengths, *holder.lengths], strict=True)
+    return [round(sample - per_entry * length) for sample, length in pairs]
 
 
-def _share_of(account: Account, filling: Filling) -> Share:
-    for share in account.shares:
-        if share.filling is filling:
-            return share
-    account.shares.append(Share(filling.container.id, 0, filling=filling))
-    return account.shares[-1]
+def _hand_out(account: Account, claims: Sequence[tuple[Holder, float]], left: float) -> float:
+    """Each gets the same part of its claim. Returns what is left."""
+    if (claimed := sum(claim for _, claim in claims)) <= 0 or left <= 0:
+        return left
+    part = min(1, left / claimed)
+    account.shares += (Share(holder, claim * part) for holder, claim in claims if claim)
+    return left - claimed * part
 
 
-def sites_explain(sites: Sequence[Site], unheld: float) -> bool:
-    """Whether they cover half of it, or a tenth with objects that may own the rest."""
-    return sum(site.per_run * (5 if site.opaque else 1) for site in sites) >= unheld / 2
+def _share_rest(account: Account, others: list[Holder], courses: Mapping[int, Course]) -> None:
+    """Blocks that pile up outside any growing container may only have replaced older ones."""
+    series, rest, gained = account.series, account.rest, account.total(*Standing)
+    margin = _ERROR * (1 + series.rounds_up) * gained
+    if rest.shape is not Shape.STEADY:
+        margin += _SCATTERS * min(rest.scatter, gained)
 
+    def claims(*states: str, turning: bool = False) -> list[tuple[Holder, float]]:
+        found = (h for h in others if h.state in states and bool(h.lengths) == turning)
+        return [(holder, series.amount_in(holder.per_run)) for holder in found]
 
-def _add_sites(account: Account, recording: Recording) -> None:
-    """Put the growth that nothing holds on the functions that allocated it."""
-    unheld, allowed = account.unheld, account.series.allowed
-    sites = [site for site in recording.sites if site.key == account.key]
-    # A full native cache's new blocks replace unseen ones, and are too large to be the leak.
-    possible = [site for site in sites if site.per_run <= 1.5 * unheld]
-    sites = possible if sum(site.per_run for site in possible) >= unheld / 2 else sites
-    if not sites_explain(sites, unheld / 2):
-        sites = []
-    sites.sort(key=lambda s: -s.per_run * (_FAVOUR if s.known_as in recording.known else 1))
-    if sites and sites[0].opaque:  # whatever else is held natively is taken to be theirs
-        sites = sites[:1]
-    sites = sites[:1] + [site for site in sites[1:] if site.per_run > max(allowed, unheld / 10)]
-    known = any(site.known_as in recording.known for site in sites[:1])
-    if account.trend.shape is not Shape.STEADY and not known:
+    def room(cache: Holder) -> float:
+        fills = courses[id(cache)].gains and series.channel.key in cache.fills
+        return courses[id(cache)].gain * (cache.largest_entry or inf) if fills else 0
+
+    left = rest.per_run
+    if left <= margin and left < sum(n for _, n in claims("held", "cycle", "lost")) / 2:
         return
-    for site in sites:
-        part = unheld * site.per_run / sum(other.per_run for other in sites)
-        account.shares.append(Share(site.id, part, min(part, site.per_run) * known, site=site))
-    if not sites:
-        account.shares.append(Share(recording.name, unheld))
+    left = _hand_out(account, claims("held", "cycle"), left)
+    for cache in (holder for holder in others if holder.state == "cache"):
+        left = _hand_out(account, [(cache, min(left, room(cache)))], left)
+    left = _hand_out(account, claims("lost"), left)
+    margin += _ERROR * (rest.per_run - left)
+    if left > margin:
+        left = _hand_out(account, claims("held", turning=True), left)
+    if left > max(margin, _ERROR * rest.per_run):
+        located = claims("unseen")
+        weight = sum(claim for _, claim in located)
+        scaled = [(holder, claim * left / weight) for holder, claim in located if 4 * weight > left]
+        account.unseen = _hand_out(account, scaled, left)
 
 
 def open_account(
-    series: Series, fillings: Sequence[Filling], recording: Recording, final: bool
+    series: Series, recording: Recording, courses: Mapping[int, Course], final: bool
 ) -> Account:
-    """Explain a series' growth: by what was weighed, then by what may be, and the rest by sites."""
-    account = Account(series, Trend(Shape.UNCLEAR, 0))
-    names = (series.channel.kind, account.key)
-    stops = [
-        filling.stopped_at
-        for filling in fillings
-        if filling.container.per_run.get(account.key, 0) > series.allowed / 4
-        or any(name in filling.container.may_own for name in names)
-    ]
-    account.trend = _trend(series, max(stops, default=0), recording, final)
-    for filling in fillings:
-        if weighed := filling.bytes_per_run(account.key):
-            account.shares.append(Share(filling.container.id, weighed, weighed, filling))
-    rate = account.trend.per_run
-    rest = rate - account.total(*Standing)
-    if rest < 0 and account.trend.shape is Shape.STEADY:  # the counters know better
-        for share in account.shares:
-            share.per_run *= rate / (rate - rest)
-    for filling in fillings:
-        fits = not filling.container.largest_entry or _may_own(filling, account)
-        if fits and (taken := min(rest, filling.at_most_per_run(account.key))) > 0:
-            _share_of(account, filling).per_run += taken
-            rest -= taken
-    owners = [f for f in fillings if _may_own(f, account) and not f.container.largest_entry]
-    if owners and rest > 0:
-        _share_of(account, max(owners, key=lambda f: f.container.opaque)).per_run += rest
-    elif rest > _margin(account):
-        account.unheld = rest
-        if rest > series.allowed or not account.shares:
-            _add_sites(account, recording)
-    elif rest > 0 and account.trend.shape is Shape.STEADY:
-        max(account.shares, key=lambda share: share.per_run).per_run += rest
+    """First the containers whose lengths are known, and then the others from what is left."""
+    whole = _trend(series, recording, final)
+    account, samples, start, others = Account(series, whole, whole), series.own, 0, []
+    for holder in recording.holders:
+        course, per_run = courses[id(holder)], series.amount_in(holder.per_run)
+        if holder.lengths and per_run and course.gain:
+            samples = _less_entries(samples, holder, per_run, course.gain)
+        if course.stopped_since is not None and course.gain:
+            counts = per_run > series.allowed / 4 or series.channel.key in holder.fills
+            start = max(start, (len(samples) - 1 - course.stopped_since) * counts)
+        if holder.lengths and per_run and course.gains:
+            account.shares.append(Share(holder, per_run * course.gain / holder.intake, True))
+        else:
+            others.append(holder)
+    if samples is not series.own or start:
+        account.rest = _fit(samples, start, series.allowed, final)
+    if account.rest.shape is not Shape.LEVEL:
+        _share_rest(account, others, courses)
+    if account.unseen > series.allowed or (account.unseen and not account.shares):
+        if account.rest.shape is Shape.STEADY:
+            account.shares.append(Share(Holder(recording.name, "unseen"), account.unseen))
     return account
-
-
-def memory_per_run(filling: Filling, accounts: Sequence[Account]) -> float:
-    """The bytes that a container adds in each run, on host and device. Address space is free."""
-    exact, coarse = 0.0, 0.0
-    for account in accounts:
-        channel = account.series.channel
-        size = sum(share.per_run for share in account.shares if share.filling is filling)
-        if channel.unit == "bytes" and account.series.role is Role.EXACT:
-            exact += size
-        elif channel.layer is Layer.SYSTEM and not account.wanders:
-            coarse = max(coarse, size)
-    return exact + coarse
-
-
-def _runs_to_fill(filling: Filling) -> float:
-    """From empty. Without a known limit, to its length by now."""
-    container = filling.container
-    entries = container.limit or max(container.lengths, default=0)
-    return entries / (filling.gain or container.intake or 1)
-
-
-def soonest(filling: Filling, fillings: Sequence[Filling]) -> Filling:
-    """A library's native memory may be any of its caches', so assume the one that fills first."""
-    library = filling.container.library if filling.container.opaque else None
-    others = (
-        other
-        for other in fillings
-        if library and other.container.library == library
-        if other.container.opaque and other.container.limit and other.phase is not Phase.STOPPED
-        if other.runs_to_go  # else it has passed its limit, and the growth goes on
-    )
-    return min([filling, *others], key=_runs_to_fill)
-
-
-def size_when_full(
-    filling: Filling, fillings: Sequence[Filling], accounts: Sequence[Account]
-) -> float:
-    return memory_per_run(filling, accounts) * _runs_to_fill(soonest(filling, fillings))
-
-
-def standing(
-    filling: Filling,
-    fillings: Sequence[Filling],
-    accounts: Sequence[Account],
-    recording: Recording,
-    settings: Settings,
-) -> Standing:
-    container = filling.container
-    if container.policy == "tool":
-        return Standing.TOOL
-    if container.policy == "emptied" or filling.phase in (Phase.EMPTIED, Phase.STOPPED):
-        return Standing.BOUNDED
-    if container.policy == "keeps":
-        slows = filling.phase is Phase.SLOWING or recording.known.get(container.id) == "undecided"
-        return Standing.PENDING if slows else Standing.LEAK
-    if container.policy == "teardown":
-        return Standing.PENDING
-    to_go = soonest(filling, fillings).runs_to_go if container.limit else 0
-    too_large = size_when_full(filling, fillings, accounts) > settings.max_cache
-    if too_large and recording.measured + to_go > RUNS_TO_FILL:
-        return Standing.LEAK
-    if container.policy == "limited":
-        return Standing.BOUNDED
-    if container.limit:  # read from its code, which may fail to keep to it
-        overflows = max(container.lengths, default=0) > 2 * container.limit
-        return Standing.LEAK if overflows else Standing.BOUNDED
-    known = {"bounded": Standing.BOUNDED, "leak": Standing.LEAK, "accepted": Standing.LEAK}
-    return known.get(recording.known.get(container.id, ""), Standing.PENDING)

@@ -1,114 +1,187 @@
-"""A recording, worked out as far as the decision's rules need it."""
+"""A recording, worked out as far as the plan and the verdict need it."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from functools import cached_property
 
-from pytest_gpuleak.engine import accounts, filling, layers, side_effects
-from pytest_gpuleak.engine.accounts import RUNS_TO_FILL, Account, Share, Standing
-from pytest_gpuleak.engine.filling import Filling, Phase
+from pytest_gpuleak.engine import accounts, layers, lengths, trend
+from pytest_gpuleak.engine.accounts import Account, Share, Standing
 from pytest_gpuleak.engine.layers import Role, Series
-from pytest_gpuleak.engine.recording import Recording
+from pytest_gpuleak.engine.recording import Recording, Stop
 from pytest_gpuleak.engine.trend import Shape
+from pytest_gpuleak.explain.holder import Holder
 from pytest_gpuleak.meters.base import HEAP, Layer
 from pytest_gpuleak.settings import Settings
+from pytest_gpuleak.units import KIB, MIB
 
 SLOW_SECONDS = 0.25  # a run that takes longer is worth saving
+RUNS_TO_FILL = 400  # a cache that fills within so many runs is no leak, however large
 _PATIENCE, _PATIENCE_IF_SLOW = 6, 3  # still runs asked for after a move
-# Unless `max_runs` is set, these many are made to outlast a cache that states no limit. Native
-# ones take up to 4,096 entries, and hand-written ones are expected to take up to 8,192.
-_RUNS_FOR_NATIVE_CACHES, _RUNS_FOR_EVICTION = 5_000, 10_000
+_RUNS_FOR_RSS = 48  # a leak first fills memory that is resident already
+# Host bytes that come with a leak on a device: as many as it has, but within these bounds.
+_LEAST_ON_HOST, _MOST_ON_HOST = 16 * KIB, 256 * KIB
 
 
 class Case:
-    """Derived facts, each computed once and only when a rule asks for it."""
+    """Derived facts, each computed once and only when it is asked for."""
 
     def __init__(self, recording: Recording, settings: Settings) -> None:
         self.recording, self.settings = recording, settings
         self.measured = recording.measured
         self.is_slow = recording.seconds_per_run > SLOW_SECONDS
         self.patience = _PATIENCE_IF_SLOW if self.is_slow else _PATIENCE
-        self._at_limit = self.measured >= (settings.runs or settings.max_runs)
-        self._may_be_final = self._at_limit or recording.stop is not None
+        self.at_limit = self.measured >= (settings.runs or settings.max_runs)
+        self.ended = self.at_limit or recording.stop is not None
+        self.courses = {id(h): lengths.course(h, self.patience) for h in recording.holders}
+
+    @property
+    def has_no_meter(self) -> bool:
+        """A device-wide figure does not count."""
+        return all(channel.layer is Layer.SHARED for channel in self.recording.samples)
+
+    @property
+    def one_run_kept_nothing(self) -> bool:
+        """With --gpuleak-fast, the test's own run or its first repeat moved no meter."""
+        recording = self.recording
+        samples = (recording.first_run, recording.samples, None)[min(self.measured, 2)]
+        if not (recording.fast and samples) or recording.stop is Stop.FAILURE or self._buffered:
+            return False
+        coarse_heap = any(c.api == HEAP for c in samples) and not layers.has_exact_heap(samples)
+        return not coarse_heap and all(
+            abs(own := series.own[-1] - series.own[0]) <= series.allowed  # a fall could hide a rise
+            or (series.role is Role.BACKSTOP and own < MIB)  # code that is run for the first time
+            or (series.role is not Role.EXACT and min(own, series.raw[-1] - series.raw[0]) <= 0)
+            for series in layers.compose(layers.in_bytes(samples, None), self.settings, 1)
+            if series.role is not Role.SHOWN
+        )
+
+    @property
+    def has_too_few_runs(self) -> bool:
+        settings, recording = self.settings, self.recording
+        fewest = settings.runs or settings.min_runs
+        heaps = [channel for channel in recording.samples if channel.api == HEAP]
+        if heaps and not layers.has_exact_heap(heaps) and not settings.runs:
+            affordable = int(SLOW_SECONDS / (recording.seconds_per_run + 1e-6))
+            fewest = max(fewest, min(_RUNS_FOR_RSS, affordable, settings.max_runs))
+        return self.measured < fewest and not recording.runaway
 
     @cached_property
     def series(self) -> list[Series]:
         """The most exact first."""
         recording = self.recording
-        samples = layers.in_bytes(recording.samples, recording.python_per_run)
+        samples = layers.in_bytes(recording.samples, recording.traced_per_run)
         return layers.compose(samples, self.settings, self.patience)
 
-    @cached_property
-    def fillings(self) -> list[Filling]:
-        return [filling.assess(c, self.measured, self.patience) for c in self.recording.containers]
+    @property
+    def _buffered(self) -> bool:
+        """A buffer reserves ahead, so the counters can be still while it fills."""
+        rates = (
+            holder.per_run[HEAP] * (holder.lengths[-1] - holder.lengths[-2]) / holder.intake
+            for holder in self.recording.holders
+            if holder.in_place and holder.lengths[1:]
+        )
+        return sum(rates) > self.settings.host_threshold
 
     @cached_property
     def moving(self) -> list[Series]:
-        """Those that are not still, and the heap while a buffer fills what it has reserved."""
-        buffers = [
-            f for f in self.fillings if f.container.in_place and f.container.policy == "keeps"
-        ]
-        filled = sum(buffer.bytes_per_run(HEAP) for buffer in buffers)
         return [
             series
             for series in self.series
-            if not series.is_still(self.patience)
-            or (series.channel.is_live_heap and filled > series.allowed)
+            if not series.is_still(self.patience) or (series.channel.is_live_heap and self._buffered)
         ]
 
     @cached_property
-    def accounts(self) -> list[Account]:
-        """One for each moving series that no more exact one explains. Reserves have none."""
-        recording, final = self.recording, self._may_be_final
+    def _opened(self) -> list[Account]:
+        """One for each moving series that no more exact one explains."""
         found: list[Account] = []
         growing: list[tuple[Series, float]] = []
         for series in self.moving:
-            account = accounts.open_account(series, self.fillings, recording, final)
+            account = accounts.open_account(series, self.recording, self.courses, self.ended)
             shape, rate = account.trend.shape, account.trend.per_run
-            if series.role is Role.RESERVE:
-                if shape is not Shape.LEVEL:
-                    growing.append((series, rate))
-            elif not layers.is_explained(series, rate, growing, shape is Shape.STEADY):
+            if series.role is Role.RESERVE or not layers.is_explained(
+                series, rate, growing, shape is Shape.STEADY
+            ):
                 found.append(account)
-                if shape is Shape.STEADY or (
-                    series.role is Role.EXACT and shape is not Shape.LEVEL
-                ):
+                is_exact = series.role in (Role.EXACT, Role.RESERVE)
+                if shape is Shape.STEADY or (is_exact and shape is not Shape.LEVEL):
                     growing.append((series, rate))
-        self._growing = growing
-        for share in (share for account in found for share in account.shares):
-            if share.filling:
-                share.standing = accounts.standing(
-                    share.filling, self.fillings, found, recording, self.settings
-                )
-            elif self._stopped_elsewhere(share):
-                share.standing = Standing.BOUNDED
-        for account in found:
-            self._join_library_parts(account)
-            if any(not s.filling and s.standing is Standing.BOUNDED for s in account.shares):
-                account.unheld = 0
-        return side_effects.without(found)
-
-    def _join_library_parts(self, account: Account) -> None:
-        """A library's native memory cannot be split among its containers, so they are one cause."""
-        leaks = [(s, s.container) for s in account.shares if s.standing is Standing.LEAK]
-        for library in sorted({c.library for _, c in leaks if c and c.library and c.opaque}):
-            parts = [(share, c) for share, c in leaks if c and c.library == library]
-            leader, _ = max(parts, key=lambda p: (not self.is_new(p[0]), p[1].opaque))
-            for share in (share for share, _ in parts if share is not leader):
-                leader.per_run += share.per_run
-                leader.counted += share.counted
-                account.shares.remove(share)
-
-    def _stopped_elsewhere(self, share: Share) -> bool:
-        long_run, known = self.recording.long_run, self.recording.known.get(share.known_as)
-        return known == "bounded" or bool(long_run and long_run.outcome == "stopped")
+        return found
 
     @cached_property
-    def growing_pools(self) -> list[tuple[Series, float]]:
-        """Reserves that grow while their pool's live bytes do not, each with its rate."""
-        live = {a.series.channel.meter for a in self.accounts if a.trend.shape is not Shape.LEVEL}
-        pools = (entry for entry in self._growing if entry[0].role is Role.RESERVE)
-        return [(series, rate) for series, rate in pools if series.channel.meter not in live]
+    def growing_pools(self) -> list[Account]:
+        """Reserves that grow while their pool's live bytes do not."""
+        growing = [account for account in self._opened if account.trend.shape is not Shape.LEVEL]
+        live = {a.series.channel.meter for a in growing if a.series.role is not Role.RESERVE}
+        return [account for account in growing if account.series.channel.meter not in live]
+
+    @cached_property
+    def accounts(self) -> list[Account]:
+        """Those that are judged, with a standing for each share. The most exact come first."""
+        for share in (share for account in self._opened for share in account.shares):
+            share.standing = self._standing(share)
+        found: list[Account] = []
+        for account in self._opened:
+            own = account.series.own
+            is_small_pool = account.series.role is Role.RESERVE and not (
+                account in self.growing_pools and own[-1] - own[0] > self.settings.max_cache
+            )
+            if not (is_small_pool or _comes_with(account, found)):
+                found.append(account)
+        return found
+
+    @property
+    def companions(self) -> list[Account]:
+        """Those that only come with growth elsewhere."""
+        return [account for account in self._opened if account not in self.accounts]
+
+    def runs_to_go(self, holder: Holder) -> float:
+        """Until it is full, or has replaced each entry that it had when it was full."""
+        course = self.courses[id(holder)]
+        if course.stopped_since is not None:
+            return holder.lengths[-1] / holder.intake - course.stopped_since
+        return ((holder.limit or 0) - max(holder.lengths, default=0)) / (course.gain or 1)
+
+    def size_when_full(self, holder: Holder) -> float:
+        """On host and device. Address space is free."""
+        per_run = sum(
+            share.per_run
+            for account in self._opened
+            if account.series.channel.unit == "bytes"
+            if account.series.role is Role.EXACT or account.series.channel.layer is Layer.SYSTEM
+            for share in account.shares
+            if share.holder is holder
+        )
+        return per_run * (holder.limit or 0) / (self.courses[id(holder)].gain or holder.intake or 1)
+
+    def _is_too_large(self, holder: Holder) -> bool:
+        is_late = self.measured + self.runs_to_go(holder) > RUNS_TO_FILL
+        return is_late and self.size_when_full(holder) > self.settings.max_cache
+
+    def cache_beside(self, holder: Holder) -> Holder | None:
+        """A cache that fills from the same line may own memory that no pointer shows."""
+        caches = (
+            other
+            for other in self.recording.holders
+            if other.limit and self.courses[id(other)].gains and self.runs_to_go(other) > 0
+            if set(holder.lines) <= set(other.lines) and other.lines and holder.state != "held"
+        )
+        return min(caches, key=self.runs_to_go, default=None)
+
+    def _standing(self, share: Share) -> Standing:
+        holder = share.holder
+        course = self.courses.get(id(holder), lengths.Course(0))
+        if holder.bound == "tool" or (holder.state == "cache" and not holder.limit):
+            return Standing.BOUNDED
+        if course.stopped_since is not None:  # it gets no longer, and yet memory grows
+            is_replaced = self.runs_to_go(holder) < -2 * self.patience
+            return Standing.LEAK if is_replaced else Standing.PENDING
+        if holder.bound == "enforced":
+            overflows = self.runs_to_go(holder) < -self.patience
+            return Standing.LEAK if overflows or self._is_too_large(holder) else Standing.BOUNDED
+        may_stop = holder.bound == "teardown" or course.is_slowing or self.cache_beside(holder)
+        is_open = may_stop or self.recording.known.get(holder.id) == "undecided"
+        return Standing.PENDING if is_open else Standing.LEAK
 
     @cached_property
     def leaking(self) -> list[Account]:
@@ -116,14 +189,9 @@ class Case:
 
     @cached_property
     def undecided(self) -> list[Account]:
-        """The resident set wanders by itself, so it must be steady to count at all."""
-        return [
-            account
-            for account in self.accounts
-            if not (account.leaks or account.is_settled or account.series.role is Role.BACKSTOP)
-        ]
+        return [account for account in self.accounts if not (account.leaks or account.is_settled)]
 
-    def shares(self, standing: Standing, among: list[Account]) -> list[Share]:
+    def shares(self, standing: Standing, among: Iterable[Account]) -> list[Share]:
         """Those large enough to matter by themselves, and the largest of each account."""
         found = []
         for account in among:
@@ -133,42 +201,25 @@ class Case:
                 found += [s for s in mine if s is largest or s.per_run > account.series.allowed]
         return found
 
-    def is_new(self, share: Share) -> bool:
-        """Whether it has yet to be confirmed. A cache that was harmless so far has to be."""
-        known = self.recording.known.get(share.known_as)
-        return known is None or (
-            share.standing is Standing.LEAK and known not in ("leak", "accepted")
-        )
+    @cached_property
+    def new_leaks(self) -> list[Holder]:
+        """Those of which no part is confirmed or accepted yet."""
+        known = self.recording.known
+        holders = [share.holder for share in self.shares(Standing.LEAK, self.leaking)]
+        settled = {h.group for h in holders if known.get(h.id) in ("leak", "accepted")}
+        return [holder for holder in holders if holder.group not in settled]
 
     @cached_property
-    def may_be_a_native_cache(self) -> bool:
-        """Whether host memory that nothing holds grows so slowly that a cache could be filling."""
-        on_host = [account for account in self.accounts if account.series.channel.api == HEAP]
-        unheld = [a for a in on_host if a.unheld > a.series.allowed and not a.is_settled]
-        new = any(self.is_new(s) for a in unheld for s in a.shares if not s.filling)
-        resident = [
-            s.raw for s in self.series if s.channel.api == HEAP and s.channel.layer is Layer.SYSTEM
-        ]
-        grown = max((samples[-1] - samples[0] for samples in resident), default=0)
-        fits = grown * max(1, RUNS_TO_FILL / max(self.measured, 1)) <= self.settings.max_cache
-        unsure = any(a.trend.shape is not Shape.STEADY for a in unheld) and not self.leaking
-        return (new or unsure) and fits and self.recording.searched and self.settings.may_run_long
-
-    @cached_property
-    def run_limit(self) -> int:
-        settings = self.settings
-        if self._at_limit and settings.may_run_long and self.moving:
-            waiting = [s for s in self.shares(Standing.PENDING, self.accounts) if self.is_new(s)]
-            if any(s.container and s.container.policy == "evicts" for s in waiting):
-                return _RUNS_FOR_EVICTION
-            if self.recording.alone and self.may_be_a_native_cache:
-                return _RUNS_FOR_NATIVE_CACHES
-        return settings.runs or settings.max_runs
+    def pending(self) -> list[Holder]:
+        """The largest first."""
+        shares = self.shares(Standing.PENDING, self.undecided)
+        return [share.holder for share in sorted(shares, key=lambda share: -share.per_run)]
 
     @property
-    def ended(self) -> bool:
-        """Whether no measured run can follow."""
-        return self.recording.stop is not None or self.measured >= self.run_limit
+    def grown(self) -> int:
+        """The most bytes that one series has gained."""
+        sizes = (a.series for a in self.accounts if a.series.channel.unit == "bytes")
+        return max((series.own[-1] - series.own[0] for series in sizes), default=0)
 
     @property
     def why_ended(self) -> str:
@@ -176,12 +227,32 @@ class Case:
             return self.recording.stop.value
         return "the runs asked for" if self.settings.runs else "the most runs allowed"
 
-    def stops_soon(self, found: Filling) -> bool:
-        """Whether a cache will be full, and seen to be, within the runs and the time left."""
-        runs = found.runs_to_go + self.patience
-        recording = self.recording
-        return (
-            found.phase in (Phase.GAINING, Phase.TURNING)
-            and self.measured + runs <= self.settings.max_runs
-            and runs * recording.seconds_per_run <= recording.seconds_left
-        )
+    @property
+    def creeps(self) -> bool:
+        """Whether the heap rose in every run, by too little to count."""
+        heaps = (series for series in self.series if series.channel.is_live_heap)
+        return any(min(trend.steps_of(series.own), default=0) > 0 for series in heaps)
+
+
+def _comes_with(account: Account, exact: list[Account]) -> bool:
+    """Whether it is only what growth on a more exact series brings: wrappers, a driver's records,
+    its rounding, or the handles that come with memory. A container of its own is never that."""
+    channel = account.series.channel
+    leaks = [a for a in exact if a.leaks and a.series.channel.kind != "host"]
+    groups = {share.holder.group for leak in leaks for share in leak.shares}
+    if any(
+        share.is_counted and share.per_run > account.series.allowed
+        for share in account.shares
+        if share.standing is Standing.LEAK and share.holder.group not in groups
+    ):
+        return False
+    sizes = [a for a in exact if a.series.channel.kind in ("device", "pinned")]
+    size = sum(leak.total(Standing.LEAK) for leak in sizes if leak.leaks)
+    if channel.incidental:
+        return size > 0 or any(other.total(Standing.BOUNDED) for other in sizes)
+    if account.series.role is not Role.EXACT:
+        same = (share.holder.group in groups for share in account.shares)
+        is_rounding = size > 0 and (account.trend.per_run <= channel.granule or all(same))
+        return bool(leaks) if channel.api == HEAP else is_rounding and channel.kind == "device"
+    most = min(max(size, _LEAST_ON_HOST), _MOST_ON_HOST)
+    return channel.api == HEAP and bool(leaks) and account.trend.per_run <= most

@@ -1,49 +1,34 @@
-"""One check: it takes the steps that the decision asks for, until there is a verdict."""
+"""One check: it takes the steps that the plan asks for, until the evidence is in."""
 
 from __future__ import annotations
 
 from array import array
 from collections.abc import Generator, Iterator
-from dataclasses import replace
 from functools import partial
 from math import inf
 from time import perf_counter
 
 from pytest_gpuleak import garbage
-from pytest_gpuleak.engine import (
-    decision,
-    gc_dependent,
-    layers,
-    outcome,
-    replay,
-    trend,
-)
+from pytest_gpuleak.engine import gc_dependent, outcome, replay
 from pytest_gpuleak.engine.allowance import resource_of
 from pytest_gpuleak.engine.case import Case
-from pytest_gpuleak.engine.decision import Decision, Step
+from pytest_gpuleak.engine.inquiry import Inquiry
 from pytest_gpuleak.engine.own_run import OwnRun
+from pytest_gpuleak.engine.plan import Step, plan
 from pytest_gpuleak.engine.recorder import Recorder
 from pytest_gpuleak.engine.recording import Recording, Stop
 from pytest_gpuleak.engine.session import Session
 from pytest_gpuleak.engine.subject import Subject
-from pytest_gpuleak.explain import native_heap, tracing
-from pytest_gpuleak.explain.scene import Suspect
-from pytest_gpuleak.meters.base import HEAP, Advisor, Channel, Layer, Source
+from pytest_gpuleak.engine.verdict import verdict
+from pytest_gpuleak.meters.base import Advisor, Channel, Layer, Source
 from pytest_gpuleak.model import Result
 from pytest_gpuleak.settings import Settings
 
-_MOST_RUNS_IN_A_ROUND = 8  # of tracing, for a leak on every few calls
-_RUNS_FOR_BLOCKS = 3  # in a round: a count of blocks wavers too much to show which calls leak
-_RUNS_PER_LOOK = 16  # a decision costs more as runs add up, so it is made after a 16th more
-_FEW_RUNS = 8  # a safety stop before so many may be due to frees that come late
+_RUNS_PER_LOOK = 16  # planning costs more as runs add up, so it is done after a 16th more
 _RUNS_BEFORE_DISKS = 4  # a test that is clean sooner has written little
 _LONGEST_RUN = 10  # times the first
 _LATEST = 8  # samples that the allowance looks at
 BUDGET_SPENT = "the time budget for repeats (--gpuleak-budget) was spent"
-_MAY_BE_A_CACHE = (
-    "A native cache that takes longer to fill would look the same. "
-    "With --gpuleak-isolate the test gets thousands of runs"
-)
 
 
 class Check:
@@ -63,15 +48,14 @@ class Check:
         self._recorder = Recorder(session, subject, settings.warmup)
         recording = self._recording = self._recorder.recording
         recording.fast = fast and settings.runs is None and settings.warmup > 0
-        # Python 3.11's tracemalloc loses memory, which an outer check would put on its test.
+        # There is one ledger, and an outer check may need it.
         recording.can_trace = not subject.lockstep and not Check._repeating
-        recording.alone = subject.alone
-        recording.can_skip_search = bool(session.memory.watches or session.knows_functions)
-        recording.knows_functions = session.knows_functions
+        recording.lockstep, recording.others_follow = subject.lockstep, subject.others_follow
         self.executions = 1
         self.longest_run = settings.max_time  # seconds, after which a repeat counts as blocked
         self._notes: list[str] = []
         self._failure: str | None = None
+        self._by_others: dict[Channel, int] = {}  # added while this check was put aside
         self._disks: dict[str, array[int]] = {}
         self._began = self._confirming_since = 0.0
         self._moved_the_meters = True  # by work of ours, which is not the next run's growth
@@ -106,20 +90,25 @@ class Check:
         recording.first_run = recorder.first_run() if recording.fast else None
         self.own_run.end()
 
-    def runs(self) -> Generator[bool, None, Result]:
-        """Yields whenever the subject must run again: whether that run is traced."""
+    def runs(self) -> Generator[bool | None, None, Result]:
+        """Yields whenever the subject must run again: whether that run is traced.
+
+        It yields None to be put aside until the other tests have run.
+        """
         recording = self._recording
         try:
-            while not isinstance(step := self._next_step(), Decision):
+            while step := self._next_step():
                 if step is Step.RUN:
                     yield from self._measured_runs()
                     continue
-                if step is Step.RUN_ELSEWHERE:
-                    self._run_elsewhere()
+                if step is Step.WAIT:
+                    yield from self._aside()
+                elif step is Step.RECHECK:
+                    self._recheck()
                 else:
                     yield from self._traced_runs(step)
                 self._moved_the_meters = True
-            result = self._result(step)
+            result = self._result()
             may_run = recording.can_trace and self._budget_left() > recording.seconds_per_run
             if self.executions == 1 and self.own_run.limits:
                 self._subject.before_repeats()
@@ -136,45 +125,21 @@ class Check:
         recording.stop, recording.stop_detail = stop, detail
         recording.can_trace &= stop not in (Stop.FAILURE, Stop.BUDGET, Stop.END)
 
-    def _decide(self) -> Decision:
-        self._recording.seconds_left = min(self._seconds_left(), self._budget_left())
-        return decision.decide(self._recorder.snapshot(), self._settings)
-
-    def _next_step(self) -> Step | Decision:
-        """Only a final decision is kept: any other would be on the heap at the next sample."""
-        self._check_limits()
-        if (
-            self._subject.lockstep
-            and not self._recording.stop
-            and self._measured < (self._settings.runs or 0)
-        ):
-            return Step.RUN
-        too_few = self._measured < (
-            0 if self._recording.fast else self._settings.runs or self._settings.min_runs
-        )
-        if too_few and self.executions > 1 and not self._recording.stop:
-            return Step.RUN  # as the decision would say, at more cost
-        found = self._decide()
-        if found.rule == "no-meter" and self._may_wake():
-            return Step.RUN
-        if found.rule == "confirm" and found.outcome is not Step.RUN and self._may_run_again():
-            # The search collected all older garbage, so what a collection frees now is the test's.
-            leaks = [account.series.channel for account in found.case.leaking]
-            del found
-            if self._growth_goes_away(leaks):
-                self._start_afresh()
-                return Step.RUN
-            found = self._decide()
-        return found.outcome if isinstance(found.outcome, Step) else found
-
-    def _may_run_again(self) -> bool:
-        stopped = self._recording.stop in (Stop.FAILURE, Stop.BUDGET, Stop.END)
-        return not (stopped or self._subject.lockstep or self._subject.caller)
-
-    def _may_wake(self) -> bool:
-        """A library's pool is found only when a watched run allocates from it."""
+    def _case(self) -> Case:
+        """Never keep one: it would be on the heap at the next sample."""
+        recording = self._recording
+        recording.seconds_left = min(self._seconds_left(), self._budget_left())
         waiting = any(source.module for source in self._meters.awake(Source))
-        return waiting and self.executions == 1 and not self._recording.stop
+        recording.has_idle_meters = waiting and self.executions == 1
+        return Case(self._recorder.snapshot(), self._settings)
+
+    def _next_step(self) -> Step | None:
+        self._check_limits()
+        settings, recording = self._settings, self._recording
+        fewest = 0 if recording.fast else settings.runs or settings.min_runs
+        if self._measured < fewest and self.executions > 1 and not recording.stop:
+            return Step.RUN  # as the plan would say, at more cost
+        return plan(self._case())
 
     @property
     def _measured(self) -> int:
@@ -196,7 +161,7 @@ class Check:
         for channel, column in sampler.columns.items():
             if (resource := resource_of(channel)) and sampler.count > 1:
                 grown, first = (
-                    sampler.reading(channel) - column.values[1],
+                    sampler.reading(channel) - column.values[1] - self._by_others.get(channel, 0),
                     column.values[1] - column.values[0],
                 )
                 if resource not in usage or (grown, first) > usage[resource][1:]:
@@ -277,67 +242,54 @@ class Check:
             ):
                 return
 
-    def _suspects(self, case: Case) -> list[Suspect]:
-        """Leaks come before what only moves, since just one is located."""
-        columns = self._recorder.sampler.columns
-        suspects = []
-        for account in sorted(case.accounts, key=lambda account: not account.leaks):
-            channel = account.series.channel
-            if channel.is_live_heap:  # only a native heap is cheap to read after every line
-                channel = next((c for c in columns if c.native_heap and c.is_live_heap), channel)
-            rate = account.unheld if channel.api == HEAP else account.trend.per_run
-            # A search starts afresh, so it must also weigh what a known container seemed to own.
-            if rate > account.series.allowed and (channel.api != HEAP or not account.is_settled):
-                suspects.append(Suspect(channel, rate, layers.accounted_for(channel, columns)))
-        return suspects
+    def _aside(self) -> Iterator[None]:
+        """What the other tests take, in time and memory, is not this one's."""
+        self._recording.others_follow, began = False, perf_counter()
+        readings = self._recorder.sampler.readings()
+        self.close()
+        try:
+            yield None
+        finally:
+            self._began += perf_counter() - began
+            self._confirming_since += perf_counter() - began
+        self._meters.begin()
+        self._recorder.start_meters()
+        garbage.freeze()
+        self._recorder.resume()
+        for channel, now in self._recorder.sampler.readings().items():
+            self._by_others[channel] = now - readings.get(channel, now)
+
+    def _recheck(self) -> None:
+        recorder, case = self._recorder, self._case()
+        leaks = [account.series.channel for account in case.leaking]
+        is_sudden = case.recording.stop is Stop.SAFETY and case.recording.surveyed_at is None
+        del case
+        self._recording.rechecked = True
+        if recorder.growth_goes_away(leaks, is_sudden) or (
+            recorder.finds_new_pools(everywhere=True) and not is_sudden
+        ):
+            self._start_afresh()
 
     def _traced_runs(self, step: Step) -> Iterator[bool]:
         recorder, recording = self._recorder, self._recording
-        recording.can_run_elsewhere = self._subject.can_run_elsewhere
-        case = self._decide().case
-        suspects = self._suspects(case)
-        rising = [account for account in case.accounts if account.trend.per_run > 0]
-        most_exact = case.accounts[0].series.own if case.accounts else ()
-        period = min(trend.runs_per_rise(most_exact), _MOST_RUNS_IN_A_ROUND)
-        if any(a.series.from_blocks and not a.leaks for a in case.accounts):
-            period = max(period, _RUNS_FOR_BLOCKS)
-        rates = {resource_of(a.series.channel) or "host": a.trend.per_run for a in rising}
-        leaks = [account.series.channel for account in case.leaking]
-        sudden = recording.stop is Stop.SAFETY and case.measured < _FEW_RUNS
-        del case, rising, most_exact
-        # Late frees and the end of a loop leave no later chance to ask.
-        urgent = sudden or (
-            step is Step.SEARCH and (self._subject.caller or any(c.lingers for c in leaks))
-        )
-        if (urgent and self._growth_goes_away(leaks, sudden)) or (
-            recorder.finds_new_pools(step is Step.SEARCH) and not (self._settings.runs or sudden)
-        ):
+        may_restart = not (self._settings.runs or recording.stop)
+        if may_restart and recording.surveyed_at is None and recorder.finds_new_pools(False):
             self._start_afresh()
             return
-        runs = (tracing.ROUNDS if step is Step.TRACE else tracing.SEARCH_ROUNDS) * period
-        if not self._session.allowance.fits(rates, runs):
+        inquiry = Inquiry(self._case(), step, recorder, self._session, self._subject)
+        if not self._session.allowance.fits(inquiry.rates, inquiry.runs):
             recording.can_trace = False
             self._notes.append("Too little is free to run it again and find the origin")
-            return
-        if self._budget_left() < runs * recording.seconds_per_run:
+        elif self._budget_left() < inquiry.runs * recording.seconds_per_run:
             self.end(Stop.BUDGET, BUDGET_SPENT)
-            return
-        if step is Step.LOCATE:
-            on_host = [suspect for suspect in suspects if suspect.channel.api == HEAP]
-            steps = recorder.locate(on_host[:1], period)
-            self._notes += [native_heap.INSTALL_MEMRAY] * (not native_heap.has_memray())
         else:
-            steps = recorder.trace(suspects, step is Step.SEARCH, period)
-        began, executions = perf_counter(), self.executions
-        yield from self._whatever_happens(steps)
-        if self._confirming_since:  # our own work takes nothing from the test's time
-            untraced = (self.executions - executions) * recording.seconds_per_run
-            self._confirming_since += max(0, perf_counter() - began - untraced)
-        del steps, suspects
+            began, executions = perf_counter(), self.executions
+            yield from self._whatever_happens(inquiry.steps())
+            if self._confirming_since:  # our own work takes nothing from the test's time
+                untraced = (self.executions - executions) * recording.seconds_per_run
+                self._confirming_since += max(0, perf_counter() - began - untraced)
+        del inquiry
         recorder.resume()
-
-    def _growth_goes_away(self, leaks: list[Channel], after_a_pause: bool = False) -> bool:
-        return not self._settings.runs and self._recorder.growth_goes_away(leaks, after_a_pause)
 
     def _start_afresh(self) -> None:
         self._confirming_since = 0
@@ -362,42 +314,20 @@ class Check:
             self._recording.can_trace = False
             self._notes.append(f"Tracing failed, so the origin may be missing: {problem}")
 
-    def _run_elsewhere(self) -> None:
-        long_run = self._subject.run_elsewhere(min(self._settings.max_time, self._budget_left()))
-        self._recording.long_run = long_run
-        self._confirming_since = perf_counter()
-        self.executions += long_run.runs
-        self._recorder.resume()
-
-    def _remember(self, final: Decision, result: Result) -> None:
-        """Tell later tests what is settled, and fill in what a search once found."""
-        session, recording = self._session, final.case.recording
-        settled = outcome.settled(final)
-        session.known |= settled
-        session.knows_functions |= any(site.known_as in settled for site in recording.sites)
-        for index, share in enumerate(result.shares):
-            first = session.first_seen.setdefault(share.id, replace(share))
-            if not recording.searched:
-                holder, origins = first.holder, share.origins or first.origins
-                result.shares[index] = replace(
-                    share, holder=holder, path=first.path, origins=origins
-                )
-        result.holders = [share.path for share in result.shares if share.path]
-        result.origins = result.origins or [o for share in result.shares for o in share.origins]
-
-    def _result(self, final: Decision) -> Result:
-        meters, sampler = self._meters, self._recorder.sampler
-        result, recording = outcome.result(final), final.case.recording
+    def _result(self) -> Result:
+        meters, sampler, case = self._meters, self._recorder.sampler, self._case()
+        final, recording = verdict(case), case.recording
+        result, settled = outcome.result(case, final), outcome.settled(case, final)
         replay.save_if_asked(recording, self._settings, result)
-        self._remember(final, result)
+        self._session.known |= settled
+        for found in self._recorder.watches():
+            if found.holder.in_place and settled.get(found.holder.id) == "leak":
+                self._session.buffers[found.holder.id] = found
         if self.executions > 1 or result.verdict == "clean":
             meters.credit({c.meter for c in sampler.columns if c.layer is not Layer.SHARED})
         result.warmup = recording.runs_before if self.executions > 1 else 0
         result.findings[:0] = gc_dependent.findings(sampler, recording.measured)
-        no_long_run = not (recording.alone or recording.can_run_elsewhere or self._subject.lockstep)
-        if no_long_run and not recording.stop and final.case.may_be_a_native_cache:
-            self._notes.append(_MAY_BE_A_CACHE)
-        result.notes = [*meters.notes, *self._notes_on(result, recording)]
+        result.notes += [*meters.notes, *self._notes_on(result, recording)]
         return result
 
     def _notes_on(self, result: Result, recording: Recording) -> list[str]:

@@ -12,6 +12,7 @@ from statistics import median_low
 from typing import NamedTuple
 
 from pytest_gpuleak.engine import trend
+from pytest_gpuleak.explain.holder import MAPPED
 from pytest_gpuleak.meters.base import CHILDREN, HEAP, Channel, Layer
 from pytest_gpuleak.settings import Settings
 from pytest_gpuleak.units import KIB, MIB
@@ -60,6 +61,18 @@ class Series(NamedTuple):
         ):
             return True  # a pool or a heap that only shrank; an exact meter would show the leak
         return any(trend.is_still(samples, self.allowed, patience) for samples in both)
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        """Of the blocks that it counts. Without an exact meter, the heap's show in the resident set."""
+        channel = self.channel
+        if channel.api != HEAP or channel.is_live_heap:
+            return (channel.key,)
+        stands_in = self.role is Role.COARSE and channel.layer is Layer.SYSTEM
+        return (HEAP, MAPPED) if stands_in else (MAPPED,)
+
+    def amount_in(self, amounts: Mapping[str, float]) -> float:
+        return sum(amounts.get(key, 0) for key in self.keys)
 
     @property
     def name(self) -> str:
@@ -142,7 +155,7 @@ def in_bytes(samples: Samples, traced: float | None) -> Samples:
         return trend.fit(samples[channel], 0, final=True).per_run
 
     size: float = _UNWEIGHED_BLOCK
-    if traced is not None:  # tracemalloc also sees some of what malloc gives, such as NumPy's data
+    if traced is not None:  # tracing also sees what malloc gives
         elsewhere = sum(rate(c) for c in samples if c.native_heap and c.is_live_heap)
         usual = median_low(trend.steps_of(samples[counts[0]]) or [0])
         blocks = usual if usual > 0 else max(rate(counts[0]), _RARE)

@@ -1,11 +1,11 @@
-"""The recorder: it settles, samples and traces, and judges nothing."""
+"""The recorder: it settles and samples, and judges nothing."""
 
 from __future__ import annotations
 
 import gc
 import sys
 from array import array
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from time import sleep
@@ -16,12 +16,9 @@ from pytest_gpuleak.engine.recording import Recording
 from pytest_gpuleak.engine.sampler import Column, Sampler
 from pytest_gpuleak.engine.session import Session
 from pytest_gpuleak.engine.subject import Subject
-from pytest_gpuleak.explain import native_heap, tracing
-from pytest_gpuleak.explain.containers import Watch
-from pytest_gpuleak.explain.evidence import Container, Site
-from pytest_gpuleak.explain.roots import Root
-from pytest_gpuleak.explain.scene import Scene, Suspect
-from pytest_gpuleak.meters.base import HEAP, Caches, Channel, NativeCache, Pools, Source
+from pytest_gpuleak.explain.holder import Holder
+from pytest_gpuleak.explain.scene import Found
+from pytest_gpuleak.meters.base import Channel, Pools, Source
 
 _LATE_FREE_SECONDS = 0.5  # a driver's thread can take this long to unmap a large block
 _LINGER_SECONDS = 3  # that a thread or a process may take to end after its run
@@ -31,8 +28,8 @@ _PAUSE = 0.01
 class _Watched:
     """A container whose length is read with each sample."""
 
-    def __init__(self, container: Container, read: Callable[[], int | None], sampler: Sampler):
-        self.container, self.read = container, read
+    def __init__(self, holder: Holder, read: Callable[[], int | None], sampler: Sampler):
+        self.holder, self.read = holder, read
         self.since = max(sampler.count - 1, 0)
         self.lengths = array("q", [read() or 0]) * sampler.capacity
 
@@ -51,7 +48,7 @@ class Recorder:
         self.first = warmup
         self.recording = Recording(subject.name, {}, runs_before=warmup)
         self._watched: list[_Watched] = []
-        self._unwatched: list[Container] = []
+        self._unwatched: list[Holder] = []
         self._thorough = False  # collect everything for each sample
         self._frees_are_late = False
         self._levels_before: dict[Channel, int] = {}  # of what is waited for
@@ -69,10 +66,7 @@ class Recorder:
 
     def after_first_run(self) -> None:
         self.start_meters()
-        for watch in self._session.memory.watches.values():
-            known = watch.container
-            if known.in_place and self._session.known.get(known.id) == "leak":
-                self._watch(known, partial(self._length, watch))  # the counters may not show it
+        self.take_in(list(self._session.buffers.values()))
         # Freeze once: at each sample, a cycle that every run replaces would look like a leak.
         # Older garbage must not be set against the first run.
         self._take(partial(garbage.freeze, may_collect_all=False))
@@ -108,17 +102,15 @@ class Recorder:
 
     def snapshot(self) -> Recording:
         count, first = self.sampler.count, min(self.first, self.sampler.count - 1)
-        containers = self._unwatched + [
-            replace(w.container, lengths=w.lengths[max(w.since, first) : count].tolist())
+        holders = self._unwatched + [
+            replace(w.holder, lengths=w.lengths[max(w.since, first) : count].tolist())
             for w in self._watched
         ]
-        ids = {cause: cause for cause in (self._subject.name, *(c.id for c in containers))}
-        ids |= {site.known_as: site.id for site in self.recording.sites}
         return replace(
             self.recording,
             samples=self.sampler.samples(first),
-            containers=containers,
-            known=self._session.known_among(ids),
+            holders=holders,
+            known=self._session.known_among([Holder(self._subject.name), *holders]),
             doubt=self.recording.doubt or self.sampler.unsettled,
         )
 
@@ -190,111 +182,25 @@ class Recorder:
         self.recording.stop, self.recording.runaway, self.recording.fast = None, 0, False
         self.recording.runs_before += self.sampler.count - 1 - self.first
         self.first = self.sampler.count - 1
-        self.recording.traced, self.recording.located, self.recording.sites = False, False, []
-        self.recording.searched, self.recording.long_run = False, None
-        self._watched = [watched for watched in self._watched if watched.container.in_place]
-        self._unwatched = []
+        self.recording.surveyed_at, self.recording.located = None, False
+        self._watched = [watched for watched in self._watched if watched.holder.in_place]
+        self.forget()
         self.resume()
 
-    def _length(self, watch: Watch) -> int | None:
-        return watch.length(self._subject.roots())
+    def forget(self) -> None:
+        """The holders, but for those with lengths to go by."""
+        self._unwatched = []
 
-    def _watch(self, container: Container, read: Callable[[], int | None]) -> None:
-        self._watched.append(_Watched(container, read, self.sampler))
-
-    def _scene(self, caches: Iterable[NativeCache] = ()) -> Scene:
-        def settle() -> None:
-            self._meters.settle()
-            garbage.collect()
-            garbage.clear_caches()
-            self._meters.settle()
-
-        subject = self._subject
-        held = [Root(c.id, c.id, c.holder) for c in caches if c.holder is not None]
-
-        def roots() -> list[Root]:
-            return [*subject.roots(), *held]
-
-        return Scene(self._meters, subject.file, roots, subject.tools, subject.caller, settle)
-
-    def _counted(self, runs: Generator[None, None, object]) -> Generator[None, None, object]:
-        recording = self.recording
-        if not recording.traced_runs:
-            recording.traced_at = self.sampler.count - 1 - self.first
-        try:
-            while True:
-                next(runs)
-                recording.traced_runs += 1
-                yield
-        except StopIteration as end:
-            return end.value
-        finally:
-            runs.close()
-
-    def _native_caches(self) -> list[tuple[NativeCache, Callable[[], int | None]]]:
-        meters = self._meters
-
-        def entries(meter: Caches, cache: NativeCache) -> int | None:
-            return next(iter(meters.each([meter], lambda _: cache.entries())), None)
-
-        found = meters.each(
-            meters.awake(Caches), lambda meter: [(meter, c) for c in meter.caches()]
-        )
-        return [(cache, partial(entries, meter, cache)) for some in found for meter, cache in some]
-
-    def _as_container(self, cache: NativeCache, gain: float) -> Container:
-        return Container(
-            cache.id,
-            "native cache",
-            cache.id,
-            "limited" if cache.limit else "emptied",
-            cache.limit,
-            cache.setting,
-            gain=gain,
-            intake=gain,
-            opaque=1 << 30,  # it comes before any Python object that merely might own the growth
-            may_own=sorted({c.key for c in self.sampler.columns if cache.fills(c)}),
-            largest_entry=cache.largest_entry,
-        )
-
-    def trace(self, suspects: Sequence[Suspect], search: bool, runs: int) -> Iterator[None]:
-        """Yields whenever the subject must run once more. `runs` make a round."""
-        recording = self.recording
-        caches = [(cache, read, read() or 0) for cache, read in self._native_caches()]
-        runs_before = recording.traced_runs
-        with garbage.lent():
-            if search:
-                garbage.collect_all()
-            scene = self._scene(cache for cache, *_ in caches)
-            traced = tracing.Tracing(scene, suspects, self._session.memory, search, runs)
-            evidence = yield from self._counted(traced.runs(recording.seconds_per_run))
-        assert isinstance(evidence, tracing.Evidence)
-        recording.traced, recording.searched = True, search
-        located = [site for site in recording.sites if recording.located and site.holder]
-        recording.sites = [*evidence.sites, *(s for s in located if self._is_on_host(s))]
-        recording.unsearched = evidence.unsearched
-        recording.python_per_run = evidence.python_per_run
-        self._watched, self._unwatched = [], []
-        for container, watch in evidence.containers:
-            if container.id.startswith(tuple(c.id for c, *_ in caches if c.holder is not None)):
-                continue  # the meter knows more of it
-            if watch and self._length(watch) is not None:
-                self._watch(container, partial(self._length, watch))
+    def take_in(self, found: list[Found]) -> None:
+        """Holders that were watched already keep their lengths."""
+        earlier = {watched.holder.id: watched for watched in self._watched}
+        for holder, length in found:
+            if length is None or length() is None:
+                self._unwatched.append(holder)
+            elif watched := earlier.pop(holder.id, None):
+                watched.holder = watched.holder if holder.in_place else holder
             else:
-                self._unwatched.append(container)
-        for cache, read, before in caches:
-            if (gain := ((read() or 0) - before) / (recording.traced_runs - runs_before)) > 0:
-                self._watch(self._as_container(cache, gain), read)
+                self._watched.append(_Watched(holder, length, self.sampler))
 
-    def _is_on_host(self, site: Site) -> bool:
-        return any(c.key == site.key and c.api == HEAP for c in self.sampler.columns)
-
-    def locate(self, suspects: Iterable[Suspect], runs: int) -> Iterator[None]:
-        """As `trace`, for host memory that Python did not allocate."""
-        recording = self.recording
-        recording.located = True
-        for suspect in suspects:
-            with garbage.lent():  # what memray imports would slow every later collection
-                sites = yield from self._counted(native_heap.locate(self._scene(), suspect, runs))
-            others = [site for site in recording.sites if site.key != suspect.channel.key]
-            recording.sites = others + (sites if isinstance(sites, list) else [])
+    def watches(self) -> list[Found]:
+        return [Found(watched.holder, watched.read) for watched in self._watched]

@@ -1,4 +1,4 @@
-"""Everything that a decision rests on, as plain data that can be saved and replayed."""
+"""All that the plan and the verdict rest on, as plain data that can be saved and replayed."""
 
 from __future__ import annotations
 
@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, Literal
 
-from pytest_gpuleak.explain.evidence import Container, Site, Unsearched
-from pytest_gpuleak.meters.base import Channel, Layer
+from pytest_gpuleak.explain.holder import Holder
+from pytest_gpuleak.meters.base import HEAP, Channel, Layer
 
 # What is known of a cause from an earlier test, a baseline or an ignore pattern.
-Known = Literal["leak", "bounded", "undecided", "accepted"]
+Known = Literal["leak", "undecided", "accepted"]
 
 
 class Stop(Enum):
@@ -22,15 +22,6 @@ class Stop(Enum):
     BUDGET = "the time budget"
     FAILURE = "a repeat that failed"
     END = "the end of the loop"
-
-
-@dataclass
-class LongRun:
-    """How the growth that nothing holds went on in a fresh process."""
-
-    outcome: Literal["grew", "stopped", "undecided", "not seen"]
-    runs: int = 0
-    message: str = ""
 
 
 @dataclass
@@ -49,14 +40,13 @@ class Recording:
         runaway: the bytes that a safety stop saw added, by several runs alike.
         doubt: why the samples cannot be trusted to convict.
         can_trace: whether a traced run is possible.
-        can_skip_search: whether earlier searches found anything, so that one may be spared.
-        traced, searched, located: the steps taken, as `decision.Step` describes them.
-        containers, sites, unsearched: their evidence.
-        python_per_run: the bytes of all Python objects that piled up in the traced runs.
-        known: the causes in that evidence that need no confirming, by id or `Site.known_as`.
-        knows_functions: whether any known cause is a function, and no container.
-        alone: whether thousands of runs would harm no other test.
-        can_run_elsewhere: whether a fresh process could make those runs, and `long_run` its result.
+        surveyed_at: the measured runs before the latest traced ones.
+        located, rechecked: the steps taken since, as `plan.Step` describes them.
+        holders: what those steps found.
+        known: the holders that need no confirming, by id.
+        lockstep: other processes repeat along with this one, so no run may be added or left out.
+        has_idle_meters: whether a library's meter may yet wake.
+        others_follow: whether tests are still to run in this process.
     """
 
     name: str
@@ -73,19 +63,20 @@ class Recording:
     runaway: int = 0
     doubt: str | None = None
     can_trace: bool = False
-    can_skip_search: bool = False
-    traced: bool = False
-    searched: bool = False
+    surveyed_at: int | None = None
     located: bool = False
-    containers: list[Container] = field(default_factory=list)
-    sites: list[Site] = field(default_factory=list)
-    unsearched: Unsearched = field(default_factory=Unsearched)
-    python_per_run: float | None = None
+    rechecked: bool = False
+    holders: list[Holder] = field(default_factory=list)
     known: dict[str, Known] = field(default_factory=dict)
-    knows_functions: bool = False
-    alone: bool = False
-    can_run_elsewhere: bool = False
-    long_run: LongRun | None = None
+    lockstep: bool = False
+    has_idle_meters: bool = False
+    others_follow: bool = False
+
+    @property
+    def traced_per_run(self) -> float | None:
+        """The bytes of the heap that piled up in the traced runs."""
+        sizes = (h.per_run.get(HEAP, 0) for h in self.holders if h.state != "unseen")
+        return None if self.surveyed_at is None else sum(sizes)
 
     @property
     def measured(self) -> int:
@@ -106,10 +97,7 @@ class Recording:
             "samples": columns(self.samples),
             "first_run": self.first_run and columns(self.first_run),
             "stop": self.stop and self.stop.name,
-            "containers": [container.to_json() for container in self.containers],
-            "sites": [site.to_json() for site in self.sites],
-            "unsearched": vars(self.unsearched),
-            "long_run": self.long_run and vars(self.long_run),
+            "holders": [holder.to_json() for holder in self.holders],
         }
 
     @classmethod
@@ -123,9 +111,6 @@ class Recording:
             "samples": samples(data["samples"]),
             "first_run": data["first_run"] and samples(data["first_run"]),
             "stop": data["stop"] and Stop[data["stop"]],
-            "containers": list(map(Container.from_json, data["containers"])),
-            "sites": list(map(Site.from_json, data["sites"])),
-            "unsearched": Unsearched(**data["unsearched"]),
-            "long_run": data["long_run"] and LongRun(**data["long_run"]),
+            "holders": list(map(Holder.from_json, data["holders"])),
         }
         return cls(**data | nested)

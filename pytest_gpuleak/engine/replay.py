@@ -13,7 +13,8 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from pytest_gpuleak.engine import decision
+from pytest_gpuleak.engine import plan, verdict
+from pytest_gpuleak.engine.case import Case
 from pytest_gpuleak.engine.recording import Recording
 from pytest_gpuleak.model import Result
 from pytest_gpuleak.settings import Settings
@@ -48,5 +49,6 @@ def load(path: Path) -> Saved:
 if __name__ == "__main__":
     for file in sys.argv[1:]:
         saved = load(Path(file))
-        found = decision.decide(saved.recording, saved.settings)
-        print(f"{saved.recording.name}: was {saved.verdict}, now {found.outcome} by {found.rule}")
+        case = Case(saved.recording, saved.settings)
+        now = plan.plan(case) or verdict.verdict(case)
+        print(f"{saved.recording.name}: was {saved.verdict}, now {now}")

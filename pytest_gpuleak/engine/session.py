@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable
 from math import inf
 from typing import Any
 
 from pytest_gpuleak.engine.allowance import Allowance
 from pytest_gpuleak.engine.recording import Known
 from pytest_gpuleak.engine.timeline import Timeline
-from pytest_gpuleak.explain.memory import Memory
+from pytest_gpuleak.explain.holder import Holder
+from pytest_gpuleak.explain.naming import Naming
+from pytest_gpuleak.explain.scene import Found
 from pytest_gpuleak.meters.meter_set import MeterSet
-from pytest_gpuleak.model import Cause
 
 
 class Session:
     """A cause is confirmed once; later tests that show it are decided in a few runs.
 
     Attributes:
-        memory: the containers that searches have found.
-        known: what became of each cause that was met.
-        first_seen: each leak's cause as it was confirmed, with the fullest explanation.
+        namings: of the containers that were met, by their `id()`.
+        known: what became of each holder that was met.
+        buffers: those that leak into their own spare room, where no counter shows it.
         budget: seconds that repeats may still take.
     """
 
@@ -33,26 +34,27 @@ class Session:
     ) -> None:
         """`accepts` says whether a cause is ignored or in the baseline."""
         self.meters, self.accepts = meters, accepts
-        self.memory = Memory()
+        self.namings: dict[int, Naming] = {}
         self.allowance = Allowance(meters, workers)
         self.timeline = Timeline()
         self.known: dict[str, Known] = {}
-        self.first_seen: dict[str, Cause] = {}
-        self.knows_functions = False
+        self.buffers: dict[str, Found] = {}
         self.budget = inf if budget is None else budget
 
     def to_json(self) -> dict[str, Any]:
         """What a check in another process can use, and hand back."""
-        return {"known": self.known, "knows_functions": self.knows_functions, "budget": self.budget}
+        return {"known": self.known, "budget": self.budget}
 
     def learn(self, data: dict[str, Any]) -> None:
         self.known |= data["known"]
-        self.knows_functions, self.budget = data["knows_functions"], data["budget"]
+        self.budget = data["budget"]
 
-    def known_among(self, ids: Mapping[str, str]) -> dict[str, Known]:
-        """`ids` gives each cause's id by what it is known as. Users accept a cause by its id."""
-        return {
-            known_as: "accepted" if self.accepts(cause) else self.known[known_as]
-            for known_as, cause in ids.items()
-            if known_as in self.known or self.accepts(cause)
-        }
+    def known_among(self, holders: Iterable[Holder]) -> dict[str, Known]:
+        """Users accept a cause by any of its names."""
+        found: dict[str, Known] = {}
+        for holder in holders:
+            if any(map(self.accepts, holder.all_names)):
+                found[holder.id] = "accepted"
+            elif holder.id in self.known:
+                found[holder.id] = self.known[holder.id]
+        return found

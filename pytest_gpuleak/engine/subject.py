@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable
 from types import FrameType
 
-from pytest_gpuleak.engine.recording import LongRun
 from pytest_gpuleak.explain.roots import Root, Tools
 
 
@@ -16,8 +15,7 @@ class Subject:
     file: str | None = None  # counts as the user's own code, wherever it is installed
     caller: FrameType | None = None  # the frame whose loop makes the runs
     lockstep = False  # other processes repeat along with this one, so no run may be added
-    alone = True  # no other test shares the process
-    can_run_elsewhere = False
+    others_follow = False  # tests are still to run in this process
 
     def roots(self) -> Iterable[Root]:
         """Named objects, beside modules and threads, that may hold what leaked."""
@@ -32,10 +30,6 @@ class Subject:
 
     def before_repeats(self) -> None:
         """Called once. What it allocates is not measured."""
-
-    def run_elsewhere(self, seconds: float) -> LongRun:
-        """Check it in a fresh process, with about this much time for its repeats."""
-        raise NotImplementedError
 
     def progress(self, runs: int, seconds: float) -> bool:
         """Called before each measured run. Returns whether it said anything."""

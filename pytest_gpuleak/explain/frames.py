@@ -87,13 +87,17 @@ def display_path(file: str) -> str:
     return file if file.startswith("<") or relative.startswith(os.pardir) else relative
 
 
+def place(frame: Frame | None) -> str:
+    return f"{display_path(frame.file)}:{frame.line}" if frame else ""
+
+
 def short_stack(stack: Stack, home: str | None) -> list[str]:
     trimmed = trim(stack)
     users = [index for index, frame in enumerate(trimmed) if is_users(frame.file, home)]
     shown = trimmed[: users[-1] + 1] if users else trimmed
     if len(shown) > _MOST_SHOWN:
         shown = (*shown[:3], *shown[max(3, users[0] if users else 0) :][: _MOST_SHOWN - 3])
-    return [f"{display_path(frame.file)}:{frame.line}" for frame in shown]
+    return list(map(place, shown))
 
 
 def _is_anonymous(file: str) -> bool:

@@ -49,8 +49,7 @@ class Holder(Record):
     fills: list[str] = field(default_factory=list)  # the keys on which a native cache shows
     largest_entry: int | None = None  # of a native cache, in bytes
     in_place: bool = False  # its own storage is what grows, as a buffer's does
-    is_native: bool = False  # more than Python's own objects grows
-    group: int = 0  # holders that one mistake fills have the same
+    group: int = -1  # holders that one mistake fills have the same
     lines: list[str] = field(default_factory=list)  # the user's, that allocated what it holds
     origins: list[Origin] = field(default_factory=list)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 from collections import defaultdict
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Collection, Generator, Iterator
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -13,7 +13,7 @@ from pytest_gpuleak import garbage
 from pytest_gpuleak.explain import frames, graph, lines, sizes, source, survey, tally, tracing
 from pytest_gpuleak.explain.holder import Holder
 from pytest_gpuleak.explain.scene import Found, Scene, Suspect
-from pytest_gpuleak.meters.base import HEAP, Block, Frame, Trace
+from pytest_gpuleak.meters.base import HEAP, Block, Trace
 
 _FEWEST_BYTES = 16  # per run, by which a container's own storage must grow
 _MOST_CONTAINERS = 20
@@ -57,13 +57,13 @@ def _by_function(key: str, blocks: list[Block], scene: Scene) -> Iterator[Found]
         if frames.lead(block.stack, scene.home) and (frame := frames.innermost(block.stack)):
             functions[source.dotted_name(frame)].append(block)
     for function, some in functions.items():
-        holder = Holder(function, "unseen", is_native=True)
+        holder = Holder(function, "unseen")
         survey.describe(holder, {key: some}, scene)
         yield Found(holder)
 
 
 def locate(
-    scene: Scene, suspects: dict[str, Suspect], busy_lines: Sequence[Frame]
+    scene: Scene, suspects: dict[str, Suspect], busy_lines: Collection[str]
 ) -> Generator[None, None, list[Found]]:
     """Yields for each run of one round. On `busy_lines`, something else is known to pile up."""
     lengths = sizes.census(_containers()) if HEAP in suspects else {}

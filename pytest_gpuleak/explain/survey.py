@@ -6,6 +6,7 @@ import atexit
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from functools import partial
+from itertools import count
 from typing import Any
 
 from pytest_gpuleak.explain import climbing, frames, names, naming, ownership, roots, sizes, source
@@ -18,9 +19,8 @@ from pytest_gpuleak.explain.pointers import Graph, weight
 from pytest_gpuleak.explain.roots import Route
 from pytest_gpuleak.explain.scene import Found, Scene
 from pytest_gpuleak.meters.base import HEAP, Block, Stack
-from pytest_gpuleak.native import heap
 
-_NATIVE_SHARE = 0.1  # of a holder's bytes; less is only what comes with Python's objects
+GROUPS = count()
 
 
 def length_at(route: Route, scene: Scene) -> int | None:
@@ -33,7 +33,7 @@ def describe(holder: Holder, blocks: Mapping[str, Sequence[Block]], scene: Scene
         holder.per_run[key] = holder.per_run.get(key, 0) + tally.total(some)
         holder.origins += tally.origins(some, scene.channels[key], scene.home)
     leads = (frames.lead(block.stack, scene.home) for some in blocks.values() for block in some)
-    holder.lines = sorted({f"{frames.display_path(f.file)}:{f.line}" for f in leads if f})
+    holder.lines = sorted(map(frames.place, set(filter(None, leads))))
 
 
 def name_containers(
@@ -122,9 +122,7 @@ class Survey:
         """Holders with a tie in common are one cause."""
         holder = found.holder
         describe(holder, self._blocks(kept), self._scene)
-        native = weight(block for block in kept if block.type == heap.NATIVE)
-        holder.is_native = holder.per_run.keys() > {HEAP} or native > _NATIVE_SHARE * weight(kept)
-        holder.group = len(self._found)
+        holder.group = next(GROUPS)
         ties = list(ties) if holder.bound != "tool" else []
         joined = {self._groups[tie] for tie in ties if tie in self._groups}
         for other, _ in self._found:

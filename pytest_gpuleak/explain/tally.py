@@ -61,7 +61,7 @@ def origins(blocks: Sequence[Block], channel: Channel, home: str | None) -> list
 
 
 def from_changes(
-    changes: Sequence[Change], expected: float, kept_objects: Collection[Frame], home: str | None
+    changes: Sequence[Change], expected: float, kept_objects: Collection[str], home: str | None
 ) -> list[Block]:
     """The rises of a counter that no fall undid, as far as they add up to `expected`.
 
@@ -70,7 +70,7 @@ def from_changes(
     """
     falls = Counter(c.before - c.after for c in changes if c.after < c.before)
     rises = [Block(c.stack, c.after - c.before) for c in changes if c.after > c.before]
-    rises.sort(key=lambda block: frames.lead(block.stack, home) in kept_objects)
+    rises.sort(key=lambda block: frames.place(frames.lead(block.stack, home)) in kept_objects)
     unmatched = []
     for block in rises:
         if falls[int(block.amount)]:
@@ -81,7 +81,7 @@ def from_changes(
         _by_line(unmatched or rises, home).items(),
         key=lambda entry: (
             total(entry[1]) < expected * _NEGLIGIBLE,
-            entry[0] not in kept_objects,
+            frames.place(entry[0]) not in kept_objects,
             abs(total(entry[1]) - expected),
         ),
     )

@@ -149,7 +149,7 @@ class Checker:
                 peaks = {} if self._setup.baseline_peaks else None
             given = given if peaks is None else replace(given, baseline_peaks=peaks)
         try:
-            runs = test.runs = Rerun(item, nextitem, self._has_ranks, self._session)
+            runs = test.runs = Rerun(item, nextitem, self._has_ranks)
             check = Check(self._session, given, runs, self._setup.fast)
         except Exception as error:  # pytest goes on to run the test as usual
             test.result = _own_failure(item, error)

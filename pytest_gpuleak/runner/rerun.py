@@ -12,15 +12,13 @@ from typing import Any
 import pytest
 
 from pytest_gpuleak.engine.check import Check
-from pytest_gpuleak.engine.recording import LongRun
 from pytest_gpuleak.engine.repeats import RepeatError
-from pytest_gpuleak.engine.session import Session
 from pytest_gpuleak.engine.subject import Subject
 from pytest_gpuleak.explain import frames
 from pytest_gpuleak.explain.roots import Root, Tools
 from pytest_gpuleak.meters.support import process
 from pytest_gpuleak.report.text import printable
-from pytest_gpuleak.runner import internals, long_run, naming, other_plugins, random_state
+from pytest_gpuleak.runner import internals, naming, other_plugins, random_state
 from pytest_gpuleak.runner.internals import Proceed
 from pytest_gpuleak.runner.item_state import ItemState
 from pytest_gpuleak.runner.reports import is_subtest, trouble
@@ -67,7 +65,7 @@ class Rerun(Subject):
     """
 
     def __init__(
-        self, item: pytest.Item, nextitem: pytest.Item | None, lockstep: bool, session: Session
+        self, item: pytest.Item, nextitem: pytest.Item | None, lockstep: bool
     ) -> None:
         self.name, self.file = naming.name(item), str(item.path)
         self.trouble: str | None = None
@@ -75,8 +73,7 @@ class Rerun(Subject):
         self.call: pytest.TestReport | None = None
         self.teardown: pytest.TestReport | None = None
         self._item, self._nextitem, self.lockstep = item, nextitem, lockstep
-        self.alone = item.config.pluginmanager.has_plugin("gpuleak-child")
-        self._session = session
+        self.others_follow = nextitem is not None
         self._state = ItemState(item)
         self._generators: list[Any] = []
         self._first_reports: list[pytest.TestReport] = []
@@ -223,22 +220,6 @@ class Rerun(Subject):
                 modules.append(package if "pytest" in package else name)
                 objects += [] if is_module else [plugin]
         return Tools(set(modules), [*objects, self._item.config, self._item.session])
-
-    @property
-    def can_run_elsewhere(self) -> bool:  # type: ignore[override]
-        """A second process would set up and tear down its own copy of each wider fixture."""
-        fixtures = internals.wider_fixtures(self._item.session)
-        with_teardown = filter(internals.own_finalizers, fixtures)
-        return not (self.alone or self.lockstep) and all(map(self._is_automatic, with_teardown))
-
-    def _is_automatic(self, fixture: pytest.FixtureDef[Any]) -> bool:
-        """An installed plugin's autouse fixture runs in every pytest process anyway."""
-        file = getattr(sys.modules.get(fixture.func.__module__), "__file__", None)
-        installed = file is not None and not frames.is_users(file, self.file)
-        return installed and fixture.argname in internals.session_autouse_names(self._item.session)
-
-    def run_elsewhere(self, seconds: float) -> LongRun:
-        return long_run.in_a_fresh_process(self._item, self._session, seconds)
 
     def overhead(self) -> int:
         """The reports, and the three values of PYTEST_CURRENT_TEST, which libc never frees."""

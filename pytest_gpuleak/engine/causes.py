@@ -1,0 +1,142 @@
+"""The causes of a leak, as users read them. Holders that one mistake fills are one cause."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import replace
+
+from pytest_gpuleak.engine import trend
+from pytest_gpuleak.engine.accounts import Account, Share, Standing
+from pytest_gpuleak.engine.case import Case
+from pytest_gpuleak.engine.layers import Role
+from pytest_gpuleak.engine.trend import Shape
+from pytest_gpuleak.explain.holder import Holder
+from pytest_gpuleak.model import Cause, Origin
+from pytest_gpuleak.units import format_amount, format_size
+
+_MOST_ORIGINS = 5
+_SIZE_CLASS = 1.3
+_BYTE_BUFFERS = ("BytesIO", "bytearray")
+_UNHELD = "native code, or nothing: no Python object reaches it"
+
+
+def leaked(account: Account) -> float:
+    """Per run: by the counters, unless they are too rough and the holders were counted."""
+    shares = [share for share in account.shares if share.standing is Standing.LEAK]
+    weighed = sum(share.per_run for share in shares)
+    total = account.trend.per_run - account.total(Standing.BOUNDED, Standing.PENDING)
+    series = account.series
+    is_rough = series.from_blocks or any(share.holder.in_place for share in shares)
+    is_exact = account.trend.shape is Shape.STEADY and not is_rough and len(shares) == len(
+        [s for s in account.shares if s in shares or s.per_run > series.allowed]
+    )
+    is_rounded = series.rounds_up and weighed < total < weighed * _SIZE_CLASS
+    return total if is_exact and not is_rounded else weighed
+
+
+def entries(count: float) -> str:
+    figure = format_amount(count, "count")
+    return f"{figure} {'entry' if figure == '1' else 'entries'}"
+
+
+def what_it_is(holder: Holder) -> str:
+    """Such as "app.CACHE, an lru_cache"."""
+    noun = holder.noun
+    article = "an" if noun[:1].lower() in "aeiou" or noun.startswith("lru") else "a"
+    return f"{holder.id}, {article} {noun}"
+
+
+def its_limit(holder: Holder, case: Case) -> str:
+    full = case.size_when_full(holder)
+    holds = f" and would hold {format_size(full)} when full" if full else ""  # or only handles
+    setting = f"; {holder.setting} limits it" if holder.setting else ""
+    return f"takes {entries(holder.limit or 0)}{holds}{setting}"
+
+
+def _in_words(holder: Holder, case: Case) -> str:
+    if holder.state == "cycle":
+        return f"a cycle through native code, which the collector cannot free: {holder.path}"
+    if holder.state in ("lost", "unseen"):
+        return _UNHELD if holder.per_run else ""
+    course, start = case.courses[id(holder)], what_it_is(holder)
+    if holder.path.startswith("native code"):
+        return holder.path
+    if course.stopped_since is not None:
+        return f"{start} that gets no longer, while what it drops is not freed"
+    if holder.limit and max(holder.lengths, default=0) <= holder.limit:
+        most = format_size(case.settings.max_cache)
+        return f"{start} that {its_limit(holder, case)} (max_cache is {most})"
+    if not holder.lengths:
+        return f"{start} that grows in each run"
+    steps = trend.steps_of(holder.lengths)
+    gain = format_size(course.gain) if holder.noun in _BYTE_BUFFERS else entries(course.gain)
+    when = f"in each of {len(steps):,} runs" if len(steps) > 1 == len(set(steps)) else "per run"
+    return f"{start} that gained {gain} {when}"
+
+
+def _origins(holder: Holder, account: Account, amount: float, case: Case) -> list[Origin]:
+    """Where it was allocated. A buffer and a native cache have their lines from the counters."""
+    channel = account.series.channel
+    unheld = (other for other in case.recording.holders if other.state in ("lost", "unseen"))
+    every = holder.origins or [origin for other in unheld for origin in other.origins]
+    found = [origin for origin in every if origin.what == channel.what] or holder.origins
+    total = sum(origin.per_run for origin in found)
+    scale = amount / total if total and not 0.8 < amount / total < 1.25 else 1
+    names = {"meter": channel.meter, "unit": channel.unit, "what": channel.what}
+    return [replace(o, per_run=round(o.per_run * scale, 3), **names) for o in found]  # type: ignore[arg-type]
+
+
+def ranked(origins: list[Origin]) -> list[Origin]:
+    """Bytes before handles, the largest first, and each line once."""
+    by_line: dict[tuple[str, int], Origin] = {}
+    for origin in origins:
+        key = origin.file, origin.line
+        if (first := by_line.setdefault(key, origin)) is not origin and first.what == origin.what:
+            by_line[key] = replace(first, per_run=round(first.per_run + origin.per_run, 3))
+    return sorted(by_line.values(), key=lambda o: (o.unit != "bytes", -o.per_run))[:_MOST_ORIGINS]
+
+
+def _leader(shares: list[Share], case: Case) -> Holder:
+    """One that is known already, so that the id lasts; else the container that holds most."""
+
+    def rank(share: Share) -> tuple[bool, bool, float]:
+        holder = share.holder
+        return holder.state in ("held", "cache"), holder.id in case.recording.known, share.per_run
+
+    return max(shares, key=rank).holder
+
+
+def _cause(parts: list[tuple[Account, Share, float]], case: Case) -> Cause:
+    leader = _leader([share for _, share, _ in parts], case)
+    kind = "function" if leader.per_run else "test"
+    kind = "container" if leader.state in ("held", "cache") else kind
+    words = _in_words(leader, case)
+    cause = Cause(leader.id, kind, holder=words, path=leader.path if kind == "container" else words)
+    for account, share, amount in parts:
+        what = account.series.channel.what
+        cause.amounts[what] = round(cause.amounts.get(what, 0) + amount, 3)
+        if account in case.leaking:
+            cause.origins += _origins(share.holder, account, amount, case)
+    cause.origins = ranked(cause.origins)
+    members = (holder for holder in case.recording.holders if holder.group == leader.group)
+    leaking = {id(share.holder) for _, share, _ in parts}
+    names = (name for h in members if id(h) in leaking or h.state != "held" for name in h.all_names)
+    cause.names = [name for name in dict.fromkeys(names) if name != cause.id]
+    return cause
+
+
+def causes(case: Case) -> list[Cause]:
+    """What is too small to be a cause by itself is shared out among those that are."""
+    groups: dict[int, list[tuple[Account, Share, float]]] = defaultdict(list)
+    for account in case.leaking:
+        large = {share.holder.group for share in case.shares(Standing.LEAK, [account])}
+        shares = [s for s in account.shares if s.standing is Standing.LEAK]
+        shares = [share for share in shares if share.holder.group in large]
+        scale = leaked(account) / sum(share.per_run for share in shares)
+        for share in shares:
+            groups[share.holder.group].append((account, share, share.per_run * scale))
+    for account in case.companions:
+        for share in account.shares if account.series.role is Role.EXACT else ():
+            if share.holder.group in groups and account.series.channel.kind == "host":
+                groups[share.holder.group].append((account, share, share.per_run))
+    return sorted((_cause(parts, case) for parts in groups.values()), key=Cause.rank)

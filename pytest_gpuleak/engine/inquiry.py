@@ -1,0 +1,137 @@
+"""Traced runs for one step of the plan: what to follow, and where their findings go."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Iterator
+from functools import partial
+
+from pytest_gpuleak import garbage
+from pytest_gpuleak.engine import layers, trend
+from pytest_gpuleak.engine.accounts import Account
+from pytest_gpuleak.engine.allowance import resource_of
+from pytest_gpuleak.engine.case import Case
+from pytest_gpuleak.engine.plan import Step
+from pytest_gpuleak.engine.recorder import Recorder
+from pytest_gpuleak.engine.session import Session
+from pytest_gpuleak.engine.subject import Subject
+from pytest_gpuleak.explain import locating, survey, tracing
+from pytest_gpuleak.explain.holder import MAPPED, Holder
+from pytest_gpuleak.explain.roots import Root
+from pytest_gpuleak.explain.scene import Found, Scene, Suspect
+from pytest_gpuleak.meters.base import HEAP, Caches, Channel, Layer, NativeCache
+
+_MOST_RUNS_IN_A_ROUND = 8  # for a leak on every few calls
+_RUNS_FOR_BLOCKS = 3  # in a round: a count of blocks wavers too much to show which calls leak
+
+
+class Inquiry:
+    """Attributes:
+    runs: that it will ask for.
+    rates: by resource, what each of them is expected to use up.
+    """
+
+    def __init__(
+        self, case: Case, step: Step, recorder: Recorder, session: Session, subject: Subject
+    ) -> None:
+        self._recorder, self._session, self._subject = recorder, session, subject
+        self._step, self._may_patch = step, case.settings.host_ledger
+        self._holders, accounts = case.recording.holders, case.accounts
+        self._stopped = frozenset(h.id for h in self._holders if case.courses[id(h)].stopped_since)
+        most_exact = accounts[0].series.own if accounts else ()
+        self._period = min(trend.runs_per_rise(most_exact), _MOST_RUNS_IN_A_ROUND)
+        if any(account.series.from_blocks and not account.leaks for account in accounts):
+            self._period = max(self._period, _RUNS_FOR_BLOCKS)
+        self.runs = self._period * (tracing.ROUNDS if step is Step.TRACE else 1)
+        self.rates = {resource_of(a.series.channel) or "host": a.trend.per_run for a in accounts}
+        self._moving = [s.channel for s in case.moving if s.channel.layer is not Layer.RESERVED]
+        unseen = (account for account in accounts if account.unseen > account.series.allowed)
+        self._suspects = {account.series.keys[0]: self._suspect(account) for account in unseen}
+
+    def _suspect(self, account: Account) -> Suspect:
+        channel, columns = account.series.channel, self._recorder.sampler.columns
+        if channel.is_live_heap and channel.meter == "pymalloc":  # too slow to read at each line
+            channel = next((c for c in columns if c.native_heap and c.is_live_heap), channel)
+        return Suspect(channel, account.unseen, layers.accounted_for(channel, columns))
+
+    def _scene(self, caches: list[NativeCache]) -> Scene:
+        meters, subject = self._session.meters, self._subject
+        held = [Root(c.id, c.id, c.holder) for c in caches if c.holder is not None]
+
+        def settle() -> None:
+            meters.settle()
+            garbage.collect()
+            garbage.clear_caches()
+            meters.settle()
+
+        channels: dict[str, Channel] = {c.key: c for c in self._recorder.sampler.columns}
+        for channel in self._recorder.sampler.columns:
+            if channel.api == HEAP:
+                channels = {HEAP: channel, MAPPED: channel} | channels
+        return Scene(
+            meters,
+            subject.file,
+            lambda: [*subject.roots(), *held],
+            subject.tools,
+            subject.caller,
+            settle,
+            self._period,
+            channels,
+            self._session.namings,
+            self._stopped,
+        )
+
+    def _native_caches(self) -> Iterator[tuple[NativeCache, Found]]:
+        meters, columns = self._session.meters, self._recorder.sampler.columns
+
+        def entries(meter: Caches, cache: NativeCache) -> int | None:
+            return next(iter(meters.each([meter], lambda _: cache.entries())), None)
+
+        lists = meters.each(meters.awake(Caches), lambda m: [(m, c) for c in m.caches()])
+        for meter, cache in (pair for some in lists for pair in some):
+            holder = Holder(cache.id, "cache", noun="native cache", path=cache.id, bound="enforced")
+            holder.limit, holder.setting = cache.limit, cache.setting
+            holder.largest_entry, holder.group = cache.largest_entry, next(survey.GROUPS)
+            holder.fills = sorted({channel.key for channel in columns if cache.fills(channel)})
+            yield cache, Found(holder, partial(entries, meter, cache))
+
+    def _trace(self) -> Generator[None, None, list[Found]]:
+        caches = list(self._native_caches())
+        before = [length and length() for _, (_, length) in caches]
+        scene = self._scene([cache for cache, _ in caches])
+        found = yield from tracing.trace(scene, self._moving, self._may_patch)
+        for (_, (holder, length)), earlier in zip(caches, before, strict=True):
+            holder.intake = ((length and length() or 0) - (earlier or 0)) / self.runs
+            for part in [part for part in found if part.holder.id.startswith(holder.id)]:
+                found.remove(part)  # its meter knows more of it
+                holder.origins += part.holder.origins
+                holder.intake = holder.intake or part.holder.intake
+                for key, amount in part.holder.per_run.items():
+                    holder.per_run[key] = holder.per_run.get(key, 0) + amount
+            found += [Found(holder, length)] * (holder.intake > 0)
+        self._recorder.forget()
+        recording = self._recorder.recording
+        recording.located = False
+        recording.surveyed_at = self._recorder.sampler.count - 1 - self._recorder.first
+        return found
+
+    def _locate(self) -> Generator[None, None, list[Found]]:
+        """What a line adds beside a holder's objects is taken to be theirs."""
+        self._recorder.recording.located = True
+        holders = [holder for holder in self._holders if holder.bound != "tool"]
+        busy = {line for holder in holders for line in holder.lines}
+        found = yield from locating.locate(self._scene([]), self._suspects, busy)
+        found = [one for one in found if not one.length or one.holder.id not in {h.id for h in holders}]
+        for holder, _ in found:
+            beside = (h.group for h in holders if not set(h.lines).isdisjoint(holder.lines))
+            holder.group = next(beside, next(survey.GROUPS))
+        return found
+
+    def steps(self) -> Iterator[None]:
+        """Yields whenever the subject must run once more."""
+        recorder, recording = self._recorder, self._recorder.recording
+        if not recording.traced_runs:
+            recording.traced_at = recorder.sampler.count - 1 - recorder.first
+        recording.traced_runs += self.runs
+        with garbage.lent():
+            found = yield from (self._trace() if self._step is Step.TRACE else self._locate())
+        recorder.take_in(found)

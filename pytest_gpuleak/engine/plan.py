@@ -1,0 +1,155 @@
+"""What to do next: a pure function of the case. docs/verdicts.md says the same in words."""
+
+from __future__ import annotations
+
+from enum import Enum, auto
+
+from pytest_gpuleak.engine import trend
+from pytest_gpuleak.engine.accounts import Standing
+from pytest_gpuleak.engine.case import Case
+from pytest_gpuleak.engine.layers import Role
+from pytest_gpuleak.engine.recording import Stop
+from pytest_gpuleak.engine.trend import Shape
+from pytest_gpuleak.explain.holder import Holder
+from pytest_gpuleak.meters.base import HEAP
+
+_SCREEN_RUNS, _SCREEN_RUNS_IF_SLOW = 4, 3  # before tracing: most warm-ups are over by then
+_FEW_RUNS = 8  # a safety stop before so many may be due to frees that come late
+_RUNS_TO_SEE_STAIRS = 16
+_STALE = 8  # times as many runs as there were when it was traced
+_RUNS_FOR_A_KNOWN_CAUSE = 10  # executions of any kind
+# Unless `max_runs` is set, these many are made to outlast a cache that states no limit. Native
+# ones take up to 4,096 entries, and hand-written ones are expected to take up to 8,192.
+_LONG_RUN, _LONG_RUN_IF_GUESSED = 5_000, 10_000
+_SMALLEST_RECORD = 64  # bytes per run, of something that native code keeps
+
+
+class Step(Enum):
+    RUN = auto()  # one more measured run
+    TRACE = auto()  # two rounds with the ledgers on, and a survey of what survived
+    LOCATE = auto()  # one round with the counters read between lines
+    RECHECK = auto()  # a full collection and a pause, which may free what seemed to leak
+    WAIT = auto()  # for the other tests to end, before thousands of runs
+
+
+def _is_warming_up(case: Case) -> bool:
+    """Counters alone are cheap, so a warm-up gets some runs to end before it is traced."""
+    runs = _SCREEN_RUNS_IF_SLOW if case.is_slow else _SCREEN_RUNS
+    suspects = [series for series in case.moving if series.role is not Role.RESERVE]
+    rises = (sum(step > s.allowed for step in trend.steps_of(s.own)[1:]) for s in suspects)
+    settling = all(trend.is_still(s.own[-runs:], s.allowed, runs) for s in suspects)
+    has_buffer = bool(case.recording.holders)
+    return case.measured < runs or ((settling or max(rises) < 2) and not has_buffer)
+
+
+def _wants_recheck(case: Case) -> bool:
+    """Late frees and the end of a loop leave no later chance to ask."""
+    recording = case.recording
+    if recording.rechecked or not case.leaking or case.settings.runs:
+        return False
+    is_sudden = recording.stop is Stop.SAFETY and case.measured < _FEW_RUNS
+    lingers = any(account.series.channel.lingers for account in case.leaking)
+    is_traced = recording.surveyed_at is not None or not recording.can_trace
+    may_go_on = recording.stop not in (Stop.FAILURE, Stop.BUDGET, Stop.END)
+    return may_go_on and (is_sudden or lingers or (is_traced and bool(case.new_leaks)))
+
+
+def _wants_trace(case: Case) -> bool:
+    """Once for whatever moves. Again if much has changed since, and lengths do not prove a leak."""
+    surveyed_at = case.recording.surveyed_at
+    if surveyed_at is None:
+        steps = ((a.series.own[-1] - a.series.own[-2], a.series.allowed) for a in case.accounts)
+        has_ended = case.settings.runs and all(step <= most for step, most in steps)
+        return bool(case.leaking or (case.undecided and not has_ended))
+    stops = (c.stopped_since for c in case.courses.values() if c.gain and c.stopped_since)
+    has_filled = any(case.measured - since > surveyed_at for since in stops)
+    is_old = case.ended and case.measured >= _STALE * surveyed_at
+    shares = case.shares(Standing.LEAK, case.leaking)
+    return (has_filled or is_old) and not all(share.is_counted for share in shares)
+
+
+def _wants_lines(case: Case) -> bool:
+    may_be_stairs = case.ended or case.measured >= _RUNS_TO_SEE_STAIRS
+    return not case.recording.located and any(
+        account.unseen > account.series.allowed
+        and (account.rest.shape is Shape.STEADY or may_be_stairs)
+        for account in (*case.leaking, *case.undecided)
+    )
+
+
+def _is_within_reach(case: Case, holder: Holder) -> bool:
+    """Whether a cache can be filled, and seen to be full, in the time that is left."""
+    runs = case.runs_to_go(holder) + 2 * case.patience
+    most = _LONG_RUN_IF_GUESSED if case.settings.may_run_long else case.settings.max_runs
+    fits = runs * case.recording.seconds_per_run <= case.recording.seconds_left
+    return fits and case.measured + runs <= most
+
+
+def _is_worth_waiting_for(case: Case, holder: Holder) -> bool:
+    if cache := case.cache_beside(holder):
+        return _is_within_reach(case, cache)
+    return holder.bound != "teardown" and holder.id not in case.recording.known
+
+
+def _runs_wanted(case: Case) -> int:
+    """The most measured runs that could still change the verdict."""
+    settings, recording = case.settings, case.recording
+    usual = settings.runs or settings.max_runs
+    bounded = (share.holder for share in case.shares(Standing.BOUNDED, case.accounts))
+    # Until a cache is full it may hide a leak, and only then is its limit seen to hold.
+    filling = [h for h in bounded if h.limit and h.bound != "tool" and _is_within_reach(case, h)]
+    open_ = case.new_leaks or [h for h in case.pending if _is_worth_waiting_for(case, h)]
+    if case.leaking and not case.new_leaks:  # more runs give a better figure
+        is_even = case.is_slow or all(a.trend.shape is Shape.STEADY for a in case.leaking)
+        spent = recording.runs_before + recording.traced_runs
+        return 0 if is_even else min(usual, _RUNS_FOR_A_KNOWN_CAUSE - spent)
+    if not (open_ := open_ or filling):
+        return usual if case.growing_pools or (case.undecided and not case.pending) else 0
+    may_be_a_cache = any(h.lengths or HEAP in h.per_run or not h.per_run for h in open_)
+    on_host = any(account.series.channel.api == HEAP for account in case.accounts)
+    if settings.may_run_long and may_be_a_cache and case.grown <= settings.max_cache:
+        is_known_to_stop = any(holder.bound != "none" or holder.limit for holder in open_)
+        is_held = any(holder.lengths for holder in open_)
+        return _LONG_RUN_IF_GUESSED if is_known_to_stop else _LONG_RUN if on_host or is_held else usual
+    return usual
+
+
+def _may_use_up_the_unseen(case: Case) -> bool:
+    """Native code keeps something in each run. It may run out of that: MPI's communicators, say."""
+    unheld = (h for h in case.recording.holders if h.state != "held" and h.bound != "tool")
+    size = sum(n for holder in unheld for n in holder.per_run.values())
+    return size + sum(account.unseen for account in case.accounts) >= _SMALLEST_RECORD
+
+
+def _look_closer(case: Case) -> Step | None:
+    recording = case.recording
+    if recording.surveyed_at is None and not case.ended and _is_warming_up(case):
+        return Step.RUN
+    if _wants_recheck(case):
+        return Step.RECHECK
+    if recording.can_trace and _wants_trace(case):
+        return Step.TRACE
+    if recording.can_trace and recording.surveyed_at is not None and _wants_lines(case):
+        return Step.LOCATE
+    if recording.stop or case.measured >= _runs_wanted(case):
+        return None
+    waits = case.at_limit and recording.others_follow and _may_use_up_the_unseen(case)
+    return Step.WAIT if waits else Step.RUN
+
+
+def plan(case: Case) -> Step | None:
+    """None when the evidence is in."""
+    recording = case.recording
+    run = None if recording.stop else Step.RUN
+    if recording.lockstep:
+        return None if case.at_limit else run
+    if case.has_no_meter:  # a library's pool is found only when a watched run allocates from it
+        return run if recording.has_idle_meters and not case.measured else None
+    if case.one_run_kept_nothing:
+        return None
+    if case.has_too_few_runs and (run or case.measured < _SCREEN_RUNS_IF_SLOW):
+        return run
+    if case.moving:
+        return _look_closer(case)
+    is_untraced = recording.can_trace and recording.surveyed_at is None
+    return Step.TRACE if case.settings.is_marked and is_untraced and run and case.creeps else None
