@@ -28,8 +28,6 @@ _STEPS_IN_A_LATER_STRETCH = 24  # so that it sees what happens in every tenth st
 
 
 class _Body(Subject):
-    alone = False
-
     def __init__(self, caller: FrameType) -> None:
         frame: FrameType | None = caller
         while frame and not frames.is_users(frame.f_code.co_filename, None):  # a progress bar's

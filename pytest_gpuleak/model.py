@@ -130,6 +130,10 @@ class Cause(Record):
     names: list[str] = field(default_factory=list)  # other ids that mean the same cause
 
     @property
+    def all_names(self) -> list[str]:
+        return [self.id, *self.names]
+
+    @property
     def accepted(self) -> bool:
         return self.ignored or self.baseline == "known"
 

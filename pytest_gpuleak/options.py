@@ -16,6 +16,7 @@ PER_TEST: dict[str, tuple[str | None, str]] = {
     "max_growth": ("SIZE", "stop repeating at this much growth (default: 1/4 of what is free)"),
     "allow": ("LIST", "handle types whose growth is accepted, such as amgx.Config"),
     "max_cache": ("SIZE", "a slow-filling cache that would hold more is a leak (default: 256 MiB)"),
+    "host_ledger": ("on|off", "patch malloc and mmap during traced runs (default: on)"),
     "max_host_peak": ("SIZE", "fail a test whose live host memory rises by more while it runs"),
     "max_device_peak": ("SIZE", "the same for device memory"),
     "max_host_kept": ("SIZE", "fail a test whose first run leaves more host memory alive"),

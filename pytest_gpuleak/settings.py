@@ -84,6 +84,7 @@ _PARSERS: dict[str, Callable[[object], Any]] = {
     "max_growth": units.parse_size,
     "allow": _parse_allow,
     "max_cache": units.parse_size,
+    "host_ledger": units.parse_switch,
     "max_host_peak": units.parse_size,
     "max_device_peak": units.parse_size,
     "max_host_kept": units.parse_size,

@@ -172,7 +172,6 @@ def open_account(
         account.rest = _fit(samples, start, series.allowed, final)
     if account.rest.shape is not Shape.LEVEL:
         _share_rest(account, others, courses)
-    if account.unseen > series.allowed or (account.unseen and not account.shares):
-        if account.rest.shape is Shape.STEADY:
-            account.shares.append(Share(Holder(recording.name, "unseen"), account.unseen))
+    if account.unseen and account.rest.shape is Shape.STEADY:
+        account.shares.append(Share(Holder(recording.name, "unseen"), account.unseen))
     return account

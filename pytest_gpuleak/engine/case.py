@@ -88,7 +88,8 @@ class Case:
         return [
             series
             for series in self.series
-            if not series.is_still(self.patience) or (series.channel.is_live_heap and self._buffered)
+            if not series.is_still(self.patience)
+            or (series.channel.is_live_heap and self._buffered)
         ]
 
     @cached_property

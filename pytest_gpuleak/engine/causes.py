@@ -27,8 +27,11 @@ def leaked(account: Account) -> float:
     total = account.trend.per_run - account.total(Standing.BOUNDED, Standing.PENDING)
     series = account.series
     is_rough = series.from_blocks or any(share.holder.in_place for share in shares)
-    is_exact = account.trend.shape is Shape.STEADY and not is_rough and len(shares) == len(
-        [s for s in account.shares if s in shares or s.per_run > series.allowed]
+    is_exact = (
+        account.trend.shape is Shape.STEADY
+        and not is_rough
+        and len(shares)
+        == len([s for s in account.shares if s in shares or s.per_run > series.allowed])
     )
     is_rounded = series.rounds_up and weighed < total < weighed * _SIZE_CLASS
     return total if is_exact and not is_rounded else weighed

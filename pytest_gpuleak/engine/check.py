@@ -20,7 +20,7 @@ from pytest_gpuleak.engine.recording import Recording, Stop
 from pytest_gpuleak.engine.session import Session
 from pytest_gpuleak.engine.subject import Subject
 from pytest_gpuleak.engine.verdict import verdict
-from pytest_gpuleak.meters.base import Advisor, Channel, Layer, Source
+from pytest_gpuleak.meters.base import Advisor, Layer, Source
 from pytest_gpuleak.model import Result
 from pytest_gpuleak.settings import Settings
 
@@ -55,7 +55,6 @@ class Check:
         self.longest_run = settings.max_time  # seconds, after which a repeat counts as blocked
         self._notes: list[str] = []
         self._failure: str | None = None
-        self._by_others: dict[Channel, int] = {}  # added while this check was put aside
         self._disks: dict[str, array[int]] = {}
         self._began = self._confirming_since = 0.0
         self._moved_the_meters = True  # by work of ours, which is not the next run's growth
@@ -69,6 +68,11 @@ class Check:
         self._recorder.before_first_run()
         self.own_run.begin()
         self._last_run_began = perf_counter()
+
+    @property
+    def is_postponed(self) -> bool:
+        """Whether a new check must follow when the other tests have run."""
+        return self._recording.stop is Stop.POSTPONED
 
     def close(self) -> None:
         self.own_run.rises.stop()
@@ -90,11 +94,8 @@ class Check:
         recording.first_run = recorder.first_run() if recording.fast else None
         self.own_run.end()
 
-    def runs(self) -> Generator[bool | None, None, Result]:
-        """Yields whenever the subject must run again: whether that run is traced.
-
-        It yields None to be put aside until the other tests have run.
-        """
+    def runs(self) -> Generator[bool, None, Result]:
+        """Yields whenever the subject must run again: whether that run is traced."""
         recording = self._recording
         try:
             while step := self._next_step():
@@ -102,7 +103,7 @@ class Check:
                     yield from self._measured_runs()
                     continue
                 if step is Step.WAIT:
-                    yield from self._aside()
+                    self.end(Stop.POSTPONED)
                 elif step is Step.RECHECK:
                     self._recheck()
                 else:
@@ -161,7 +162,7 @@ class Check:
         for channel, column in sampler.columns.items():
             if (resource := resource_of(channel)) and sampler.count > 1:
                 grown, first = (
-                    sampler.reading(channel) - column.values[1] - self._by_others.get(channel, 0),
+                    sampler.reading(channel) - column.values[1],
                     column.values[1] - column.values[0],
                 )
                 if resource not in usage or (grown, first) > usage[resource][1:]:
@@ -241,23 +242,6 @@ class Check:
                 settings.min_runs,
             ):
                 return
-
-    def _aside(self) -> Iterator[None]:
-        """What the other tests take, in time and memory, is not this one's."""
-        self._recording.others_follow, began = False, perf_counter()
-        readings = self._recorder.sampler.readings()
-        self.close()
-        try:
-            yield None
-        finally:
-            self._began += perf_counter() - began
-            self._confirming_since += perf_counter() - began
-        self._meters.begin()
-        self._recorder.start_meters()
-        garbage.freeze()
-        self._recorder.resume()
-        for channel, now in self._recorder.sampler.readings().items():
-            self._by_others[channel] = now - readings.get(channel, now)
 
     def _recheck(self) -> None:
         recorder, case = self._recorder, self._case()

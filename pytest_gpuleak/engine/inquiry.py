@@ -100,7 +100,7 @@ class Inquiry:
         scene = self._scene([cache for cache, _ in caches])
         found = yield from tracing.trace(scene, self._moving, self._may_patch)
         for (_, (holder, length)), earlier in zip(caches, before, strict=True):
-            holder.intake = ((length and length() or 0) - (earlier or 0)) / self.runs
+            holder.intake = (((length and length()) or 0) - (earlier or 0)) / self.runs
             for part in [part for part in found if part.holder.id.startswith(holder.id)]:
                 found.remove(part)  # its meter knows more of it
                 holder.origins += part.holder.origins
@@ -120,7 +120,9 @@ class Inquiry:
         holders = [holder for holder in self._holders if holder.bound != "tool"]
         busy = {line for holder in holders for line in holder.lines}
         found = yield from locating.locate(self._scene([]), self._suspects, busy)
-        found = [one for one in found if not one.length or one.holder.id not in {h.id for h in holders}]
+        found = [
+            one for one in found if not one.length or one.holder.id not in {h.id for h in holders}
+        ]
         for holder, _ in found:
             beside = (h.group for h in holders if not set(h.lines).isdisjoint(holder.lines))
             holder.group = next(beside, next(survey.GROUPS))

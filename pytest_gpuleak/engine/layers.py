@@ -64,7 +64,7 @@ class Series(NamedTuple):
 
     @property
     def keys(self) -> tuple[str, ...]:
-        """Of the blocks that it counts. Without an exact meter, the heap's show in the resident set."""
+        """Of the blocks that it counts. The resident set stands in for a heap with no meter."""
         channel = self.channel
         if channel.api != HEAP or channel.is_live_heap:
             return (channel.key,)

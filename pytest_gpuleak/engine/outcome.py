@@ -9,7 +9,7 @@ from pytest_gpuleak.engine import causes, layers, trend
 from pytest_gpuleak.engine.accounts import Account, Standing
 from pytest_gpuleak.engine.case import Case
 from pytest_gpuleak.engine.layers import Role, Series
-from pytest_gpuleak.engine.recording import Known
+from pytest_gpuleak.engine.recording import Known, Stop
 from pytest_gpuleak.engine.verdict import Final
 from pytest_gpuleak.meters.base import HEAP, Layer
 from pytest_gpuleak.model import Finding, Growth, Result
@@ -170,7 +170,9 @@ def result(case: Case, final: Final) -> Result:
     if leaking:
         found.shares = causes.causes(case)
         found.causes = [cause.id for cause in found.shares]
-        found.origins = causes.ranked([origin for cause in found.shares for origin in cause.origins])
+        found.origins = causes.ranked(
+            [origin for cause in found.shares for origin in cause.origins]
+        )
         found.holders = [cause.path for cause in found.shares if cause.path]
     return found
 
@@ -179,6 +181,10 @@ def settled(case: Case, final: Final) -> dict[str, Known]:
     """What later tests need not find out again. That something is bounded is never passed on."""
     if final.verdict == "leak":
         return {share.holder.id: "leak" for share in case.shares(Standing.LEAK, case.leaking)}
+    if case.recording.stop is Stop.POSTPONED:
+        return {holder.id: "postponed" for holder in case.new_leaks}
     if final.rule == "wait-for-eviction":
-        return {holder.id: "undecided" for holder in case.pending or case.new_leaks if holder.lengths}
+        return {
+            holder.id: "undecided" for holder in case.pending or case.new_leaks if holder.lengths
+        }
     return {}

@@ -88,7 +88,7 @@ def _is_within_reach(case: Case, holder: Holder) -> bool:
 def _is_worth_waiting_for(case: Case, holder: Holder) -> bool:
     if cache := case.cache_beside(holder):
         return _is_within_reach(case, cache)
-    return holder.bound != "teardown" and holder.id not in case.recording.known
+    return holder.bound != "teardown" and case.recording.known.get(holder.id) != "undecided"
 
 
 def _runs_wanted(case: Case) -> int:
@@ -110,7 +110,9 @@ def _runs_wanted(case: Case) -> int:
     if settings.may_run_long and may_be_a_cache and case.grown <= settings.max_cache:
         is_known_to_stop = any(holder.bound != "none" or holder.limit for holder in open_)
         is_held = any(holder.lengths for holder in open_)
-        return _LONG_RUN_IF_GUESSED if is_known_to_stop else _LONG_RUN if on_host or is_held else usual
+        return (
+            _LONG_RUN_IF_GUESSED if is_known_to_stop else _LONG_RUN if on_host or is_held else usual
+        )
     return usual
 
 
@@ -133,7 +135,8 @@ def _look_closer(case: Case) -> Step | None:
         return Step.LOCATE
     if recording.stop or case.measured >= _runs_wanted(case):
         return None
-    waits = case.at_limit and recording.others_follow and _may_use_up_the_unseen(case)
+    is_due = case.at_limit or any(recording.known.get(h.id) == "postponed" for h in case.new_leaks)
+    waits = is_due and recording.others_follow and _may_use_up_the_unseen(case)
     return Step.WAIT if waits else Step.RUN
 
 
@@ -141,7 +144,7 @@ def plan(case: Case) -> Step | None:
     """None when the evidence is in."""
     recording = case.recording
     run = None if recording.stop else Step.RUN
-    if recording.lockstep:
+    if recording.lockstep or recording.stop is Stop.POSTPONED:
         return None if case.at_limit else run
     if case.has_no_meter:  # a library's pool is found only when a watched run allocates from it
         return run if recording.has_idle_meters and not case.measured else None

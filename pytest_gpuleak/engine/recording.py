@@ -10,7 +10,7 @@ from pytest_gpuleak.explain.holder import Holder
 from pytest_gpuleak.meters.base import HEAP, Channel, Layer
 
 # What is known of a cause from an earlier test, a baseline or an ignore pattern.
-Known = Literal["leak", "undecided", "accepted"]
+Known = Literal["leak", "undecided", "postponed", "accepted"]
 
 
 class Stop(Enum):
@@ -22,6 +22,7 @@ class Stop(Enum):
     BUDGET = "the time budget"
     FAILURE = "a repeat that failed"
     END = "the end of the loop"
+    POSTPONED = "the wait for the other tests"
 
 
 @dataclass

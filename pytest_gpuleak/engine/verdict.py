@@ -70,7 +70,7 @@ def _untrusted(case: Case) -> Final | None:
         return _cut_short(case, "untrusted") if is_early or recording.stop is Stop.BUDGET else None
     # A list that is swept now and then grows steadily for a few runs.
     vanished = all(
-        (c := a.series.channel).is_live_heap and c.meter == "pymalloc" and a.unseen > a.trend.per_run / 2
+        a.series.channel.meter == "pymalloc" and a.unseen > a.trend.per_run / 2
         for a in case.leaking
     )
     if vanished and case.measured < _FEWEST_UNCONFIRMED:
@@ -103,8 +103,10 @@ def _of_a_new_leak(case: Case) -> Final:
         return Final("leak", "confirm", f"after this growth, {recording.stop_detail}")
     if case.measured > case.settings.max_runs and not any(h.lengths for h in case.new_leaks):
         return Final("leak", "native-cache", f"it went on for {plural(case.measured, 'run')}")
-    reason = f"the runs were ended by {case.why_ended}" if not case.at_limit else None
-    return Final("leak", "confirm", reason if recording.stop else None)
+    is_early = recording.stop and not case.at_limit
+    return Final(
+        "leak", "confirm", f"the runs were ended by {case.why_ended}" if is_early else None
+    )
 
 
 def verdict(case: Case) -> Final:
@@ -119,6 +121,9 @@ def verdict(case: Case) -> Final:
         return _cut_short(case, "too-few-runs")
     if not case.moving:
         return Final("clean", "still")
+    if stop is Stop.POSTPONED:
+        reason = "a long run was to follow the other tests, and they did not come to their end"
+        return Final("inconclusive", "native-cache", reason)
     if case.leaking:
         return _of_a_new_leak(case) if case.new_leaks else Final("leak", "known-leak")
     if case.pending:

@@ -102,7 +102,9 @@ class Ledger(Source):
             key = MAPPED if type_ == heap.MAPPED else HEAP
             is_late = first.pop(serial, None) is None
             native = None if type_ == heap.PYTHON else caller
-            found.append(Survivor(address, _rounded(size), is_late, key, type_, site, native, 0, serial))
+            found.append(
+                Survivor(address, _rounded(size), is_late, key, type_, site, native, 0, serial)
+            )
         for record in first.values():
             key = MAPPED if record.type == heap.MAPPED else HEAP
             self.replaced[record.site, key] += _rounded(record.size)

@@ -80,7 +80,8 @@ def _piles_and_slots(found: Graph) -> tuple[list[Pile], list[Pile]]:
     by_holder: dict[int, list[Reference]] = defaultdict(list)
     for reference in found.references:
         by_holder[id(reference.holder)].append(reference)
-    piles, slots = [], []
+    piles: list[Pile] = []
+    slots: list[Pile] = []
     for entries in by_holder.values():
         holder = entries[0].holder
         intake = 0 if _has_slots(holder, entries) else _intake(found, holder, entries)
@@ -104,7 +105,7 @@ def _joined_slots(found: Graph, slots: list[Pile], taken: set[int]) -> list[Pile
             slot.reach = found.reach([start], taken)
             if met := {owners[node] for node in slot.reach & owners.keys()}:
                 nodes = slot.reach.union(*(other.reach for other in met))
-                slot = max([slot, *met], key=lambda one: len(one.reach))  # noqa: PLW2901
+                slot = max([slot, *met], key=lambda one: len(one.reach))
                 slot.reach = nodes
             owners.update(dict.fromkeys(slot.reach, slot))
     return list(dict.fromkeys(owners.values()))

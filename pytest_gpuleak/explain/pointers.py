@@ -31,7 +31,7 @@ class Graph:
 
     Attributes:
         objects: the Python object in a node, where there is one.
-        references: from older objects. A container's pointers to its own storage are not among them.
+        references: from older objects. A container's pointers to its storage are left out.
     """
 
     def __init__(
@@ -58,7 +58,9 @@ class Graph:
         spans = [1 if b.type == OBJECT else int(b.size) for b in on_host]
         # One that surrounds the next is an arena, or was freed unseen.
         ends = [block.address for block in on_host[1:]] + [1 << 64]
-        rows = [(b, n) for b, n, end in zip(on_host, spans, ends, strict=False) if b.address + n <= end]
+        rows = [
+            (b, n) for b, n, end in zip(on_host, spans, ends, strict=False) if b.address + n <= end
+        ]
         self._set_ranges(rows)
         elsewhere = [block for block in survivors if block.type == ELSEWHERE]
         # An object from a free list has no block, and a device's address is in none.
@@ -167,7 +169,9 @@ class Graph:
     def is_python(self, node: int) -> bool:
         return self.blocks[node].type in (heap.PYTHON, OBJECT)
 
-    def reach(self, nodes: Iterable[int], outside: set[int] | frozenset[int] = frozenset()) -> set[int]:
+    def reach(
+        self, nodes: Iterable[int], outside: set[int] | frozenset[int] = frozenset()
+    ) -> set[int]:
         """These nodes and all that they lead to, by way of none in `outside`."""
         found: set[int] = set()
         level = set(nodes) - outside

@@ -32,7 +32,7 @@ class Tools(NamedTuple):
         if name.startswith(known_types.TOOL_MODULES_WITH_USERS_DATA):
             return False
         package = name.partition(".")[0]
-        if package == PACKAGE or package in known_types.TOOLPACKAGES:
+        if package == PACKAGE or package in known_types.TOOL_PACKAGES:
             return True
         while name and name not in self.modules:
             name = name.rpartition(".")[0]

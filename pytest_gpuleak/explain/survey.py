@@ -9,8 +9,18 @@ from functools import partial
 from itertools import count
 from typing import Any
 
-from pytest_gpuleak.explain import climbing, frames, names, naming, ownership, roots, sizes, source
-from pytest_gpuleak.explain import tally, unheld
+from pytest_gpuleak.explain import (
+    climbing,
+    frames,
+    names,
+    naming,
+    ownership,
+    roots,
+    sizes,
+    source,
+    tally,
+    unheld,
+)
 from pytest_gpuleak.explain.blocks import Survivor
 from pytest_gpuleak.explain.holder import Holder
 from pytest_gpuleak.explain.naming import Naming

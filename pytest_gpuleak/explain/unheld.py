@@ -18,8 +18,11 @@ RUNTIME, AT_EXIT = "runtime", "atexit"
 _MOST_TRIES = 50
 # glibc keeps each value that setenv was given. Python 3.12 keeps each part of a path.
 _NEVER_FREE = ("<frozen os>", os.__file__)
-_NEVER_FREE += (os.path.join(os.path.dirname(os.__file__), "pathlib.py"),) * (  # type: ignore[assignment]
-    sys.version_info[:2] == (3, 12)
+_NEVER_FREE += (
+    (os.path.join(os.path.dirname(os.__file__), "pathlib.py"),)
+    * (  # type: ignore[assignment]
+        sys.version_info[:2] == (3, 12)
+    )
 )
 
 

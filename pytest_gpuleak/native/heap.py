@@ -167,7 +167,7 @@ class HostLedger:
         finally:
             self._library.gpuleak_heap_record(False)
             sys.settrace(earlier)
-            threading.settrace(for_threads)  # type: ignore[arg-type]
+            threading.settrace(for_threads)
 
     def stack(self, site: int) -> Iterator[tuple[str, int]]:
         """Files and lines, innermost first."""

@@ -132,7 +132,7 @@ class Baseline:
         for share in shares:
             # A leak that could not be traced here may be any of those that the test is known for.
             untraced = share.kind == "test" and bool(entries)
-            known = name in entries or untraced or self.knows(share.id)
+            known = name in entries or untraced or any(map(self.knows, share.all_names))
             share.baseline = "known" if known else "new"
         allowed: Counter[str] = Counter()
         leaked: Counter[str] = Counter()
@@ -141,6 +141,8 @@ class Baseline:
         for share in shares:
             leaked.update(share.amounts if share.baseline == "known" else {})
         for what, size in leaked.items() if entries else ():
+            if what not in result.amounts():
+                continue  # it only comes with what leaks, and an older entry may lack it
             # Format 1 knew no descriptors, threads or processes, and had them as host memory.
             unheard_of = name in entries and what.startswith("os.") and what not in allowed
             slack = _HOST_NOISE if what == "host" else 0
@@ -148,7 +150,7 @@ class Baseline:
                 was = format_amount(allowed[what], "bytes" if what in KINDS else "count")
                 result.notes.append(f"Worse than the baseline, which has {was} for {what}")
                 for share in shares:
-                    own = entries.get(_key(share.id), {}).get(what, 0)
+                    own = sum(entries.get(_key(n), {}).get(what, 0) for n in share.all_names)
                     if share.baseline == "known" and share.amounts.get(what, 0) > own:
                         share.baseline = "worse"
         states = {share.baseline for share in shares}
@@ -166,7 +168,9 @@ class Baseline:
                 before = current._tests.pop(current._name_of(result), {})
                 for share in causes.shares_of(result):
                     cause, now = _key(share.id), rounded(share.amounts)
-                    if not share.ignored or cause in before:
+                    if not share.ignored or not before.keys().isdisjoint(
+                        map(_key, share.all_names)
+                    ):
                         close = _is_close(before.get(cause, {}), now)
                         entries = current._tests.setdefault(_key(result.nodeid), {})
                         entries[cause] = before[cause] if close else now

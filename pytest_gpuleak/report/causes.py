@@ -57,8 +57,9 @@ def gather(results: Iterable[Result]) -> list[Shared]:
             states = [state for state in _STATES if state in (known.baseline, share.baseline)]
             ignored = known.ignored and share.ignored
             baseline = next(iter(states), None)
+            names = list(dict.fromkeys(known.names + share.names))
             shared.cause = replace(
-                shared.cause, amounts=amounts, baseline=baseline, ignored=ignored
+                shared.cause, amounts=amounts, baseline=baseline, ignored=ignored, names=names
             )
             shared.tests.append(result.nodeid)
             shared.failed |= result.failed and not share.accepted

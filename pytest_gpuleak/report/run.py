@@ -116,5 +116,6 @@ class Run:
         self.project, self.date = self.project or other.project, max(self.date, other.date)
         self.cut_short_by = self.cut_short_by or other.cut_short_by
         patterns = dict.fromkeys([*self.unused_ignores, *other.unused_ignores])
-        self.unused_ignores = ignore.unused(patterns, [shared.cause.id for shared in self.causes()])
+        names = [name for s in self.causes() for name in (*s.cause.all_names, *s.tests)]
+        self.unused_ignores = ignore.unused(patterns, names)
         self.extra |= other.extra

@@ -111,6 +111,7 @@ def _lines(run: Run, verbosity: int) -> Iterator[Line]:
         if result.rule:
             runs = plural(result.runs, "run")
             yield f"{result.verdict} {result.nodeid}: by the rule {result.rule}, after {runs}", None
+            yield from ((f"  {fact}", None) for fact in result.facts)
     for shared in run.causes():
         yield from _cause(shared, verbosity)
     for pattern in run.unused_ignores:

@@ -29,6 +29,7 @@ from pytest_gpuleak.runner import (
     notes,
     plans,
     policy,
+    postponed,
     ranks,
     reports,
     requirements,
@@ -70,6 +71,7 @@ class Checker:
         self._has_ranks = ranks.rank() is not None
         self._baseline = Baseline(setup.baseline, setup.update_baseline) if setup.baseline else None
         self._test: _Test | None = None
+        self._postponed: deque[_Test] = deque()
         self._log = os.dup(2)  # pytest is not capturing now
         config.add_cleanup(lambda: os.close(self._log))
         self._meters_sent: list[dict[str, Any]] = []
@@ -117,14 +119,43 @@ class Checker:
         self.meters.each(self.meters.working(Leftovers), lambda meter: meter.owner(item.nodeid))
         test = self._test = _Test(item, plan) if plan else None
         try:
-            if test and self._wants_isolation(test.plan):
-                self._isolate(test, nextitem)
-            elif test and test.plan.settings:
-                self._check(test, nextitem, test.plan.settings)
-            return (yield)
+            with ExitStack() as stack:
+                if self._postponed:  # they will need the session's fixtures
+                    session = item.session
+                    stack.enter_context(internals.tearing_down_to(session, lambda n: n or session))
+                if test and self._wants_isolation(test.plan):
+                    self._isolate(test, nextitem)
+                elif test and test.plan.settings:
+                    self._check(test, nextitem, test.plan.settings)
+                outcome = yield
+            if nextitem is None:
+                self._finish_postponed(may_run=True)
+            return outcome
         finally:
             self._test = None
             self.meters.each(self.meters.awake(Pools), lambda meter: meter.idle())
+
+    def _finish_postponed(self, may_run: bool) -> None:
+        while self._postponed:
+            test = self._test = self._postponed[0]
+            item, runs, given = test.item, test.runs, test.plan.settings
+            assert runs and test.result and given
+            internals.report_as(item)
+            test.replay = None
+            if may_run and not (item.session.shouldfail or item.session.shouldstop):
+                watchdog = Watchdog(runs.name, self._log, _REMEDY)
+                try:
+                    test.result = postponed.check_again(
+                        test.result, runs, self._session, given, watchdog
+                    )
+                except pytest.exit.Exception:
+                    raise
+                except Exception as error:
+                    test.result = _own_failure(item, error)
+            self._postponed.popleft()
+            following = self._postponed[0].item if self._postponed else None
+            self._replay(test, following, runs.held(), runs.teardown)
+        self._test = None
 
     @pytest.hookimpl(specname="pytest_runtest_protocol", tryfirst=True)
     def pytest_runtest_protocol_replay(self) -> bool | None:
@@ -176,6 +207,9 @@ class Checker:
                 with suppress(Exception):
                     close()
         test.replay = lambda: self._replay(test, nextitem, runs.held(), runs.teardown)
+        if check.is_postponed and (teardown := runs.teardown):
+            self._postponed.append(test)
+            test.replay = lambda: internals.finish_teardown(item, nextitem, teardown, log=False)
 
     def _run_first(self, test: _Test, runs: Rerun, check: Check) -> bool:
         """Returns whether repeats follow.
@@ -256,7 +290,7 @@ class Checker:
             if result.verdict != "clean" or result.findings:
                 result.command = naming.command(item)
             for share in result.shares:
-                share.ignored = ignore.matches(share.id, self._setup.ignore)
+                share.ignored = ignore.accepts(share, result.nodeid, self._setup.ignore)
             if self._baseline:
                 self._baseline.compare(result)
             excused = plan.opted_out or (test.trouble or "").startswith(
@@ -275,6 +309,13 @@ class Checker:
             return []
         self._meters_sent = now
         return list(map(MeterStatus.to_json, statuses))
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtestloop(self) -> Generator[None, object, object]:
+        try:
+            return (yield)
+        finally:  # if it was cut short
+            self._finish_postponed(may_run=False)
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self) -> None:

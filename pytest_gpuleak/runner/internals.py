@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import logging
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
@@ -64,15 +65,24 @@ def intercepting(
 
 
 @contextmanager
-def keeping_wider_fixtures(item: pytest.Item, while_: Callable[[], bool]) -> Iterator[None]:
-    """Make the item's tear-down stop at its own fixtures, whichever test is next."""
-    state: Any = item.session._setupstate
-    tear_down = state.teardown_exact
-    state.teardown_exact = lambda nextitem: tear_down(item.parent if while_() else nextitem)
+def tearing_down_to(session: pytest.Session, node: Callable[[Any], Any]) -> Iterator[None]:
+    """Given the next test, `node` says whose fixtures a tear-down is to leave up."""
+    state: Any = session._setupstate
+    tear_down, earlier = state.teardown_exact, vars(state).get("teardown_exact")
+    state.teardown_exact = lambda nextitem: tear_down(node(nextitem))
     try:
         yield
     finally:
         del state.teardown_exact
+        if earlier:
+            state.teardown_exact = earlier
+
+
+def report_as(item: pytest.Item) -> None:
+    """A worker of pytest-xdist sends reports only for the test that it takes to be running."""
+    for plugin in item.config.pluginmanager.get_plugins():
+        if type(plugin).__name__ == "WorkerInteractor":
+            plugin.item_index = item.session.items.index(item)
 
 
 def _fixture_finished_by(finalizer: object) -> pytest.FixtureDef[Any] | None:
@@ -91,9 +101,14 @@ def wider_fixtures(session: pytest.Session) -> Iterator[pytest.FixtureDef[Any]]:
                 yield fixture
 
 
-def session_autouse_names(session: pytest.Session) -> set[str]:
-    """The fixtures that every test of the session uses without asking."""
-    return set(session._fixturemanager._getautousenames(session))
+def other_finalizers(item: pytest.Item) -> Iterator[tuple[str, list[Any]]]:
+    """Those of the session, module and class, and unittest's clean-ups, each with a name."""
+    for node, (finalizers, _) in item.session._setupstate.stack.items():
+        yield type(node).__name__.lower(), finalizers
+    owners = ((getattr(item, "cls", None), "_class"), (sys.modules.get("unittest.case"), "_module"))
+    for owner, scope in owners:
+        if (cleanups := getattr(owner, f"{scope}_cleanups", None)) is not None:
+            yield f"unittest.{scope[1:]}", cleanups
 
 
 def all_finalizers(fixture: pytest.FixtureDef[Any]) -> list[Callable[[], object]]:
@@ -184,7 +199,7 @@ def _capturing_teardown(item: pytest.Item) -> Iterator[None]:
 
 
 def finish_teardown(
-    item: pytest.Item, nextitem: pytest.Item | None, report: pytest.TestReport
+    item: pytest.Item, nextitem: pytest.Item | None, report: pytest.TestReport, log: bool = True
 ) -> None:
     """Tear down the wider fixtures that the next test does not need, and log the report."""
     session, state = item.session, item.session._setupstate
@@ -205,6 +220,7 @@ def finish_teardown(
         if call.excinfo and report.passed:
             failure = pytest.TestReport.from_item_and_call(item, call)
             report.outcome, report.longrepr = failure.outcome, failure.longrepr
-    item.ihook.pytest_runtest_logreport(report=report)
-    if call and runner.check_interactive_exception(call, report):
+    if log:
+        item.ihook.pytest_runtest_logreport(report=report)
+    if log and call and runner.check_interactive_exception(call, report):
         item.ihook.pytest_exception_interact(node=item, call=call, report=report)

@@ -75,6 +75,12 @@ class ItemState:
         self._records = self._record_lengths()
         self.reset()
 
+    def resume(self) -> None:
+        """After other tests have run, whose records must stay."""
+        self._finders, self._records = set(sys.path_importer_cache), self._record_lengths()
+        self._first_run_lists = self._copy_lists()
+        self.reset()
+
     def reset(self) -> None:
         item = self._item
         self._set_lists(self._lists)

@@ -64,9 +64,7 @@ class Rerun(Subject):
         setup, call, teardown: the first run's reports that are held back until there is a result.
     """
 
-    def __init__(
-        self, item: pytest.Item, nextitem: pytest.Item | None, lockstep: bool
-    ) -> None:
+    def __init__(self, item: pytest.Item, nextitem: pytest.Item | None, lockstep: bool) -> None:
         self.name, self.file = naming.name(item), str(item.path)
         self.trouble: str | None = None
         self.setup: pytest.TestReport | None = None
@@ -84,9 +82,14 @@ class Rerun(Subject):
 
     def _run(self, handlers: Mapping[str, Any], filters: Mapping[str, Any]) -> None:
         item = self._item
+
+        def down_to(nextitem: Any) -> Any:
+            """Its tear-down stops at its own fixtures, whichever test is next."""
+            return item.parent if self.lockstep or not self.trouble else nextitem
+
         with (
             internals.intercepting(item.config, handlers, filters),
-            internals.keeping_wider_fixtures(item, lambda: self.lockstep or not self.trouble),
+            internals.tearing_down_to(item.session, down_to),
         ):
             item.config.hook.pytest_runtest_protocol(item=item, nextitem=self._nextitem)
 
@@ -188,6 +191,11 @@ class Rerun(Subject):
     def before_repeats(self) -> None:
         self._generators = random_state.save()
 
+    def resume(self) -> None:
+        """For more repeats after `close`, when no test is left to run."""
+        self.others_follow, self._next_progress = False, _FIRST_PROGRESS
+        self._state.resume()
+
     def close(self) -> None:
         random_state.restore(self._generators)
         self._state.restore()
@@ -203,9 +211,10 @@ class Rerun(Subject):
             # A factory with a tear-down keeps what it makes, on purpose.
             cleans_up = type(value) is FunctionType and bool(finalizers)
             yield Root(dotted, text, value, has_teardown=cleans_up)
-            if finalizers:
-                pending = internals.all_finalizers(fixture)
-                yield Root(dotted, f"the tear-down of {text}", pending, has_teardown=cleans_up)
+            pending = internals.all_finalizers(fixture)
+            yield Root(dotted, f"the tear-down of {text}", pending, has_teardown=True)
+        for name, pending in internals.other_finalizers(self._item):
+            yield Root(f"{name}.finalizers", f"the tear-down of {name}", pending, has_teardown=True)
 
     def tools(self) -> Tools:
         """The installed plugins. One that is a whole package, or named as a plugin, owns it all."""

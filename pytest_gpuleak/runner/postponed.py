@@ -1,0 +1,37 @@
+"""Long runs, which wait for the last test: they may use up what no meter sees."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from pytest_gpuleak.engine import repeats
+from pytest_gpuleak.engine.check import Check
+from pytest_gpuleak.engine.repeats import RepeatError
+from pytest_gpuleak.engine.session import Session
+from pytest_gpuleak.engine.watchdog import BlockedError, Watchdog
+from pytest_gpuleak.model import Result
+from pytest_gpuleak.runner.rerun import Rerun
+from pytest_gpuleak.settings import Settings
+
+_OF_THE_OWN_RUN = ("peak", "kept", "unmeasured-limit")  # kinds of finding
+
+
+def check_again(
+    first: Result, runs: Rerun, session: Session, given: Settings, watchdog: Watchdog
+) -> Result:
+    """The new check's verdict, with what the first one measured of the test's own run."""
+    limits = dict.fromkeys(name for name in vars(given) if name.endswith(("_peak", "_kept")))
+    runs.resume()
+    check = Check(session, replace(given, baseline_peaks=None, **limits), runs)  # type: ignore[arg-type]
+    try:
+        with watchdog.installed(), watchdog.watching(first.runs + 1, given.max_time):
+            runs.repeat(traced=False)
+        result = repeats.finish(check, runs.repeat, watchdog)
+    except (RepeatError, BlockedError) as error:
+        return replace(first, reason=f"after the other tests, a repeat {error}")
+    finally:
+        check.close()
+        runs.close()
+    result.findings += (f for f in first.findings if f.kind in _OF_THE_OWN_RUN)
+    own = {name: getattr(first, name) for name in ("kept", "peak", "fixtures", "after")}
+    return replace(result, runs=first.runs + result.runs, **own)
