@@ -24,15 +24,12 @@ def leaked(account: Account) -> float:
     """Per run: by the counters, unless they are too rough and the holders were counted."""
     shares = [share for share in account.shares if share.standing is Standing.LEAK]
     weighed = sum(share.per_run for share in shares)
-    total = account.trend.per_run - account.total(Standing.BOUNDED, Standing.PENDING)
     series = account.series
+    others = [share.per_run for share in account.shares if share not in shares]
+    total = account.trend.per_run
     is_rough = series.from_blocks or any(share.holder.in_place for share in shares)
-    is_exact = (
-        account.trend.shape is Shape.STEADY
-        and not is_rough
-        and len(shares)
-        == len([s for s in account.shares if s in shares or s.per_run > series.allowed])
-    )
+    is_exact = account.trend.shape is Shape.STEADY and not is_rough
+    is_exact &= sum(others) <= series.allowed
     is_rounded = series.rounds_up and weighed < total < weighed * _SIZE_CLASS
     return total if is_exact and not is_rounded else weighed
 

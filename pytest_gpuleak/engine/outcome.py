@@ -58,7 +58,8 @@ def _stopped(series: Series, case: Case) -> Finding | None:
     amount = format_amount(total, series.channel.unit)
     caches = (h for h in case.recording.holders if case.courses[id(h)].stopped_since)
     cache = max(caches, key=lambda holder: series.amount_in(holder.per_run), default=None)
-    where = f", when {cache.id} was full" if cache else ""
+    is_its = cache and 2 * series.amount_in(cache.per_run) * len(rises) > total
+    where = f", when {cache.id} was full" if cache and is_its else ""
     run = case.recording.run_number(rises[-1])
     return Finding(
         "bounded-growth", f"{series.name} grew by {amount} and stopped at run {run}{where}"

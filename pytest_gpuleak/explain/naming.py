@@ -65,7 +65,8 @@ def _best(ways: list[Named]) -> Named:
 def _limit(named: Named) -> tuple[int | None, bool]:
     """The limit that is enforced, and whether that is its owner's, as of an lru_cache's table."""
     container, owner = named.path[-1], _owner(named)
-    if sizes.is_native_cache(type(owner)) and not names.member_name(owner, container):
+    is_table = type(container) is dict and not names.member_name(owner, container)
+    if is_table and sizes.cache_figure(owner, "currsize") == len(container):
         return sizes.built_in_limit(owner), True
     variable = None if named.path[1:] else named.root.id
     known = known_types.enforced_limit(variable, owner, sizes.length(container) or 0)
@@ -106,7 +107,7 @@ def name(ways: list[Named], files: Iterable[str], home: str | None) -> Naming:
         bound = "teardown"
     bound = "tool" if named.is_tools else bound
     start = f"{named.root.text} ({names.label(named.path[0])})"
-    way = " -> ".join([start, *names.describe_path(named.path)])
+    way = " -> ".join([start, *names.describe_path([*named.path, object()])[:-1]])
     ways = [named, *(other for other in ways if other.is_tools == named.is_tools)]
     if by_owner:
         ways = [w._replace(path=names.without_own_dicts(w.path)[:-1] or w.path) for w in ways]

@@ -111,7 +111,8 @@ class Survey:
 
         def precedence(pile: Pile) -> tuple[int, float]:
             named = self._namings[pile]
-            rank = {"enforced": 2, "teardown": 1, "tool": 3}.get(named.bound, 0)
+            rank = {"enforced": 2, "teardown": 1, "tool": 4}.get(named.bound, 0)
+            rank = rank if named.route else 3  # it may be garbage, or a variable of the runner's
             return 2 if named.id in self._scene.stopped else rank, -weight(pile.kept)
 
         found = name_containers(map(request, piles), self._everything, self._scene)

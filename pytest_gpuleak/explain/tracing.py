@@ -6,6 +6,8 @@ import atexit
 import gc
 from collections.abc import Generator, Sequence
 from contextlib import ExitStack
+from itertools import compress, count, repeat
+from operator import is_
 
 from pytest_gpuleak import garbage
 from pytest_gpuleak.explain import blocks, frames
@@ -58,6 +60,7 @@ def trace(
             for key, one in traces.items():
                 lists[key].append(list(one.survivors()))
         everything = garbage.everything()
+        del everything[next(compress(count(), map(is_, everything, repeat(young))))]
         survivors = source.end(young)
         if source.doubt:
             raise DisturbedError(source.doubt)

@@ -106,6 +106,10 @@ class Run:
         counts = Counter(stored.verdict for stored in self._results.values())
         return {verdict: counts[verdict] for verdict in VERDICTS}
 
+    def note_unused(self, patterns: Iterable[str]) -> None:
+        names = [name for s in self.causes() for name in (*s.cause.all_names, *s.tests)]
+        self.unused_ignores = ignore.unused(patterns, names)
+
     def absorb(self, other: Run) -> None:
         self.add_meters(other.meters.values())
         for result in other:
@@ -115,7 +119,5 @@ class Run:
         self.interrupted |= other.interrupted
         self.project, self.date = self.project or other.project, max(self.date, other.date)
         self.cut_short_by = self.cut_short_by or other.cut_short_by
-        patterns = dict.fromkeys([*self.unused_ignores, *other.unused_ignores])
-        names = [name for s in self.causes() for name in (*s.cause.all_names, *s.tests)]
-        self.unused_ignores = ignore.unused(patterns, names)
+        self.note_unused(dict.fromkeys([*self.unused_ignores, *other.unused_ignores]))
         self.extra |= other.extra

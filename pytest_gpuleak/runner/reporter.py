@@ -11,7 +11,7 @@ from typing import Any
 import pytest
 
 from pytest_gpuleak.model import Finding, MeterStatus, Result
-from pytest_gpuleak.report import ci, files, html_report, ignore, json_report, terminal, text
+from pytest_gpuleak.report import ci, files, html_report, json_report, terminal, text
 from pytest_gpuleak.report.baseline import Baseline
 from pytest_gpuleak.report.run import Run
 from pytest_gpuleak.runner import internals, ranks, requirements, termination
@@ -166,9 +166,7 @@ class Reporter:
         run.cut_short_by = self._cut_short_by(session)
         run.interrupted = bool(run.cut_short_by)
         if not run.interrupted:
-            run.unused_ignores = ignore.unused(
-                self._setup.ignore, [s.cause.id for s in run.causes()]
-            )
+            run.note_unused(self._setup.ignore)
         for meter in self._expected:  # only this process found out which devices are GPUs
             run.meters[meter.name].groups = meter.groups
         run.problems += requirements.unmet(self._setup.require, list(run.meters.values()))
