@@ -3,8 +3,10 @@
 from itertools import accumulate
 
 from pytest_gpuleak.engine import outcome
-from pytest_gpuleak.engine.decision import Final, decide
+from pytest_gpuleak.engine.case import Case
+from pytest_gpuleak.engine.plan import plan
 from pytest_gpuleak.engine.recording import Recording, Stop
+from pytest_gpuleak.engine.verdict import verdict
 from pytest_gpuleak.meters.base import Channel, Layer
 from pytest_gpuleak.settings import Settings
 
@@ -17,15 +19,20 @@ LEDGER = Channel("cupti", "driver calls", "device", Layer.ALLOCATOR, "cuda", 0)
 NVML = Channel("nvml", "process", "device", Layer.SYSTEM, "cuda", 0, 2 * MIB)
 SHARED = Channel("hip", "all processes", "device", Layer.SHARED, "rocm", 0)
 STREAMS = Channel("cupti", "cuda.stream", "handles", Layer.LIVE, "cuda", 0, host_cost=65536)
-DEFAULTS = Settings()
+DEFAULTS = Settings(may_run_long=False)
 
 
 def series(step, runs=RUNS):
     return list(accumulate((round(step(run)) for run in range(runs)), initial=10**7))
 
 
+def judged(recording, settings=DEFAULTS):
+    case = Case(recording, settings)
+    return outcome.result(case, verdict(case))
+
+
 def ended(samples, stop=Stop.END, **more):
-    return outcome.result(decide(Recording("test", samples, stop=stop, **more), DEFAULTS))
+    return judged(Recording("test", samples, stop=stop, **more))
 
 
 def adaptive(samples, settings=DEFAULTS):
@@ -33,7 +40,7 @@ def adaptive(samples, settings=DEFAULTS):
     runs = 2
     while True:
         seen = {channel: values[: runs + 1] for channel, values in samples.items()}
-        decision = decide(Recording("test", seen), settings)
-        if isinstance(decision.outcome, Final):
-            return outcome.result(decision)
+        recording = Recording("test", seen, rechecked=True)
+        if not plan(Case(recording, settings)):
+            return judged(recording, settings)
         runs = min(RUNS, runs + 1 + runs // 16)

@@ -284,6 +284,7 @@ class Check:
         problem = None
         try:
             for _ in steps:
+                self._recording.traced_runs += 1
                 yield from self._run(traced=True)
                 if self._failure or self._recording.stop is Stop.END:
                     problem = self._failure
@@ -305,7 +306,7 @@ class Check:
         replay.save_if_asked(recording, self._settings, result)
         self._session.known |= settled
         for found in self._recorder.watches():
-            if found.holder.in_place and settled.get(found.holder.id) == "leak":
+            if found.holder.in_place and found.holder.id in settled:
                 self._session.buffers[found.holder.id] = found
         if self.executions > 1 or result.verdict == "clean":
             meters.credit({c.meter for c in sampler.columns if c.layer is not Layer.SHARED})

@@ -118,11 +118,7 @@ class Inquiry:
         """What a line adds beside a holder's objects is taken to be theirs."""
         self._recorder.recording.located = True
         holders = [holder for holder in self._holders if holder.bound != "tool"]
-        busy = {line for holder in holders for line in holder.lines}
-        found = yield from locating.locate(self._scene([]), self._suspects, busy)
-        found = [
-            one for one in found if not one.length or one.holder.id not in {h.id for h in holders}
-        ]
+        found = yield from locating.locate(self._scene([]), self._suspects, holders)
         for holder, _ in found:
             beside = (h.group for h in holders if not set(h.lines).isdisjoint(holder.lines))
             holder.group = next(beside, next(survey.GROUPS))
@@ -133,7 +129,6 @@ class Inquiry:
         recorder, recording = self._recorder, self._recorder.recording
         if not recording.traced_runs:
             recording.traced_at = recorder.sampler.count - 1 - recorder.first
-        recording.traced_runs += self.runs
         with garbage.lent():
             found = yield from (self._trace() if self._step is Step.TRACE else self._locate())
         recorder.take_in(found)

@@ -103,7 +103,8 @@ def _runs_wanted(case: Case) -> int:
         is_even = case.is_slow or all(a.trend.shape is Shape.STEADY for a in case.leaking)
         spent = recording.runs_before + recording.traced_runs
         return 0 if is_even else min(usual, _RUNS_FOR_A_KNOWN_CAUSE - spent)
-    if not (open_ := open_ or filling):
+    unsure = (share.holder for share in case.shares(Standing.LEAK, case.undecided))
+    if not (open_ := open_ or filling or [h for h in unsure if case.at_limit]):
         return usual if case.growing_pools or (case.undecided and not case.pending) else 0
     may_be_a_cache = any(h.lengths or HEAP in h.per_run or not h.per_run for h in open_)
     on_host = any(account.series.channel.api == HEAP for account in case.accounts)
@@ -120,7 +121,8 @@ def _may_use_up_the_unseen(case: Case) -> bool:
     """Native code keeps something in each run. It may run out of that: MPI's communicators, say."""
     unheld = (h for h in case.recording.holders if h.state != "held" and h.bound != "tool")
     size = sum(n for holder in unheld for n in holder.per_run.values())
-    return size + sum(account.unseen for account in case.accounts) >= _SMALLEST_RECORD
+    is_unseen = any(a.unseen and a.rest.shape is Shape.STEADY for a in case.accounts)
+    return is_unseen or size >= _SMALLEST_RECORD
 
 
 def _look_closer(case: Case) -> Step | None:

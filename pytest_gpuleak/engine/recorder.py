@@ -193,11 +193,11 @@ class Recorder:
 
     def take_in(self, found: list[Found]) -> None:
         """Holders that were watched already keep their lengths."""
-        earlier = {watched.holder.id: watched for watched in self._watched}
+        earlier = {(watched.holder.id, watched.read()): watched for watched in self._watched}
         for holder, length in found:
             if length is None or length() is None:
                 self._unwatched.append(holder)
-            elif watched := earlier.pop(holder.id, None):
+            elif watched := earlier.pop((holder.id, length()), None):
                 watched.holder = watched.holder if holder.in_place else holder
             else:
                 self._watched.append(_Watched(holder, length, self.sampler))

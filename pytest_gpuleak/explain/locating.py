@@ -24,9 +24,9 @@ def _containers() -> list[Any]:
     return tracked + graph.untracked_containers(tracked)
 
 
-def _lengthened(before: dict[int, int], scene: Scene, runs: int) -> Iterator[Found]:
+def _lengthened(before: dict[int, int], scene: Scene) -> Iterator[Found]:
     """The containers that got longer. What they gained may be no new object: bytes, or None."""
-    objects = _containers()
+    objects, runs = _containers() if before else [], scene.runs
     now = sizes.census(objects)
     gains = {key: (now[key] - before[key]) / runs for key in now.keys() & before.keys()}
     longer = (item for item in objects if gains.get(id(item), 0) > 0)
@@ -41,6 +41,23 @@ def _lengthened(before: dict[int, int], scene: Scene, runs: int) -> Iterator[Fou
             holder.bound, holder.limit, holder.in_place = named.bound, named.limit, True
             holder.intake = gains[id(item)]
             yield Found(holder, partial(survey.length_at, named.route, scene))
+
+
+def _find_writers(buffers: list[Found], scene: Scene) -> Iterator[None]:
+    """One more round, with their lengths read between lines."""
+    counters = [lines.Counter(partial(_length_or_0, one)) for one in buffers]
+    for _ in range(scene.runs):
+        with lines.following(counters, scene.home, scene.caller):
+            yield
+    for (holder, _), counter in zip(buffers, counters, strict=True):
+        size = holder.per_run.pop(HEAP) / holder.intake / scene.runs
+        blocks = [Block(c.stack, (c.after - c.before) * size) for c in counter.changes]
+        survey.describe(holder, {HEAP: [block for block in blocks if block.amount > 0]}, scene)
+        holder.per_run[HEAP] = size * holder.intake * scene.runs
+
+
+def _length_or_0(found: Found) -> int:
+    return (found.length and found.length()) or 0
 
 
 def _by_serial(trace: Trace, counter: lines.Counter) -> Iterator[Block]:
@@ -63,9 +80,10 @@ def _by_function(key: str, blocks: list[Block], scene: Scene) -> Iterator[Found]
 
 
 def locate(
-    scene: Scene, suspects: dict[str, Suspect], busy_lines: Collection[str]
+    scene: Scene, suspects: dict[str, Suspect], holders: Collection[Holder]
 ) -> Generator[None, None, list[Found]]:
-    """Yields for each run of one round. On `busy_lines`, something else is known to pile up."""
+    """Yields whenever the subject must run once more. `holders` are those found already."""
+    known, busy_lines = {h.id for h in holders}, {line for h in holders for line in h.lines}
     lengths = sizes.census(_containers()) if HEAP in suspects else {}
     found: list[Found] = []
     with ExitStack() as undo:
@@ -84,4 +102,7 @@ def locate(
                 blocks = tally.from_changes(counter.changes, expected, busy_lines, scene.home)
             blocks = [block._replace(amount=block.amount / scene.runs) for block in blocks]
             found += _by_function(key, blocks, scene)
-    return found + list(_lengthened(lengths, scene, scene.runs) if lengths else ())
+    buffers = [one for one in _lengthened(lengths, scene) if one.holder.id not in known]
+    if buffers:
+        yield from _find_writers(buffers, scene)
+    return found + buffers

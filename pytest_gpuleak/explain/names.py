@@ -134,14 +134,15 @@ def without_own_dicts(path: list[Any]) -> list[Any]:
     return path if len(path) < 3 else [path[0], *inner, path[-1]]
 
 
+def describe_way(path: list[Any]) -> list[str]:
+    """A step for each reference along the path, but for the last."""
+    edges = ((_edge(*pair), label(pair[1])) for pair in pairwise(without_own_dicts(path)[:-1]))
+    return [f"{name} ({child})" if name else child for name, child in edges]
+
+
 def describe_path(path: list[Any]) -> list[str]:
-    """A step for each reference along the path."""
-    steps: list[str] = []
-    path = without_own_dicts(path)
-    for parent, child in pairwise(path[:-1]):
-        name = _edge(parent, child)
-        steps.append(f"{name} ({label(child)})" if name else label(child))
-    return [*steps, *filter(None, [_edge(*path[-2:]), label(path[-1])])] if path[1:] else []
+    last = without_own_dicts(path)[-2:]
+    return [*describe_way(path), *filter(None, [_edge(*last), label(last[1])])] if last[1:] else []
 
 
 def _variable(function: Any, group: Any, member: object) -> str | None:

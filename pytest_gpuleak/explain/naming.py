@@ -107,7 +107,7 @@ def name(ways: list[Named], files: Iterable[str], home: str | None) -> Naming:
         bound = "teardown"
     bound = "tool" if named.is_tools else bound
     start = f"{named.root.text} ({names.label(named.path[0])})"
-    way = " -> ".join([start, *names.describe_path([*named.path, object()])[:-1]])
+    way = " -> ".join([start, *names.describe_way([*named.path, None])])
     ways = [named, *(other for other in ways if other.is_tools == named.is_tools)]
     if by_owner:
         ways = [w._replace(path=names.without_own_dicts(w.path)[:-1] or w.path) for w in ways]

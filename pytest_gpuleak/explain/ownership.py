@@ -133,8 +133,8 @@ def _take(found: Graph, pile: Pile, owners: dict[int, Pile]) -> None:
 
 def share_out(
     found: Graph, in_order: Callable[[list[Pile]], Sequence[Pile]]
-) -> tuple[list[Pile], set[int]]:
-    """The piles with what each keeps, and the nodes that none has.
+) -> tuple[list[Pile], dict[int, Pile]]:
+    """The piles with what each keeps, and which has each node.
 
     `in_order` leaves out the piles that are no holders, and puts first those that never let go: a
     cache that shares a leaked object does not excuse it. Slots get only what no pile reaches.
@@ -161,4 +161,4 @@ def share_out(
         elif table.watched & table.reach:  # its own entries do
             _take(found, table, owners)
             piles.append(table)
-    return piles, set(range(len(found.blocks))) - owners.keys()
+    return piles, owners

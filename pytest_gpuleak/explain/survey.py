@@ -161,23 +161,28 @@ class Survey:
             ties.append((stack, frames.is_users(named.home, scene.home)))
         self._add(Found(holder, length), pile.kept, filter(None, ties))
 
-    def _add_unheld(self, some: unheld.Unheld) -> None:
-        holder, length = Holder(some.function, "cycle" if some.cycle else "lost"), None
+    def _add_unheld(self, some: unheld.Unheld, owners: Mapping[int, Pile]) -> None:
+        """It goes with a container that the same line fills, or whose entries it points to."""
+        holder = Holder(some.function, "cycle" if some.cycle else "lost")
         holder.path = some.cycle
         if some.function == unheld.RUNTIME:
             holder.bound = "tool"
         elif some.function == unheld.AT_EXIT:
             holder.state, holder.noun, holder.path = "held", "list of exit handlers", "atexit"
         stack = self._users_stack(some.kept)
-        ties = [tie for tie in ((stack, True), (stack, False)) if tie in self._groups]
-        self._add(Found(holder, length), some.kept, ties[:1] or [(stack, None)] * bool(stack))
+        targets = (node for start in some.nodes for node in self._graph.edges.get(start, ()))
+        served = Counter(owners[node] for node in targets if node in owners).most_common(1)
+        near: list[Hashable] = [(stack, True), (stack, False), *(pile for pile, _ in served)]
+        ties = [tie for tie in near if tie in self._groups]
+        self._add(Found(holder), some.kept, ties[:1] or [(stack, None)] * bool(stack))
 
     def holders(self, exit_handlers: int) -> list[Found]:
         """`exit_handlers` is how many there were before the runs."""
-        piles, left = ownership.share_out(self._graph, self._in_order)
+        piles, owners = ownership.share_out(self._graph, self._in_order)
+        left = set(range(len(self._graph.blocks))) - owners.keys()
         for pile in piles:
             self._add_pile(pile)
         at_exit = atexit._ncallbacks() - exit_handlers >= 2
         for some in unheld.by_function(self._graph, left, self._scene.home, at_exit):
-            self._add_unheld(some)
+            self._add_unheld(some, owners)
         return self._found

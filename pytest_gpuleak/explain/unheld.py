@@ -28,6 +28,7 @@ _NEVER_FREE += (
 
 class Unheld(NamedTuple):
     function: str  # that allocated most of it
+    nodes: set[int]
     kept: list[Survivor]
     cycle: str  # its links, in words
 
@@ -100,7 +101,7 @@ def by_function(found: Graph, nodes: set[int], home: str | None, at_exit: bool) 
             weights = Counter([AT_EXIT])
         groups[max(weights, key=lambda f: (f != RUNTIME, weights[f], f))] |= component
     return [
-        Unheld(function, kept, _cycle(found, members))
+        Unheld(function, members, kept, _cycle(found, members))
         for function, members in groups.items()
         if (kept := found.piled_up(members))
     ]
