@@ -3,12 +3,11 @@
 import json
 import sys
 import textwrap
-import tracemalloc
 
 import pytest
 
 import pytest_gpuleak
-from pytest_gpuleak.explain import lines, survivors
+from pytest_gpuleak.explain import lines
 
 
 def test_holders_are_named_without_running_users_code(project):
@@ -96,27 +95,26 @@ def test_five_million_objects(project):
 
 def test_the_verdict_stands_if_tracing_fails(project):
     outcome = project.write("""
-        import tracemalloc
+        import sys
         KEPT = []
         def test_it():
             KEPT.append(bytes(4096))
-            assert not tracemalloc.is_tracing()
+            assert not sys.gettrace()
     """).check()
     assert (outcome["test_it"]["verdict"], outcome["test_it"]["origins"]) == ("leak", [])
     assert "Tracing failed" in outcome.output
 
 
-def test_raw_malloc_without_memray(project):
-    project.write("import sys\nsys.modules['memray'] = None", "conftest.py")
+@pytest.mark.parametrize("ledger", ["on", "off"])
+def test_raw_malloc_has_its_line(project, ledger):
     outcome = project.write("""
         import ctypes
         libc = ctypes.CDLL(None)
         def test_it():
             scratch = bytes(50_000)
             libc.malloc(8192)
-    """).check()
+    """).check(f"--gpuleak-host-ledger={ledger}")
     assert outcome["test_it"]["origins"][0]["line"] == 6
-    assert "pip install memray" in outcome.output
 
 
 def test_check_in_a_script(project):
@@ -164,21 +162,6 @@ def test_check_refuses_bad_input():
         pytest_gpuleak.check(never_awaited, meters="host")
     with pytest.raises(ZeroDivisionError):
         pytest_gpuleak.check(lambda: 1 / 0, meters="host")
-
-
-def test_storage_that_an_older_list_moves_is_no_growth():
-    kept, snapshots = [None] * 10_000, []
-    kept.pop()  # so that the second entry moves it
-    tracemalloc.start()
-    try:
-        for _ in range(2):
-            kept.append(bytes(4096))
-            snapshots.append(survivors.snapshot([kept]))
-    finally:
-        tracemalloc.stop()
-    assert sys.getsizeof(kept) > 85_000
-    rises = [rise.per_run for rise in survivors.growth(snapshots, 1).values()]
-    assert max(rises) == pytest.approx(4096, rel=0.05)
 
 
 def test_a_long_loop_in_a_library_is_not_followed_to_its_end(monkeypatch):

@@ -43,7 +43,7 @@ def test_a_failure_reads_as_it_should(pair):
     story = outcome.output[outcome.output.index("Leak: ") :].splitlines()[:8]
     assert re.fullmatch(r"Leak: 4\.[01] KiB of host memory per run, in 1 test", story[0])
     assert story[1].startswith("  heap   ▁▂▃▄▅▆▇█   +4,1")
-    assert [re.sub(r"\d+(?=]| runs)", "N", line) for line in story[2:]] == [
+    assert [re.sub(r"[\d,]+(?=]| runs)", "N", line) for line in story[2:]] == [
         "  Held by test_it.KEPT, a list that gained 1 entry in each of N runs",
         "    path: test_it.KEPT (list) -> [N] -> bytes",
         "  Allocated at test_it.py:3 in test_leak",

@@ -177,11 +177,12 @@ def test_two_leaks_are_both_reported():
     assert convicted(result) == {"pool live on device 0": 1024, "malloc heap": MIB}
 
 
-def test_a_growing_reserve_is_only_a_finding():
-    reserved = series(lambda run: 2 * MIB)
+@pytest.mark.parametrize(("step", "verdict"), [(MIB // 2, "clean"), (2 * MIB, "leak")])
+def test_a_growing_reserve_is_a_finding_and_past_max_cache_a_leak(step, verdict):
+    reserved = series(lambda run: step)
     samples = {LIVE: series(lambda run: 0), RESERVED: reserved, LEDGER: reserved, NVML: reserved}
     result = adaptive(samples | {HEAP: series(lambda run: 2000)})
-    assert result.verdict == "clean"
+    assert (result.verdict, result.amounts()) == (verdict, {"device": step} if result.leaks else {})
     assert [finding.kind for finding in result.findings] == ["pool-growth"]
 
 

@@ -153,6 +153,7 @@ class Case:
             for share in account.shares
             if share.holder is holder
         )
+        per_run = per_run or holder.per_run.get(HEAP, 0)
         return per_run * (holder.limit or 0) / (self.courses[id(holder)].gain or holder.intake or 1)
 
     def _is_too_large(self, holder: Holder) -> bool:
@@ -181,7 +182,7 @@ class Case:
             overflows = self.runs_to_go(holder) < -self.patience
             return Standing.LEAK if overflows or self._is_too_large(holder) else Standing.BOUNDED
         may_stop = holder.bound == "teardown" or course.is_slowing or self.cache_beside(holder)
-        is_open = may_stop or self.recording.known.get(holder.id) == "undecided"
+        is_open = may_stop or self.recording.known.get(holder.known_as) == "undecided"
         return Standing.PENDING if is_open else Standing.LEAK
 
     @cached_property
@@ -207,7 +208,8 @@ class Case:
         """Those of which no part is confirmed or accepted yet."""
         known = self.recording.known
         holders = [share.holder for share in self.shares(Standing.LEAK, self.leaking)]
-        settled = {h.group for h in holders if known.get(h.id) in ("leak", "accepted")}
+        members = (*holders, *(h for h in self.recording.holders if h.state == "held"))
+        settled = {h.group for h in members if known.get(h.known_as) in ("leak", "accepted")}
         return [holder for holder in holders if holder.group not in settled]
 
     @cached_property

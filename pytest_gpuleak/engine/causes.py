@@ -96,18 +96,24 @@ def ranked(origins: list[Origin]) -> list[Origin]:
     return sorted(by_line.values(), key=lambda o: (o.unit != "bytes", -o.per_run))[:_MOST_ORIGINS]
 
 
-def _leader(shares: list[Share], case: Case) -> Holder:
-    """One that is known already, so that the id lasts; else the container that holds most."""
+def _members(shares: list[Share], case: Case) -> list[Holder]:
+    """The one that gives the cause its id comes first: a container, known if any is, and heavy."""
+    weights = {id(share.holder): share.per_run for share in reversed(shares)}
+    found = {id(share.holder): share.holder for share in shares}
+    for holder in case.recording.holders:
+        is_open = holder.bound in ("none", "guessed") and not case.courses[id(holder)].stopped_since
+        if holder.group == shares[0].holder.group and is_open:
+            found[id(holder)] = holder
 
-    def rank(share: Share) -> tuple[bool, bool, float]:
-        holder = share.holder
-        return holder.state in ("held", "cache"), holder.id in case.recording.known, share.per_run
+    def rank(holder: Holder) -> tuple[bool, bool, float]:
+        is_known = holder.known_as in case.recording.known
+        return holder.state in ("held", "cache"), is_known, weights.get(id(holder), 0)
 
-    return max(shares, key=rank).holder
+    return sorted(found.values(), key=rank, reverse=True)
 
 
 def _cause(parts: list[tuple[Account, Share, float]], case: Case) -> Cause:
-    leader = _leader([share for _, share, _ in parts], case)
+    leader, *_ = members = _members([share for _, share, _ in parts], case)
     kind = "function" if leader.per_run else "test"
     kind = "container" if leader.state in ("held", "cache") else kind
     words = _in_words(leader, case)
@@ -118,9 +124,7 @@ def _cause(parts: list[tuple[Account, Share, float]], case: Case) -> Cause:
         if account in case.leaking:
             cause.origins += _origins(share.holder, account, amount, case)
     cause.origins = ranked(cause.origins)
-    members = (holder for holder in case.recording.holders if holder.group == leader.group)
-    leaking = {id(share.holder) for _, share, _ in parts}
-    names = (name for h in members if id(h) in leaking or h.state != "held" for name in h.all_names)
+    names = (name for holder in members for name in holder.all_names)
     cause.names = [name for name in dict.fromkeys(names) if name != cause.id]
     return cause
 

@@ -245,7 +245,7 @@ class Check:
 
     def _recheck(self) -> None:
         recorder, case = self._recorder, self._case()
-        leaks = [account.series.channel for account in case.leaking]
+        leaks = [account.series.channel for account in case.leaking or case.undecided]
         is_sudden = case.recording.stop is Stop.SAFETY and case.recording.surveyed_at is None
         del case
         self._recording.rechecked = True

@@ -32,7 +32,9 @@ def course(holder: Holder, patience: int) -> Course:
     highs = list(accumulate(lengths, max))
     records = [run for run, step in enumerate(steps_of(highs), 1) if step]
     peak = max(records, default=0)
-    gain = (highs[-1] - lengths[0]) / peak if peak else 0
+    gain = holder.intake * bool(records)
+    if records[1:]:
+        gain = (highs[-1] - highs[records[0]]) / (peak - records[0])
     after = lengths[peak:]
     waited = len(after) > max(patience, 2 * max(steps_of(records), default=0))
     # One that is trimmed now and then has stopped once it is trimmed again, no longer than before.

@@ -60,6 +60,8 @@ def _stopped(series: Series, case: Case) -> Finding | None:
     cache = max(caches, key=lambda holder: series.amount_in(holder.per_run), default=None)
     is_its = cache and 2 * series.amount_in(cache.per_run) * len(rises) > total
     where = f", when {cache.id} was full" if cache and is_its else ""
+    if where and cache and cache.limit:
+        where += f": {causes.what_it_is(cache)} that {causes.its_limit(cache, case)}"
     run = case.recording.run_number(rises[-1])
     return Finding(
         "bounded-growth", f"{series.name} grew by {amount} and stopped at run {run}{where}"
@@ -181,9 +183,11 @@ def result(case: Case, final: Final) -> Result:
 def settled(case: Case, final: Final) -> dict[str, Known]:
     """What later tests need not find out again. That something is bounded is never passed on."""
     if final.verdict == "leak":
-        return {share.holder.id: "leak" for share in case.shares(Standing.LEAK, case.leaking)}
+        return {
+            share.holder.known_as: "leak" for share in case.shares(Standing.LEAK, case.leaking)
+        }
     if case.recording.stop is Stop.POSTPONED:
-        return {holder.id: "postponed" for holder in case.new_leaks}
+        return {holder.known_as: "postponed" for holder in case.new_leaks}
     if final.rule == "wait-for-eviction":
         return {
             holder.id: "undecided" for holder in case.pending or case.new_leaks if holder.lengths

@@ -16,6 +16,7 @@ from pytest_gpuleak.meters.base import HEAP
 _SCREEN_RUNS, _SCREEN_RUNS_IF_SLOW = 4, 3  # before tracing: most warm-ups are over by then
 _FEW_RUNS = 8  # a safety stop before so many may be due to frees that come late
 _RUNS_TO_SEE_STAIRS = 16
+_RUNS_BEFORE_WAITING = 16  # enough to be sure of the growth, and too few to use anything up
 _STALE = 8  # times as many runs as there were when it was traced
 _RUNS_FOR_A_KNOWN_CAUSE = 10  # executions of any kind
 # Unless `max_runs` is set, these many are made to outlast a cache that states no limit. Native
@@ -45,13 +46,14 @@ def _is_warming_up(case: Case) -> bool:
 def _wants_recheck(case: Case) -> bool:
     """Late frees and the end of a loop leave no later chance to ask."""
     recording = case.recording
-    if recording.rechecked or not case.leaking or case.settings.runs:
+    turns_over = any(case.courses[id(h)].stopped_since for h in case.pending if h.lengths)
+    if recording.rechecked or not (case.leaking or turns_over) or case.settings.runs:
         return False
     is_sudden = recording.stop is Stop.SAFETY and case.measured < _FEW_RUNS
     lingers = any(account.series.channel.lingers for account in case.leaking)
     is_traced = recording.surveyed_at is not None or not recording.can_trace
     may_go_on = recording.stop not in (Stop.FAILURE, Stop.BUDGET, Stop.END)
-    return may_go_on and (is_sudden or lingers or (is_traced and bool(case.new_leaks)))
+    return may_go_on and (is_sudden or lingers or turns_over or (is_traced and bool(case.new_leaks)))
 
 
 def _wants_trace(case: Case) -> bool:
@@ -88,7 +90,7 @@ def _is_within_reach(case: Case, holder: Holder) -> bool:
 def _is_worth_waiting_for(case: Case, holder: Holder) -> bool:
     if cache := case.cache_beside(holder):
         return _is_within_reach(case, cache)
-    return holder.bound != "teardown" and case.recording.known.get(holder.id) != "undecided"
+    return holder.bound != "teardown" and case.recording.known.get(holder.known_as) != "undecided"
 
 
 def _runs_wanted(case: Case) -> int:
@@ -117,12 +119,22 @@ def _runs_wanted(case: Case) -> int:
     return usual
 
 
-def _may_use_up_the_unseen(case: Case) -> bool:
+def _must_wait(case: Case) -> bool:
     """Native code keeps something in each run. It may run out of that: MPI's communicators, say."""
-    unheld = (h for h in case.recording.holders if h.state != "held" and h.bound != "tool")
-    size = sum(n for holder in unheld for n in holder.per_run.values())
-    is_unseen = any(a.unseen and a.rest.shape is Shape.STEADY for a in case.accounts)
-    return is_unseen or size >= _SMALLEST_RECORD
+    recording = case.recording
+    is_quick = recording.seconds_per_run * case.settings.max_runs < case.settings.max_time
+    is_known = any(recording.known.get(h.known_as) == "postponed" for h in case.new_leaks)
+    is_due = is_known or case.at_limit or (is_quick and case.measured >= _RUNS_BEFORE_WAITING)
+    held = {holder.group for holder in recording.holders if holder.state == "held"}
+    unheld = (
+        share.per_run
+        for account in (*case.accounts, *case.companions)
+        for share in account.shares
+        if share.holder.state != "held" and share.holder.bound != "tool"
+        if share.holder.group not in held or share.per_run > account.series.allowed
+        if account.rest.shape is not Shape.UNCLEAR or case.at_limit
+    )
+    return recording.others_follow and is_due and sum(unheld) > _SMALLEST_RECORD
 
 
 def _look_closer(case: Case) -> Step | None:
@@ -135,11 +147,9 @@ def _look_closer(case: Case) -> Step | None:
         return Step.TRACE
     if recording.can_trace and recording.surveyed_at is not None and _wants_lines(case):
         return Step.LOCATE
-    if recording.stop or case.measured >= _runs_wanted(case):
+    if recording.stop or case.measured >= (wanted := _runs_wanted(case)):
         return None
-    is_due = case.at_limit or any(recording.known.get(h.id) == "postponed" for h in case.new_leaks)
-    waits = is_due and recording.others_follow and _may_use_up_the_unseen(case)
-    return Step.WAIT if waits else Step.RUN
+    return Step.WAIT if wanted > case.settings.max_runs and _must_wait(case) else Step.RUN
 
 
 def plan(case: Case) -> Step | None:

@@ -110,7 +110,7 @@ class Recorder:
             self.recording,
             samples=self.sampler.samples(first),
             holders=holders,
-            known=self._session.known_among([Holder(self._subject.name), *holders]),
+            known=self._session.known_among([Holder(self._subject.name, "unseen"), *holders]),
             doubt=self.recording.doubt or self.sampler.unsettled,
         )
 

@@ -54,7 +54,7 @@ class Session:
         found: dict[str, Known] = {}
         for holder in holders:
             if any(map(self.accepts, holder.all_names)):
-                found[holder.id] = "accepted"
-            elif holder.id in self.known:
-                found[holder.id] = self.known[holder.id]
+                found[holder.known_as] = "accepted"
+            elif holder.known_as in self.known:
+                found[holder.known_as] = self.known[holder.known_as]
         return found

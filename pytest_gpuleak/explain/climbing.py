@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from functools import cache
 from types import ModuleType
 from typing import Any
 
-from pytest_gpuleak.explain import graph, names, roots
+from pytest_gpuleak.explain import graph, known_types, names, roots
 from pytest_gpuleak.explain.roots import Named, Root, Tools
 from pytest_gpuleak.native import heap
 
@@ -80,8 +81,11 @@ def ways(
 ) -> dict[int, list[Named]]:
     """The ways to each target, by its id: the shortest first, and those of tools last."""
     known, climbs = _Roots(own, tools), {id(target): _Climb(target) for target in targets}
+    if not climbs:
+        return {}
     if heap.why_missing():
         objects = list({id(x): x for x in objects + graph.untracked_containers(objects)}.values())
+    arrays = cache(lambda: graph.instances(graph.untracked_containers(objects), known_types.arrays()))
     parents: dict[int, list[Any]] = {}
     while any(climb.paths for climb in climbs.values()):
         for climb in climbs.values():
@@ -91,6 +95,10 @@ def ways(
             found: dict[int, dict[int, Any]] = {key: {} for key in new}
             for parent, child in _parents(objects, new):
                 found[id(child)][id(parent)] = parent
+            if known_types.arrays() and any(not found[key] for key in new.keys() & climbs.keys()):
+                for array, held in graph.holders_among(arrays(), new):  # they hide their entries
+                    for child in held:
+                        found[id(child)][id(array)] = array
             parents |= {key: list(some.values()) for key, some in found.items()}
         for climb in climbs.values():
             climb.step(parents, known.modules)

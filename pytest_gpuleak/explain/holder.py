@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
+from pytest_gpuleak.meters.base import HEAP
 from pytest_gpuleak.model import Origin, Record
 
 MAPPED = "mapped"  # the key of host memory that came from mmap
@@ -52,6 +53,12 @@ class Holder(Record):
     group: int = -1  # holders that one mistake fills have the same
     lines: list[str] = field(default_factory=list)  # the user's, that allocated what it holds
     origins: list[Origin] = field(default_factory=list)
+
+    @property
+    def known_as(self) -> str:
+        """A function may fill a cache on one meter and leak on another: each is judged apart."""
+        key = min(self.per_run, key=lambda key: (key in (HEAP, MAPPED), key), default="")
+        return self.id if self.state in ("held", "cache") else f"{self.id} on {key}"
 
     @property
     def all_names(self) -> list[str]:

@@ -14,7 +14,11 @@ from pytest_gpuleak.explain.holder import Bound
 from pytest_gpuleak.explain.roots import Named, Route
 
 _MOST_NAMES = 24
-_LOOKS_AT_SIZE = r"len\([\w.]*\b{0}\)\s*(?:[<>=]=?|%)\s*[^\s0=]|\b{0}\[(?::-|-[\w.]+:)"
+_EVICTS = (
+    r"len\([\w.]*\b{0}\)\s*(?:[<>=]=?|%)\s*[^\s0=]"  # len(x) > n
+    r"|\b{0}\[(?::-|-[\w.]+:)"  # x[:-n], x[-n:]
+    r"|\b{0}\.pop(?:left\(|item\(|\(0\)|\(next\()"  # the oldest goes
+)
 
 
 class Naming(NamedTuple):
@@ -29,7 +33,7 @@ class Naming(NamedTuple):
     limit: int | None = None
     is_holder: bool = True  # else it is the check's own, or a pool's list of what is in use
     owner: int = 0  # the id of the instance that has it
-    home: str = ""  # the file of the module that has its root
+    home: str = "<native>"  # the file of the module that has its root
 
 
 def _keyed(path: list[Any]) -> Iterator[str | None]:
@@ -78,12 +82,12 @@ def _file_of(module: str | None) -> str:
 
 
 def _may_be_trimmed(named: Named, files: Iterable[str]) -> bool:
-    """A guess, from source text that looks at its length. It can never make a test clean."""
+    """A guess from source text, which can never make a test clean."""
     path = names.without_own_dicts(named.path)
     name = [named.root.id.rpartition(".")[2], *names.step_names(path)][-1]
     classes = names.of_type(type(_owner(named)), "__mro__")
     homes = map(_file_of, (named.root.module, *map(names.module_of, classes)))
-    pattern = re.compile(_LOOKS_AT_SIZE.format(re.escape(name or "self")))
+    pattern = re.compile(_EVICTS.format(re.escape(name or "self")))
     texts = ("".join(linecache.getlines(file)) for file in {*homes, *files})
     return bool(name) and any(map(pattern.search, texts))
 

@@ -189,6 +189,18 @@ class Graph:
                 found[block.key][block.round].append(block)
         return found
 
+    def net_growth(self, nodes: Iterable[int]) -> list[Survivor]:
+        """As `piled_up`, without the blocks that only took the place of others from their line."""
+        found = []
+        for key, (first, second) in self.by_round(nodes).items():
+            replaced, added = self.source.replaced, []
+            for block in second:
+                size = block.size - min(block.size, replaced[block.site, key])
+                replaced[block.site, key] -= int(block.size - size)
+                added += [block._replace(size=size)] * (size > 0)
+            found += min(first, added, key=weight)
+        return found
+
     def piled_up(self, nodes: Iterable[int]) -> list[Survivor]:
         """What a round adds to these nodes: for each key, the blocks of the lighter round."""
         return [b for rounds in self.by_round(nodes).values() for b in min(rounds, key=weight)]

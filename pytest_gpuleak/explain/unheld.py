@@ -103,5 +103,5 @@ def by_function(found: Graph, nodes: set[int], home: str | None, at_exit: bool) 
     return [
         Unheld(function, members, kept, _cycle(found, members))
         for function, members in groups.items()
-        if (kept := found.piled_up(members))
+        if (kept := found.net_growth(members))
     ]

@@ -15,6 +15,7 @@
 #define STORE(variable, value) __atomic_store_n(&(variable), value, __ATOMIC_RELAXED)
 
 enum { BLOCKS = 1, MAPS };
+enum { MOST_PADDING = 32 };
 enum { MALLOC, CALLOC, REALLOC, FREE, POSIX_MEMALIGN, ALIGNED_ALLOC, MEMALIGN, MMAP, MMAP64, MUNMAP,
        NEW, FFI_CALL, HOOKS };
 
@@ -58,10 +59,11 @@ static void wipe(void *block, size_t from, size_t size) {
 }
 
 /* The block's first `kept` bytes have their contents already. */
-static void *born(void *block, size_t kept, void *caller) {
+static void *born(void *block, size_t asked, size_t kept, void *caller) {
     if (block && is_recording()) {
         size_t size = usable_size(block);
         wipe(block, kept, size);
+        if (size - asked > MOST_PADDING) size = asked; /* the rest is a size class's spare room */
         record(here.is_for_python ? GL_PYTHON : GL_NATIVE, block, size, caller);
         here.was_recorded = 1;
     }
@@ -69,17 +71,19 @@ static void *born(void *block, size_t kept, void *caller) {
     return block;
 }
 
-static void *hook_malloc(size_t size) { return born(REAL(MALLOC, void *(*)(size_t))(size), 0, CALLER); }
+static void *hook_malloc(size_t size) {
+    return born(REAL(MALLOC, void *(*)(size_t))(size), size, 0, CALLER);
+}
 
 static void *hook_calloc(size_t count, size_t size) {
-    return born(REAL(CALLOC, void *(*)(size_t, size_t))(count, size), count * size, CALLER);
+    return born(REAL(CALLOC, void *(*)(size_t, size_t))(count, size), count * size, SIZE_MAX, CALLER);
 }
 
 /* A record goes before its block does, or it could be the record of the block's next owner. */
 static void *hook_realloc(void *block, size_t size) {
     size_t kept = block ? usable_size(block) : 0;
     forget(BLOCKS, block);
-    return born(REAL(REALLOC, void *(*)(void *, size_t))(block, size), kept, CALLER);
+    return born(REAL(REALLOC, void *(*)(void *, size_t))(block, size), size, kept, CALLER);
 }
 
 static void hook_free(void *block) {
@@ -89,16 +93,16 @@ static void hook_free(void *block) {
 
 static int hook_posix_memalign(void **block, size_t alignment, size_t size) {
     int error = REAL(POSIX_MEMALIGN, int (*)(void **, size_t, size_t))(block, alignment, size);
-    if (!error) born(*block, 0, CALLER);
+    if (!error) born(*block, size, 0, CALLER);
     return error;
 }
 
 static void *hook_aligned_alloc(size_t alignment, size_t size) {
-    return born(REAL(ALIGNED_ALLOC, void *(*)(size_t, size_t))(alignment, size), 0, CALLER);
+    return born(REAL(ALIGNED_ALLOC, void *(*)(size_t, size_t))(alignment, size), size, 0, CALLER);
 }
 
 static void *hook_memalign(size_t alignment, size_t size) {
-    return born(REAL(MEMALIGN, void *(*)(size_t, size_t))(alignment, size), 0, CALLER);
+    return born(REAL(MEMALIGN, void *(*)(size_t, size_t))(alignment, size), size, 0, CALLER);
 }
 
 static void *hook_mmap(void *at, size_t size, int protection, int flags, int file, off_t offset) {

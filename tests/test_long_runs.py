@@ -1,0 +1,42 @@
+"""Thousands of runs tell a native cache from a leak. They wait until the other tests have run."""
+
+import pytest
+
+SUITE = """
+    import ctypes, itertools
+    calls, malloc = itertools.count(), ctypes.CDLL(None).malloc
+    def test_cache():
+        if next(calls) < 600: malloc(4096)
+    def test_leak(): malloc(1 << 20)
+    def test_few_runs_before_me(): assert next(calls) < 100
+"""
+SERVER = """
+    import pytest
+    @pytest.fixture(scope="session", autouse=True)
+    def server():
+        with open("events", "a") as events: events.write("up ")
+        yield
+        with open("events", "a") as events: events.write("down")
+"""
+
+
+@pytest.mark.parametrize("mode", [[], ["-pxdist.plugin", "-n1"]], ids=["plain", "xdist"])
+def test_they_follow_the_last_test_with_the_sessions_fixtures_still_up(project, mode):
+    outcome = project.write(SUITE).write(SERVER, "conftest.py").run("--gpuleak", *mode)
+    assert list(outcome.verdicts.items()) == [
+        ("test_cache", "clean"),
+        ("test_leak", "leak"),
+        ("test_few_runs_before_me", "clean"),
+    ]
+    assert "1 failed, 2 passed" in outcome.last_line
+    assert outcome["test_cache"]["runs"] > 600
+    assert "and stopped at run" in outcome.findings("test_cache")["bounded-growth"]
+    assert (project.path / "events").read_text() == "up down"
+
+
+@pytest.mark.parametrize("ending", ["assert False", "raise KeyboardInterrupt"])
+def test_a_run_that_ends_early_still_reports_the_tests_that_waited(project, ending):
+    project.write(f"{SUITE}\n    def test_end(): {ending}\n    def test_never(): pass")
+    outcome = project.run("--gpuleak", "-x", "--deselect=test_it.py::test_leak")
+    assert outcome["test_cache"]["verdict"] == "inconclusive"
+    assert "2 passed" in outcome.last_line
