@@ -23,11 +23,12 @@ SERVER = """
 @pytest.mark.parametrize("mode", [[], ["-pxdist.plugin", "-n1"]], ids=["plain", "xdist"])
 def test_they_follow_the_last_test_with_the_sessions_fixtures_still_up(project, mode):
     outcome = project.write(SUITE).write(SERVER, "conftest.py").run("--gpuleak", *mode)
-    assert list(outcome.verdicts.items()) == [
-        ("test_cache", "clean"),
-        ("test_leak", "leak"),
-        ("test_few_runs_before_me", "clean"),
-    ]
+    assert outcome.verdicts == {
+        "test_cache": "clean",
+        "test_leak": "leak",
+        "test_few_runs_before_me": "clean",
+    }
+    assert mode or list(outcome.verdicts)[-1] == "test_few_runs_before_me"
     assert "1 failed, 2 passed" in outcome.last_line
     assert outcome["test_cache"]["runs"] > 600
     assert "and stopped at run" in outcome.findings("test_cache")["bounded-growth"]

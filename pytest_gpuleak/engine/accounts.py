@@ -101,11 +101,10 @@ def _trend(series: Series, recording: Recording, final: bool) -> Trend:
     return found
 
 
-def _less_entries(samples: Sequence[int], holder: Holder, per_run: float, gain: float) -> list[int]:
+def _less_entries(samples: Sequence[int], holder: Holder, per_entry: float, gain: float) -> list[int]:
     """Before its first length, it is taken to have gained as it did afterwards."""
     earlier = len(samples) - len(holder.lengths)
     lengths = [holder.lengths[0] - gain * (earlier - run) for run in range(earlier)]
-    per_entry = per_run / holder.intake
     pairs = zip(samples, [*lengths, *holder.lengths], strict=True)
     return [round(sample - per_entry * length) for sample, length in pairs]
 
@@ -160,13 +159,15 @@ def open_account(
     for holder in recording.holders:
         course, per_run = courses[id(holder)], series.amount_in(holder.per_run)
         if holder.lengths and per_run and course.gain:
-            samples = _less_entries(samples, holder, per_run, course.gain)
+            # Entries that are no new objects lengthen it too, and weigh nothing.
+            entries = holder.intake if holder.in_place else max(holder.intake, course.gain)
+            samples = _less_entries(samples, holder, per_run / entries, course.gain)
         if course.stopped_since is not None and course.gain:
             counts = per_run > series.allowed / 4 or series.channel.key in holder.fills
             start = max(start, (len(samples) - 1 - course.stopped_since) * counts)
         if holder.lengths and per_run and course.gains:
-            account.shares.append(Share(holder, per_run * course.gain / holder.intake, True))
-        else:
+            account.shares.append(Share(holder, per_run * course.gain / entries, True))
+        elif not holder.in_place:
             others.append(holder)
     if samples is not series.own or start:
         account.rest = _fit(samples, start, series.allowed, final)

@@ -20,8 +20,8 @@ _RUNS_BEFORE_WAITING = 16  # enough to be sure of the growth, and too few to use
 _STALE = 8  # times as many runs as there were when it was traced
 _RUNS_FOR_A_KNOWN_CAUSE = 10  # executions of any kind
 # Unless `max_runs` is set, these many are made to outlast a cache that states no limit. Native
-# ones take up to 4,096 entries, and hand-written ones are expected to take up to 8,192.
-_LONG_RUN, _LONG_RUN_IF_GUESSED = 5_000, 10_000
+# ones take up to 4,096 entries, and hand-written ones that show signs of a limit up to 8,192.
+_LONG_RUN, _LONG_RUN_IF_NATIVE, _LONG_RUN_IF_GUESSED = 2_500, 5_000, 10_000
 _SMALLEST_RECORD = 64  # bytes per run, of something that native code keeps
 
 
@@ -93,6 +93,17 @@ def _is_worth_waiting_for(case: Case, holder: Holder) -> bool:
     return holder.bound != "teardown" and case.recording.known.get(holder.known_as) != "undecided"
 
 
+def _runs_to_outlast(case: Case, holder: Holder) -> int:
+    if holder.lengths:
+        has_signs = holder.bound != "none" or not case.courses[id(holder)].gains
+        return _LONG_RUN_IF_GUESSED if has_signs else _LONG_RUN
+    if holder.state == "held":
+        return _LONG_RUN
+    on_host = (account for account in case.accounts if account.series.channel.api == HEAP)
+    is_on_host = any(share.holder is holder for account in on_host for share in account.shares)
+    return _LONG_RUN_IF_NATIVE * is_on_host
+
+
 def _runs_wanted(case: Case) -> int:
     """The most measured runs that could still change the verdict."""
     settings, recording = case.settings, case.recording
@@ -108,15 +119,9 @@ def _runs_wanted(case: Case) -> int:
     unsure = (share.holder for share in case.shares(Standing.LEAK, case.undecided))
     if not (open_ := open_ or filling or [h for h in unsure if case.at_limit]):
         return usual if case.growing_pools or (case.undecided and not case.pending) else 0
-    may_be_a_cache = any(h.lengths or HEAP in h.per_run or not h.per_run for h in open_)
-    on_host = any(account.series.channel.api == HEAP for account in case.accounts)
-    if settings.may_run_long and may_be_a_cache and case.grown <= settings.max_cache:
-        is_known_to_stop = any(holder.bound != "none" or holder.limit for holder in open_)
-        is_held = any(holder.lengths for holder in open_)
-        return (
-            _LONG_RUN_IF_GUESSED if is_known_to_stop else _LONG_RUN if on_host or is_held else usual
-        )
-    return usual
+    if not settings.may_run_long or case.grown > settings.max_cache:
+        return usual
+    return max(usual, *(_runs_to_outlast(case, holder) for holder in open_))
 
 
 def _must_wait(case: Case) -> bool:

@@ -50,7 +50,7 @@ class Recorder:
         self._watched: list[_Watched] = []
         self._unwatched: list[Holder] = []
         self._thorough = False  # collect everything for each sample
-        self._frees_are_late = False
+        self._collected = self._frees_are_late = False
         self._levels_before: dict[Channel, int] = {}  # of what is waited for
 
     def start_meters(self) -> None:
@@ -156,14 +156,18 @@ class Recorder:
             same = (values for other, values in samples.items() if other.key == channel.key)
             return sum(values[-1] - values[0] for values in same)
 
-        self._thorough = all(grown(after, c) < grown(before, c) / 2 for c in channels)
-        self._frees_are_late &= self._thorough
-        if not self._thorough:  # what the collection did free belongs to earlier tests
+        went = all(grown(after, c) < grown(before, c) / 2 for c in channels)
+        self._frees_are_late &= went
+        # The first time, the garbage may have been an earlier test's.
+        self._thorough = went and (self._collected or self._frees_are_late)
+        self._collected, self.recording.rechecked = True, self._thorough or not went
+        if not went:  # what the collection did free belongs to earlier tests
             for channel, column in self.sampler.columns.items():
                 column.shift(self.sampler.count - 1, before.get(channel, after[channel])[-1])
-            del before, after
+        del before, after
+        if not self._thorough:
             self.sampler.retake(garbage.freeze, hide_change=True)
-        return self._thorough
+        return went
 
     def finds_new_pools(self, everywhere: bool) -> bool:
         """Whether a look at the young objects, or at all, gives the meters more to read."""
@@ -193,12 +197,13 @@ class Recorder:
 
     def take_in(self, found: list[Found]) -> None:
         """Holders that were watched already keep their lengths."""
-        earlier = {(watched.holder.id, watched.read()): watched for watched in self._watched}
+        earlier = list(self._watched)
         for holder, length in found:
-            if length is None or length() is None:
+            if length is None or (now := length()) is None:
                 self._unwatched.append(holder)
-            elif watched := earlier.pop((holder.id, length()), None):
-                watched.holder = watched.holder if holder.in_place else holder
+            elif same := [w for w in earlier if w.holder.id == holder.id and w.read() == now]:
+                earlier.remove(same[0])
+                same[0].holder = holder
             else:
                 self._watched.append(_Watched(holder, length, self.sampler))
 

@@ -101,7 +101,7 @@ def _of_a_new_leak(case: Case) -> Final:
             return _may_yet_stop(case, case.new_leaks[0])
     if recording.stop is Stop.FAILURE:
         return Final("leak", "confirm", f"after this growth, {recording.stop_detail}")
-    if case.measured > case.settings.max_runs and not any(h.lengths for h in case.new_leaks):
+    if case.measured > case.settings.max_runs and all(h.state != "held" for h in case.new_leaks):
         return Final("leak", "native-cache", f"it went on for {plural(case.measured, 'run')}")
     is_early = recording.stop and not case.at_limit
     return Final(

@@ -151,7 +151,8 @@ class Survey:
         path = " -> ".join([named.way, *self._newest_entry(pile)])
         holder = Holder(named.id, "held", named.names, named.noun, path)
         holder.bound, holder.limit = named.bound, named.limit
-        holder.intake = pile.intake / scene.runs
+        is_plain = issubclass(type(item), sizes.COLLECTIONS)  # else an entry may be several objects
+        holder.intake = (pile.intake if is_plain else min(pile.intake, scene.runs)) / scene.runs
         length = None
         if named.route and sizes.length(item) is not None and not pile.is_slot:
             length = partial(length_at, named.route, scene)

@@ -209,6 +209,8 @@ class Checker:
         test.replay = lambda: self._replay(test, nextitem, runs.held(), runs.teardown)
         if check.is_postponed and (teardown := runs.teardown):
             self._postponed.append(test)
+            if self._reporter and test.result:
+                self._reporter.keep_place(test.result)
             test.replay = lambda: internals.finish_teardown(item, nextitem, teardown, log=False)
 
     def _run_first(self, test: _Test, runs: Rerun, check: Check) -> bool:

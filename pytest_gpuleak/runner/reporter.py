@@ -92,6 +92,10 @@ class Reporter:
                     internals.show_line(self._config, terminal.discovery(result, share.id))
             self._run.add_meters(map(MeterStatus.from_json, payload["meters"]))
 
+    def keep_place(self, result: Result) -> None:
+        """For a test that is reported later than it ran."""
+        self._run.put(Result(result.nodeid, "unmeasured", "its long run had not begun"))
+
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         self._failed_to_collect |= report.failed
 
