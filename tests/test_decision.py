@@ -1,226 +1,204 @@
-"""Each rule of the decision, on the case that it is there for, and real recordings replayed."""
+"""The plan and the verdict, on made-up cases and on real recordings."""
 
 import json
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from series import DEFAULTS, HEAP, LIVE, MIB, RESERVED, RSS, SHARED, STREAMS, series
+from series import HEAP, LIVE, MIB, RESERVED, SHARED, STREAMS, judged, series
 
-from pytest_gpuleak.engine import outcome, replay
-from pytest_gpuleak.engine.decision import RULES, Final, Step, decide
-from pytest_gpuleak.engine.recording import LongRun, Recording, Stop
-from pytest_gpuleak.explain.evidence import Container, Site
+from pytest_gpuleak.engine import replay
+from pytest_gpuleak.engine.case import Case
+from pytest_gpuleak.engine.plan import Step, plan
+from pytest_gpuleak.engine.recording import Recording, Stop
+from pytest_gpuleak.engine.verdict import verdict
+from pytest_gpuleak.explain.holder import Holder
+from pytest_gpuleak.settings import Settings
 
 RECORDINGS = sorted(Path(__file__).with_name("recordings").glob("*.json"))
-SEARCHED = {"traced": True, "searched": True, "can_trace": True, "seconds_left": 20}
+DEFAULTS = Settings()
+TRACED = {"can_trace": True, "rechecked": True, "located": True, "seconds_per_run": 0.001}
 
 
 def growing(runs, size=4096, **more):
     return Recording("test", {HEAP: series(lambda run: size, runs)}, **more)
 
 
-def holding(runs, size=4096, policy="keeps", limit=None, **more):
-    lengths = list(range(runs + 1))
-    per_run = {"heap": size}
-    container = Container(
-        "m.held", policy=policy, limit=limit, gain=1, intake=1, per_run=per_run, lengths=lengths
-    )
-    return growing(runs, size, containers=[container], **SEARCHED | more)
-
-
 def steps(*sizes, **more):
     return Recording("test", {HEAP: series(sizes.__getitem__, len(sizes))}, **more)
 
 
-UNHELD = SEARCHED | {"located": True, "sites": [Site("m.function", "heap", 4096)]}
-POOL = {LIVE: series(lambda run: 0, 9), RESERVED: series(lambda run: 2 * MIB, 9)}
-EXAMPLES = {
-    "no-meter": (Recording("test", {SHARED: [0, 0, 0]}), "unmeasured"),
-    "one-run-kept-nothing": (growing(0, fast=True, first_run={HEAP: [0, 64]}), "clean"),
-    "too-few-runs": (growing(1, 0), Step.RUN),
-    "still": (growing(2, 0), "clean"),
-    "screen": (growing(3, can_trace=True), Step.RUN),
-    "trace": (growing(4, can_trace=True), Step.SEARCH),
-    "locate": (growing(4, **SEARCHED), Step.LOCATE),
-    "search": (growing(4, traced=True, can_trace=True), Step.SEARCH),
-    "known-leak": (holding(4, known={"m.held": "leak"}), "leak"),
-    "untrusted": (growing(400, doubt="a device was still busy"), "inconclusive"),
-    "too-little-to-convict": (steps(*[2000, 2300] * 10, stop=Stop.TIME), "inconclusive"),
-    "native-cache": (growing(16, can_run_elsewhere=True, **UNHELD), Step.RUN_ELSEWHERE),
-    "confirm": (holding(400), "leak"),
-    "wait-for-eviction": (
-        holding(20, policy="evicts", known={"m.held": "undecided"}),
-        "inconclusive",
-    ),
-    "unclear": (steps(9000, -5000, 30_000, 2000, 7000, stop=Stop.TIME), "inconclusive"),
-    "watch-it-fill": (holding(10, policy="limited", limit=128), Step.RUN),
-    "growing-pool": (Recording("test", POOL, traced=True), Step.RUN),
-    "explained": (holding(10, policy="limited", limit=4096), "clean"),
-}
+def container(runs, size=4096, bound="none", limit=None, **more):
+    facts = {"per_run": {"heap": size}, "intake": 1, "lengths": list(range(runs + 1)), "group": 0}
+    return Holder("m.held", noun="list", bound=bound, limit=limit, **facts | more)
 
 
-def decided(recording, settings=DEFAULTS, rules=RULES):
-    found = decide(recording, settings, rules)
-    return found.rule, getattr(found.outcome, "verdict", found.outcome)
+def lost(size=4096, key="heap", **more):
+    return Holder("m.function", "lost", per_run={key: size}, group=1, **more)
 
 
-@pytest.mark.parametrize("rule", RULES)
-def test_no_rule_can_be_deleted(rule):
-    name = rule.__name__.replace("_", "-")
-    recording, expected = EXAMPLES[name]
-    assert decided(recording) == (name, expected)
-    others = [other for other in RULES if other is not rule]
-    try:
-        assert decided(recording, rules=others)[1] != expected
-    except (ValueError, LookupError):  # later rules rely on it
-        assert name in ("still", "explained")
+def traced(runs, size, *holders, **more):
+    return growing(runs, size, holders=list(holders), surveyed_at=runs, **TRACED | more)
 
 
-def test_every_example_has_its_rule():
-    assert list(EXAMPLES) == [rule.__name__.replace("_", "-") for rule in RULES]
+def holding(runs, size=4096, bound="none", limit=None, **more):
+    return traced(runs, size, container(runs, size, bound, limit), **more)
 
 
-@pytest.mark.parametrize("seconds", [0.001, 1])
-@pytest.mark.parametrize("policy", ["limited", "evicts"])
-@pytest.mark.parametrize("limit", [16, 400, 8192])
-def test_a_cache_that_fits_is_never_convicted(limit, policy, seconds):
-    for runs in (3, 12, min(limit, 400)):
-        for stop in (None, Stop.TIME):
-            recording = holding(runs, 30_000, policy, limit, seconds_per_run=seconds, stop=stop)
-            assert decided(recording)[1] in ("clean", Step.RUN)
-
-
-def test_max_cache_is_for_a_cache_that_fills_slowly():
-    assert decided(holding(400, 100_000, "limited", 4096))[1] == "leak"
-    assert decided(holding(20, 10 * MIB, "limited", 128, stop=Stop.TIME))[1] == "clean"
-    roomy = replace(DEFAULTS, max_cache=512 * MIB)
-    assert decided(holding(400, 100_000, "limited", 4096), roomy)[1] == "clean"
-
-
-def test_a_limit_that_the_code_does_not_keep_to():
-    assert decided(holding(400, policy="evicts", limit=32))[1] == "leak"
-
-
-def test_eviction_without_a_stated_limit_gets_more_runs():
-    assert decided(holding(400, policy="evicts"))[1] == Step.RUN
-    assert decided(holding(10_000, policy="evicts"))[1] == "inconclusive"
-
-
-def test_a_cache_does_not_excuse_the_native_leak_beside_it():
-    recording = holding(400, 6000, "limited", 10_000, **UNHELD)
-    recording.samples = {HEAP: series(lambda run: 6000 + 4096)}
-    result = outcome.result(decide(recording, DEFAULTS))
-    assert (result.causes, result.amounts()) == (["m.function"], {"host": 4096})
-
-
-def test_a_small_cache_does_not_excuse_a_large_uneven_leak():
-    recording = holding(4, 1600, "limited", 10_000, located=True)
-    recording.samples = steps(1000, 17_000, 18_000, 31_000).samples
-    assert decided(recording) == ("unclear", Step.RUN)
-    recording.samples = steps(1000, 1200, 18_000, 31_000).samples  # entries of random sizes
-    assert decided(recording) == ("explained", "clean")
-
-
-def test_only_a_steady_resident_set_adds_to_a_caches_size():
-    def verdict(*resident):
-        recording = holding(4, 8000, "limited", 2048, stop=Stop.TIME)
-        recording.containers[0].may_own = ["host"]
-        recording.samples[RSS] = series(lambda run: resident[run] * MIB, 4)
-        return decided(recording)[1]
-
-    assert (verdict(9, 13, -7, 8), verdict(3, 3, 3, 3)) == ("clean", "leak")
+def decided(recording, settings=DEFAULTS):
+    case = Case(recording, settings)
+    return plan(case) or verdict(case).verdict
 
 
 @pytest.mark.parametrize(
-    ("ended", "verdict"), [("grew", "leak"), ("stopped", "clean"), ("undecided", "inconclusive")]
+    ("rule", "recording", "expected"),
+    [
+        ("no-meter", Recording("test", {SHARED: [0, 0, 0]}), "unmeasured"),
+        ("one-run-kept-nothing", growing(0, fast=True, first_run={HEAP: [0, 64]}), "clean"),
+        ("too-few-runs", growing(1, stop=Stop.FAILURE), "inconclusive"),
+        ("still", growing(2, 0), "clean"),
+        ("known-leak", holding(4, known={"m.held": "leak"}), "leak"),
+        ("untrusted", growing(20, doubt="a device was busy", stop=Stop.END), "inconclusive"),
+        ("too-little-to-convict", steps(*[2000, 2300] * 10, stop=Stop.END), "inconclusive"),
+        ("native-cache", traced(5000, 4096, lost()), "leak"),
+        ("confirm", holding(2500), "leak"),
+        ("wait-for-eviction", holding(20, bound="guessed", stop=Stop.TIME), "inconclusive"),
+        ("unclear", steps(9000, -5000, 30_000, 2000, 7000, stop=Stop.TIME), "inconclusive"),
+        ("explained", holding(10, bound="enforced", limit=4096), "clean"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_long_run_elsewhere_decides(ended, verdict):
-    assert decided(growing(16, long_run=LongRun(ended, 5000), **UNHELD))[1] == verdict
+def test_each_rule(rule, recording, expected):
+    assert (decided(recording), verdict(Case(recording, DEFAULTS)).rule) == (expected, rule)
+
+
+POOL = {LIVE: series(lambda run: 0, 9), RESERVED: series(lambda run: 2 * MIB, 9)}
+PLANS = {
+    "too few runs": (growing(1, 0), Step.RUN),
+    "a warm-up": (growing(3, can_trace=True), Step.RUN),
+    "growth": (growing(4, can_trace=True), Step.TRACE),
+    "growth with no block": (traced(4, 4096, located=False), Step.LOCATE),
+    "a new leak": (holding(4, rechecked=False), Step.RECHECK),
+    "an old trace": (replace(traced(400, 4096, lost()), surveyed_at=4), Step.TRACE),
+    "native growth": (traced(16, 4096, lost(), others_follow=True), Step.WAIT),
+    "a list": (holding(400, others_follow=True), Step.RUN),
+    "signs of eviction": (holding(9000, bound="guessed"), Step.RUN),
+    "a limit in reach": (holding(10, bound="enforced", limit=4096, seconds_left=20), Step.RUN),
+    "a growing pool": (Recording("test", POOL), Step.RUN),
+}
+
+
+@pytest.mark.parametrize("what", PLANS)
+def test_the_next_step(what):
+    recording, step = PLANS[what]
+    assert decided(recording) == step
+
+
+@pytest.mark.parametrize("limit", [16, 400, 8192])
+def test_a_cache_that_fits_is_never_convicted(limit):
+    for runs in (3, 12, min(limit, 400)):
+        for stop in (None, Stop.TIME):
+            assert decided(holding(runs, 30_000, "enforced", limit, stop=stop)) in (
+                "clean",
+                Step.RUN,
+            )
+
+
+def test_max_cache_is_for_a_cache_that_fills_slowly():
+    large = holding(400, 100_000, "enforced", 4096, stop=Stop.TIME)
+    assert (decided(large), decided(large, Settings(max_cache=512 * MIB))) == ("leak", "clean")
+    assert decided(holding(20, 10 * MIB, "enforced", 128, stop=Stop.TIME)) == "clean"
+
+
+@pytest.mark.parametrize("runs", [3, 40, 400, 10_000])
+@pytest.mark.parametrize("stop", [None, *Stop])
+def test_a_guess_never_makes_a_test_clean(runs, stop):
+    assert decided(holding(runs, bound="guessed", stop=stop)) != "clean"
+
+
+def test_a_limit_that_was_outgrown_excuses_nothing_and_is_not_quoted():
+    (cause,) = judged(holding(400, bound="enforced", limit=32)).shares
+    assert cause.holder.endswith("that gained 1 entry in each of 400 runs")
+
+
+def test_a_full_cache_that_frees_nothing_leaks_once_it_has_replaced_every_entry():
+    def after(runs):
+        full = container(runs, bound="enforced", limit=100, lengths=[100] * (runs + 1))
+        return decided(traced(runs, 4096, full, stop=Stop.TIME))
+
+    assert (after(50), after(200)) == ("inconclusive", "leak")
+
+
+def test_a_cache_does_not_excuse_the_native_leak_beside_it():
+    result = judged(traced(400, 134_096, container(400, 130_000, "enforced", 500), lost()))
+    assert (result.causes, result.amounts()) == (["m.function"], {"host": 4096})
+
+
+def test_lost_blocks_from_a_filling_caches_own_line_are_not_convicted():
+    cache = container(20, 6000, "enforced", 10_000, lines=["m.py:3"])
+    assert decided(traced(20, 10_096, cache, lost(lines=["m.py:3"]))) == "inconclusive"
+
+
+def test_a_native_cache_is_not_given_what_a_cycle_keeps():
+    cache = container(400, 0, "enforced", 1000, state="cache", fills=["heap"], per_run={})
+    cycle = replace(lost(), state="cycle")
+    assert judged(traced(400, 4096, cache, lost())).verdict == "clean"
+    assert judged(traced(400, 4096, cache, cycle)).verdict == "leak"
+
+
+def test_a_small_cache_does_not_excuse_a_large_uneven_leak():
+    recording = holding(4, 1600, "enforced", 100_000)
+    recording.samples = steps(1000, 17_000, 18_000, 31_000).samples
+    assert decided(recording) == Step.RUN
 
 
 def test_growth_before_a_failing_repeat_is_judged():
-    assert decided(holding(30, stop=Stop.FAILURE, stop_detail="run 32 failed"))[1] == "leak"
-    assert decided(growing(3, stop=Stop.FAILURE, stop_detail="run 5 failed"))[1] == "inconclusive"
-
-
-@pytest.mark.parametrize("path", RECORDINGS, ids=lambda path: path.stem)
-def test_real_recordings(path):
-    saved = replay.load(path)
-    found = decide(saved.recording, saved.settings)
-    assert isinstance(found.outcome, Final)
-    assert found.outcome.verdict == saved.verdict == path.stem.rpartition("-")[2]
-    assert Recording.from_json(json.loads(json.dumps(saved.recording.to_json()))) == saved.recording
-
-
-def test_a_run_can_be_recorded_and_replayed(pair):
-    outcome = pair.check("-vv", env={"GPULEAK_RECORDINGS": "saved"})
-    assert "leak test_it.py::test_leak: by the rule confirm" in outcome.output
-    replayed = pair.python("-m", "pytest_gpuleak.engine.replay", *(pair.path / "saved").iterdir())
-    assert (
-        "test_leak: was leak, now Final(verdict='leak', reason=None) by confirm" in replayed.output
-    )
-
-
-def cache(name, limit, lengths, **more):
-    facts = {"gain": 1, "intake": 1, "opaque": 1, "library": "m", "lengths": list(lengths)}
-    return Container(name, policy="limited", limit=limit, **facts, **more)
-
-
-def test_a_cache_that_passes_its_limit_excuses_no_other():
-    def beside_a_small_cache(runs):
-        large = cache("m.large", 2048, range(runs + 1), per_run={"heap": MIB})
-        caches = [large, cache("m.small", 12, range(runs + 1))]
-        return decide(growing(runs, MIB, containers=caches, **SEARCHED), DEFAULTS)
-
-    assert beside_a_small_cache(6).rule == "watch-it-fill"
-    assert beside_a_small_cache(400).outcome.verdict == "leak"
+    assert decided(holding(30, stop=Stop.FAILURE, stop_detail="run 32 failed")) == "leak"
+    assert decided(growing(3, stop=Stop.FAILURE, stop_detail="run 5 failed")) == "inconclusive"
 
 
 def test_events_that_come_with_cached_arrays_are_no_leak():
     events = STREAMS._replace(label="cuda.event", incidental=True)
-    samples = {LIVE: series(lambda run: 4096), events: series(lambda run: 2)}
-    caches = [cache("m.cache", 2048, range(401), per_run={LIVE.key: 4096})]
-    recording = Recording("test", samples, containers=caches, **SEARCHED)
-    assert decided(recording)[1] == "clean"
-    assert decided(replace(recording, sites=[Site("m.record", events.key, 2)]))[1] == "leak"
-
-
-def test_a_limit_that_was_outgrown_is_not_quoted():
-    result = outcome.result(decide(holding(400, policy="evicts", limit=1), DEFAULTS))
-    assert result.shares[0].holder.endswith("that gained 1 entry in each of 400 runs")
+    recording = traced(400, 0, container(400, 0, "enforced", 2048, per_run={LIVE.key: 4096}))
+    recording.samples = {LIVE: series(lambda run: 4096), events: series(lambda run: 2)}
+    assert decided(recording) == "clean"
 
 
 BLOCKS = HEAP._replace(meter="mimalloc", native_heap=False, counts_blocks=True)
 
 
-def counting_blocks(step, runs, **more):
+def counting_blocks(step, runs, *holders):
     samples = {HEAP: series(lambda run: 0, runs), BLOCKS: series(step, runs)}
-    return Recording("test", samples, **more)
+    return replace(traced(runs, 0, *holders), samples=samples)
 
 
 def test_a_few_tiny_blocks_that_go_do_not_offset_large_ones_that_stay():
     def step(run):
         return {4: -9, 14: -11}.get(run, 1)
 
-    found = [
-        decided(counting_blocks(step, runs, python_per_run=4096, **UNHELD))[1]
-        for runs in range(5, 401)
-    ]
+    counted = Settings(may_run_long=False)
+    found = [decided(counting_blocks(step, n, container(n)), counted) for n in range(5, 401)]
     assert found == [Step.RUN] * 395 + ["leak"]
-
-
-def test_a_count_of_blocks_that_keeps_coming_back_is_clean():
-    sawtooth = counting_blocks(
-        lambda run: 1 if run % 20 else -19, 400, python_per_run=4096, **UNHELD
-    )
-    assert decided(sawtooth)[1] == "clean"
 
 
 def test_among_counted_blocks_a_leak_has_the_size_that_was_traced():
     """A cache of larger blocks has filled since, so the average block is too large."""
-    containers = holding(400).containers
-    recording = counting_blocks(
-        lambda run: 1, 400, python_per_run=4500, containers=containers, **SEARCHED
-    )
-    assert outcome.result(decide(recording, DEFAULTS)).amounts() == {"host": 4096}
+    full = container(400, 400, "enforced", 1, lengths=[1] * 401, group=2)
+    assert judged(counting_blocks(lambda run: 1, 400, container(400), full)).amounts() == {
+        "host": 4096
+    }
+
+
+@pytest.mark.parametrize("path", RECORDINGS, ids=lambda path: path.stem)
+def test_real_recordings(path):
+    saved = replay.load(path)
+    assert decided(saved.recording, saved.settings) == path.stem.rpartition("-")[2]
+    assert Recording.from_json(json.loads(json.dumps(saved.recording.to_json()))) == saved.recording
+
+
+def test_a_run_can_be_recorded_and_replayed_and_shows_its_facts(pair):
+    outcome = pair.check("-vv", env={"GPULEAK_RECORDINGS": "saved"})
+    assert "leak test_it.py::test_leak: by the rule confirm" in outcome.output
+    assert "KiB test_it.KEPT: held, length 19, bound none, so leak" in outcome.output
+    replayed = pair.python("-m", "pytest_gpuleak.engine.replay", *(pair.path / "saved").iterdir())
+    assert "test_leak: was leak, now Final(verdict='leak', rule='confirm'" in replayed.output

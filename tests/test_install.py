@@ -12,7 +12,9 @@ import needs
 import pytest
 
 ROOT = needs.ROOT
-LIBRARIES = [f"libgpuleak_{name}.so" for name in "cuda heap host opencl openmp rocr".split()]
+LIBRARIES = [
+    f"libgpuleak_{name}.so" for name in ["cuda", "heap", "host", "opencl", "openmp", "rocr"]
+]
 
 
 @pytest.fixture

@@ -101,7 +101,9 @@ def _trend(series: Series, recording: Recording, final: bool) -> Trend:
     return found
 
 
-def _less_entries(samples: Sequence[int], holder: Holder, per_entry: float, gain: float) -> list[int]:
+def _less_entries(
+    samples: Sequence[int], holder: Holder, per_entry: float, gain: float
+) -> list[int]:
     """Before its first length, it is taken to have gained as it did afterwards."""
     earlier = len(samples) - len(holder.lengths)
     lengths = [holder.lengths[0] - gain * (earlier - run) for run in range(earlier)]

@@ -252,7 +252,8 @@ def _comes_with(account: Account, exact: list[Account]) -> bool:
     sizes = [a for a in exact if a.series.channel.kind in ("device", "pinned")]
     size = sum(leak.total(Standing.LEAK) for leak in sizes if leak.leaks)
     if channel.incidental:
-        return size > 0 or any(other.total(Standing.BOUNDED) for other in sizes)
+        has_own_line = any(s.holder.origins and s.standing is Standing.LEAK for s in account.shares)
+        return size > 0 or (any(a.total(Standing.BOUNDED) for a in sizes) and not has_own_line)
     if account.series.role is not Role.EXACT:
         same = (share.holder.group in groups for share in account.shares)
         is_rounding = size > 0 and (account.trend.per_run <= channel.granule or all(same))

@@ -18,6 +18,7 @@ _MOST_ORIGINS = 5
 _SIZE_CLASS = 1.3
 _BYTE_BUFFERS = ("BytesIO", "bytearray")
 _UNHELD = "native code, or nothing: no Python object reaches it"
+_MISCOUNTED = "native code, or a reference count that is too high: no Python object reaches it"
 
 
 def leaked(account: Account) -> float:
@@ -57,7 +58,7 @@ def _in_words(holder: Holder, case: Case) -> str:
     if holder.state == "cycle":
         return f"a cycle through native code, which the collector cannot free: {holder.path}"
     if holder.state in ("lost", "unseen"):
-        return _UNHELD if holder.per_run else ""
+        return (_MISCOUNTED if holder.noun else _UNHELD) * bool(holder.per_run)
     course, start = case.courses[id(holder)], what_it_is(holder)
     if holder.path.startswith("native code"):
         return holder.path

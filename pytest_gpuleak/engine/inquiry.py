@@ -22,12 +22,23 @@ from pytest_gpuleak.meters.base import HEAP, Caches, Channel, Layer, NativeCache
 
 _MOST_RUNS_IN_A_ROUND = 8  # for a leak on every few calls
 _RUNS_FOR_BLOCKS = 3  # in a round: a count of blocks wavers too much to show which calls leak
+_TOKEN_BYTES = 256  # per run: entries this small may be mere numbers that stand for handles
+
+
+def _may_own(holder: Holder, unseen: Holder) -> bool:
+    """Going by their lines, or for mere tokens by their functions."""
+    functions = [{(o.file, o.function) for o in one.origins} for one in (holder, unseen)]
+    has_tokens = bool(holder.lengths) and holder.per_run.get(HEAP, 0) < _TOKEN_BYTES
+    shares_a_line = not set(holder.lines).isdisjoint(unseen.lines)
+    return shares_a_line or (has_tokens and not functions[0].isdisjoint(functions[1]))
 
 
 class Inquiry:
-    """Attributes:
-    runs: that it will ask for.
-    rates: by resource, what each of them is expected to use up.
+    """Made from the case, which it does not keep.
+
+    Attributes:
+        runs: that it will ask for.
+        rates: by resource, what each of them is expected to use up.
     """
 
     def __init__(
@@ -120,7 +131,7 @@ class Inquiry:
         holders = [holder for holder in self._holders if holder.bound != "tool"]
         found = yield from locating.locate(self._scene([]), self._suspects, holders)
         for holder, _ in found:
-            beside = (h.group for h in holders if not set(h.lines).isdisjoint(holder.lines))
+            beside = (other.group for other in holders if _may_own(other, holder))
             holder.group = next(beside, next(survey.GROUPS))
         return found
 

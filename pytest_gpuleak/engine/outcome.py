@@ -183,9 +183,7 @@ def result(case: Case, final: Final) -> Result:
 def settled(case: Case, final: Final) -> dict[str, Known]:
     """What later tests need not find out again. That something is bounded is never passed on."""
     if final.verdict == "leak":
-        return {
-            share.holder.known_as: "leak" for share in case.shares(Standing.LEAK, case.leaking)
-        }
+        return {share.holder.known_as: "leak" for share in case.shares(Standing.LEAK, case.leaking)}
     if case.recording.stop is Stop.POSTPONED:
         return {holder.known_as: "postponed" for holder in case.new_leaks}
     if final.rule == "wait-for-eviction":

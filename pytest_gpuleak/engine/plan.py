@@ -53,7 +53,9 @@ def _wants_recheck(case: Case) -> bool:
     lingers = any(account.series.channel.lingers for account in case.leaking)
     is_traced = recording.surveyed_at is not None or not recording.can_trace
     may_go_on = recording.stop not in (Stop.FAILURE, Stop.BUDGET, Stop.END)
-    return may_go_on and (is_sudden or lingers or turns_over or (is_traced and bool(case.new_leaks)))
+    return may_go_on and (
+        is_sudden or lingers or turns_over or (is_traced and bool(case.new_leaks))
+    )
 
 
 def _wants_trace(case: Case) -> bool:

@@ -85,7 +85,9 @@ def ways(
         return {}
     if heap.why_missing():
         objects = list({id(x): x for x in objects + graph.untracked_containers(objects)}.values())
-    arrays = cache(lambda: graph.instances(graph.untracked_containers(objects), known_types.arrays()))
+    arrays = cache(
+        lambda: graph.instances(graph.untracked_containers(objects), known_types.arrays())
+    )
     parents: dict[int, list[Any]] = {}
     while any(climb.paths for climb in climbs.values()):
         for climb in climbs.values():

@@ -85,11 +85,13 @@ def _may_be_trimmed(named: Named, files: Iterable[str]) -> bool:
     """A guess from source text, which can never make a test clean."""
     path = names.without_own_dicts(named.path)
     name = [named.root.id.rpartition(".")[2], *names.step_names(path)][-1]
-    classes = names.of_type(type(_owner(named)), "__mro__")
+    own = names.of_type(type(path[-1]), "__mro__")
+    classes = (*own, *names.of_type(type(_owner(named)), "__mro__"))
     homes = map(_file_of, (named.root.module, *map(names.module_of, classes)))
-    pattern = re.compile(_EVICTS.format(re.escape(name or "self")))
+    is_subclass = names.package_of(own[0]) not in ("builtins", "collections")
+    spelled = "|".join(map(re.escape, filter(None, [name, "self" * is_subclass])))
     texts = ("".join(linecache.getlines(file)) for file in {*homes, *files})
-    return bool(name) and any(map(pattern.search, texts))
+    return bool(spelled) and any(map(re.compile(_EVICTS.format(f"(?:{spelled})")).search, texts))
 
 
 def _spellings(name: str, module: str | None, home: str | None) -> list[str]:

@@ -21,7 +21,7 @@ from pytest_gpuleak.explain import (
     tally,
     unheld,
 )
-from pytest_gpuleak.explain.blocks import Survivor
+from pytest_gpuleak.explain.blocks import OBJECT, Survivor
 from pytest_gpuleak.explain.holder import Holder
 from pytest_gpuleak.explain.naming import Naming
 from pytest_gpuleak.explain.ownership import Pile
@@ -29,6 +29,7 @@ from pytest_gpuleak.explain.pointers import Graph, weight
 from pytest_gpuleak.explain.roots import Route
 from pytest_gpuleak.explain.scene import Found, Scene
 from pytest_gpuleak.meters.base import HEAP, Block, Stack
+from pytest_gpuleak.native import heap
 
 GROUPS = count()
 
@@ -166,6 +167,8 @@ class Survey:
         """It goes with a container that the same line fills, or whose entries it points to."""
         holder = Holder(some.function, "cycle" if some.cycle else "lost")
         holder.path = some.cycle
+        if 2 * weight(b for b in some.kept if b.type in (heap.PYTHON, OBJECT)) > weight(some.kept):
+            holder.noun = "object"
         if some.function == unheld.RUNTIME:
             holder.bound = "tool"
         elif some.function == unheld.AT_EXIT:
@@ -173,7 +176,9 @@ class Survey:
         stack = self._users_stack(some.kept)
         targets = (node for start in some.nodes for node in self._graph.edges.get(start, ()))
         served = Counter(owners[node] for node in targets if node in owners).most_common(1)
-        near: list[Hashable] = [(stack, True), (stack, False), *(pile for pile, _ in served)]
+        inner = frames.innermost(self._heaviest_stack(some.kept))
+        is_users = inner is not None and frames.is_users(inner.file, self._scene.home)
+        near: list[Hashable] = [(stack, is_users), (stack, not is_users), *dict(served)]
         ties = [tie for tie in near if tie in self._groups]
         self._add(Found(holder), some.kept, ties[:1] or [(stack, None)] * bool(stack))
 

@@ -3,17 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any
 
-from pytest_gpuleak.meters.base import HEAP, Caches, Channel, IdleError, NativeCache, Peaks, Reading
+from pytest_gpuleak.meters.base import (
+    HEAP,
+    Block,
+    Caches,
+    Channel,
+    IdleError,
+    NativeCache,
+    Peaks,
+    Reading,
+    Trace,
+    Tracer,
+)
 from pytest_gpuleak.meters.support import imports
 from pytest_gpuleak.meters.support.gpu_library import GpuLibrary
 
 _DISPATCH_ENTRY_BYTES = 8192  # for one signature of a jitted function; 1,600 are usual
 _CALLBACK_BYTES_PER_ALLOCATION = 512  # records of 80 bytes; two or three are usual
+_ALIGNMENT = 256
 
 
-class Jax(GpuLibrary, Peaks, Caches):
+class Jax(GpuLibrary, Peaks, Caches, Tracer):
     name = "jax"
     rocm_build = "jax_plugins/xla_rocm*"
 
@@ -46,12 +59,30 @@ class Jax(GpuLibrary, Peaks, Caches):
             if "pool_bytes" in stats:
                 readings.append((self.reserved(device), stats["pool_bytes"]))
         # The pinned pool has no statistics, so its arrays are counted.
-        backends = imports.imported("jax._src.xla_bridge")._backends.values()
-        arrays = (
-            a for backend in backends if backend.platform == "gpu" for a in backend.live_arrays()
-        )
-        pinned = sum(a.nbytes for a in arrays if a.sharding.memory_kind == "pinned_host")
+        pinned = sum(a.nbytes for a in self._arrays() if a.sharding.memory_kind == "pinned_host")
         return [*readings, (self.pinned()[0], pinned)]
+
+    def _arrays(self) -> list[Any]:
+        backends = imports.imported("jax._src.xla_bridge")._backends.values()
+        return [
+            a for backend in backends if backend.platform == "gpu" for a in backend.live_arrays()
+        ]
+
+    @contextmanager
+    def trace(self, channel: Channel) -> Iterator[Trace]:
+        def survivors() -> Iterable[Block]:
+            blocks = {}  # several arrays may share a buffer
+            for array in self._arrays():
+                with suppress(RuntimeError, ValueError):  # it is deleted, or on several devices
+                    (device,) = array.sharding.device_set
+                    is_pinned = array.sharding.memory_kind == "pinned_host"
+                    if channel.device == (None if is_pinned else device.local_hardware_id):
+                        size = -(-array.on_device_size_in_bytes() // _ALIGNMENT) * _ALIGNMENT
+                        address = array.unsafe_buffer_pointer()
+                        blocks[address] = Block((), size, address=address, owner=id(array))
+            return blocks.values()
+
+        yield Trace(survivors)
 
     def _high_water(self) -> dict[Channel, int]:
         return {self._live(d, s): s.get("peak_bytes_in_use", 0) for d, s in self._stats().items()}

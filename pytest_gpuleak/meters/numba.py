@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from pytest_gpuleak.meters.base import IdleError, Reading
+from pytest_gpuleak.meters.base import Block, Channel, IdleError, Reading, Trace, Tracer
 from pytest_gpuleak.meters.support import cuda_driver, imports
 from pytest_gpuleak.meters.support.gpu_library import GpuLibrary
 
 
-class Numba(GpuLibrary):
+class Numba(GpuLibrary, Tracer):
     name = "numba"
 
     def _contexts(self) -> dict[int, Any]:
@@ -40,13 +41,21 @@ class Numba(GpuLibrary):
         return None
 
     def read(self) -> Iterable[Reading]:
-        readings = []
-        for device, context in self._contexts().items():
-            blocks = list(getattr(context.memory_manager, "allocations", {}).values())
-            # Mapped host memory is in the same table; the ledger counts it as pinned.
-            size = sum(block.size for block in blocks if not hasattr(block, "host_pointer"))
-            readings.append((self.live(device, in_allocator=True), size))
-        return readings
+        return [
+            (self.live(device, in_allocator=True), sum(block.size for block in _blocks(context)))
+            for device, context in self._contexts().items()
+        ]
+
+    @contextmanager
+    def trace(self, channel: Channel) -> Iterator[Trace]:
+        context = self._contexts()[channel.device]  # type: ignore[index]
+        yield Trace(lambda: [Block((), block.size, owner=id(block)) for block in _blocks(context)])
+
+
+def _blocks(context: Any) -> list[Any]:
+    """Mapped host memory is in the same table; the ledger counts it as pinned."""
+    blocks = list(getattr(context.memory_manager, "allocations", {}).values())
+    return [block for block in blocks if not hasattr(block, "host_pointer")]
 
 
 SOURCES = [Numba]

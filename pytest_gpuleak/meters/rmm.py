@@ -2,12 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
-from pytest_gpuleak.meters.base import Channel, IdleError, Peaks, Pools, Reading
+from pytest_gpuleak import garbage
+from pytest_gpuleak.meters.base import (
+    Block,
+    Channel,
+    IdleError,
+    Peaks,
+    Pools,
+    Reading,
+    Trace,
+    Tracer,
+)
 from pytest_gpuleak.meters.support import cuda_driver, imports
 from pytest_gpuleak.meters.support.gpu_library import GpuLibrary
 
@@ -22,7 +32,7 @@ def _pool_size(resource: Any) -> int | None:
     return None if resource is None else int(resource.pool_size())
 
 
-class Rmm(GpuLibrary, Peaks, Pools):
+class Rmm(GpuLibrary, Peaks, Pools, Tracer):
     """A resource counts nothing, so a counting adaptor wraps it while a test is checked.
 
     Meanwhile RMM's functions that get and set a resource are patched, so that a test sees its own
@@ -107,6 +117,17 @@ class Rmm(GpuLibrary, Peaks, Pools):
 
     def read(self) -> Iterable[Reading]:
         return self._figures("current_bytes").items()
+
+    @contextmanager
+    def trace(self, channel: Channel) -> Iterator[Trace]:
+        """A resource lists no blocks, so its Python buffers stand for them."""
+        kind = imports.imported("rmm").DeviceBuffer
+
+        def survivors() -> list[Block]:
+            buffers = (found for found in garbage.recent() if type(found) is kind)
+            return [Block((), b.capacity(), address=b.ptr, owner=id(b)) for b in buffers]
+
+        yield Trace(survivors)
 
     def peaks(self) -> Mapping[Channel, int]:
         """An adaptor's mark cannot be reset, so it is this test's only if this test moved it."""

@@ -94,7 +94,7 @@ class Reporter:
 
     def keep_place(self, result: Result) -> None:
         """For a test that is reported later than it ran."""
-        self._run.put(Result(result.nodeid, "unmeasured", "its long run had not begun"))
+        self._run.add(replace(result, verdict="unmeasured", reason="its long run had not begun"))
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         self._failed_to_collect |= report.failed
