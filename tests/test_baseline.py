@@ -92,6 +92,18 @@ def test_a_released_baseline_gives_its_results_and_migrates(project):
     assert project.check(USE).status == 0
 
 
+def test_the_released_cause_ids_still_accept_their_leaks(project):
+    folder = RELEASED / "causes"
+    written = (folder / "baseline.json").read_text()
+    project.write((folder / "suite.py").read_text()).write(written, "known.json")
+    outcome = project.check(USE)
+    assert {test["baseline"] for test in outcome.report["tests"]} == {"known"}
+    offered = [f"--gpuleak-ignore={cause}" for cause in json.loads(written)["causes"]]
+    ignoring = project.check(*offered)
+    assert set(ignoring.verdicts.values()) == {"leak"}
+    assert (outcome.status, ignoring.status, ignoring.report["unused_ignores"]) == (0, 0, [])
+
+
 @pytest.mark.parametrize(
     "saved",
     [

@@ -156,7 +156,7 @@ def test_findings_on_cupy(project):
             cupy.empty((1 << 20) + 4096 * next(steps), "uint8")
             cupy.get_default_memory_pool().free_all_blocks()
     """).run("--gpuleak")
-    assert set(outcome.verdicts.values()) == {"clean"}
+    assert outcome.verdicts == {"test_cycle": "clean", "test_pool": "leak", "test_fixed": "clean"}
     assert "1.0 MiB of cupy live" in outcome.findings("test_cycle")["gc-dependent"]
     assert "Field -> .me -> Field" in outcome.findings("test_cycle")["gc-dependent"]
     assert list(outcome.findings("test_pool")) == ["pool-growth"]

@@ -40,6 +40,16 @@ def test_the_ledgers_from_many_threads(tmp_path, api, sanitizer):
     assert (done.returncode, done.stderr) == (0, "")
 
 
+@pytest.mark.parametrize("sanitizer", ["address,undefined", "thread"])
+def test_the_hosts_ledger_from_many_threads(tmp_path, sanitizer):
+    flags = f"-fsanitize={sanitizer}", "-fno-sanitize-recover=all", "-g", "-O1", "-pthread"
+    library, sources = tmp_path / "libheap.so", [*SOURCES.glob("heap_*.c"), SOURCES / "ledger.c"]
+    cc(*flags, "-shared", "-fPIC", *sources, "-o", library)
+    cc(*flags, HERE / "heap_stress.c", library, "-o", tmp_path / "stress")
+    done = subprocess.run(["setarch", "-R", tmp_path / "stress"], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
 def test_cuda_declarations():
     cc("-fsyntax-only", f"-I{needs.cuda_headers()}", HERE / "cuda_abi_check.c")
 

@@ -107,6 +107,12 @@ def test_a_released_report_opens_whole(project, encoding):
     assert holds(json.loads((project.path / "out.json").read_text()), json.loads(RELEASED))
 
 
+def test_a_released_report_with_causes_opens_whole(project):
+    written = (Path(__file__).with_name("released") / "causes" / "report.json").read_text()
+    assert merged(project, written).last_line == "9 tests: 9 leak"
+    assert holds(json.loads((project.path / "out.json").read_text()), json.loads(written))
+
+
 def test_whole_numbers_may_be_written_as_fractions(project):
     outcome = merged(project, json.dumps(json.loads(RELEASED, parse_int=float)))
     assert (outcome.status, outcome.last_line) == (0, "4 tests: 3 leak, 1 clean")

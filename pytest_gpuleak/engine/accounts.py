@@ -62,6 +62,7 @@ class Account:
             if share.standing is Standing.LEAK
             if (self.trend if share.is_counted else self.rest).shape is Shape.STEADY
             or (share.is_counted and len(share.holder.lengths) > _FEWEST_TO_FIT)
+            or (share.holder.in_place and self.rest.shape is Shape.LEVEL)  # it grows in leaps
         )
         return sum(proved) > self.series.allowed
 

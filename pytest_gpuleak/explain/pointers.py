@@ -15,6 +15,7 @@ from pytest_gpuleak.explain.blocks import ELSEWHERE, OBJECT, UNKNOWN_ROUND, Sour
 from pytest_gpuleak.meters.base import HEAP
 from pytest_gpuleak.native import heap
 
+_Row = tuple[Any, Any, int, Any]  # as `heap.referrers` gives them
 _LONGEST_HEADER = 32  # bytes of a block that come before the Python object in it
 
 
@@ -45,8 +46,12 @@ class Graph:
         self._starts: list[int] = []
         self._sizes: list[int] = []
         self._lay_out(survivors, young)
+        rows = self._referrers(everything)
+        while reused := self._from_free_lists(rows):
+            self._lay_out(survivors, young := young + reused)
+            rows = self._referrers(list({id(row[0]): row[0] for row in rows}.values()))
         self._take_objects(young)
-        self._find_references(everything, young)
+        self._note_references(rows)
         self._link_objects()
         if source.follows_pointers:
             self._link_words()
@@ -92,15 +97,24 @@ class Graph:
                     new.append(item)
             level = graph.parts(new)
 
-    def _find_references(self, everything: list[Any], young: list[Any]) -> None:
-        rows: Iterable[tuple[Any, Any, int, Any]]
+    def _referrers(self, objects: list[Any]) -> list[_Row]:
         if self.source.follows_pointers:
             ranges = heap.Ranges(self._starts, self._sizes)
-            rows = heap.referrers(everything, ranges, [ModuleType], [weakref.ref, type])
-        else:
-            older = everything + graph.untracked_containers(everything)
-            held = graph.holders_among(older, set(self._starts))
-            rows = ((holder, holder, id(part), part) for holder, parts in held for part in parts)
+            return list(heap.referrers(objects, ranges, [ModuleType], [weakref.ref, type]))
+        held = graph.holders_among(objects + graph.untracked_containers(objects), set(self._starts))
+        return [(holder, holder, id(part), part) for holder, parts in held for part in parts]
+
+    def _from_free_lists(self, rows: list[_Row]) -> list[Any]:
+        """Tuples and dicts that only look old: untracked, with no block, and filled at once."""
+        rounds: dict[int, set[int]] = defaultdict(set)
+        holders = {}
+        for around, holder, address, _ in rows:
+            if holder is not around and self.node_at(id(holder)) is None:
+                holders[id(holder)] = holder
+                rounds[id(holder)].add(self.blocks[self.node_at(address) or 0].round)
+        return [holder for key, holder in holders.items() if len(rounds[key]) == 1]
+
+    def _note_references(self, rows: list[_Row]) -> None:
         found: dict[tuple[int, int], Reference] = {}
         for _, holder, address, entry in rows:
             at, node = self.node_at(id(holder)), self.node_at(address)

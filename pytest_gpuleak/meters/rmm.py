@@ -124,7 +124,7 @@ class Rmm(GpuLibrary, Peaks, Pools, Tracer):
         kind = imports.imported("rmm").DeviceBuffer
 
         def survivors() -> list[Block]:
-            buffers = (found for found in garbage.recent() if type(found) is kind)
+            buffers: list[Any] = [found for found in garbage.recent() if type(found) is kind]
             return [Block((), b.capacity(), address=b.ptr, owner=id(b)) for b in buffers]
 
         yield Trace(survivors)

@@ -106,7 +106,7 @@ def referrers(
 ) -> Iterator[tuple[Any, Any, int, Any]]:
     """Which of the objects, or of their untracked parts, refer to the targets.
 
-    A row is the object around the holder, the holder, the address, and the object there. Where
+    A row is the listed object, the holder, the address, and the object there. Where
     only a word of the holder points to the address, the holder stands for that too.
     """
     found: list[Any] = []

@@ -18,7 +18,7 @@ PYTHON(int, PyObject_GC_IsTracked, (object *));
 PYTHON(void, Py_DecRef, (object *));
 
 enum { TRAVERSE_SLOT = 71, KINDS = 1024, DEEPEST = 6 };
-enum { IS_TUPLE = 1 << 26, IS_DICT = 1 << 29 };
+enum { IS_DICT = 1 << 29 };
 
 /* With the GIL, an object begins with its count and its type. A type has its size a little later. */
 enum { TYPE_WORD = 1, BASIC_SIZE_WORD = 4 };
@@ -56,7 +56,7 @@ static kind kind_of(search *s, object *item) {
     return *known;
 }
 
-/* A row is the object around the holder, the holder, the address, and what is there. Where only a
+/* A row is the listed object that leads to the holder, the holder, the address, and what is there. Where only a
  * word of the holder points to it, the holder stands for that too. */
 static void report(search *s, uintptr_t address, object *entry) {
     object *number = PyLong_FromSize_t(address), *row[] = {s->outer, s->holder, number, entry};
@@ -80,18 +80,15 @@ static void look_into(search *s, object *item, kind k) {
 /* The collector lists no array, and no container of plain data. Their referrers lead to them. */
 static int visit(object *part, void *context) {
     search *s = context;
-    if (gl_range_of(s->targets, (uintptr_t)part) >= 0) {
-        report(s, (uintptr_t)part, part);
-        return 0;
-    }
+    if (gl_range_of(s->targets, (uintptr_t)part) >= 0) report(s, (uintptr_t)part, part);
     kind k = kind_of(s, part);
     if (k.is_passed_over || s->depth == DEEPEST || PyObject_GC_IsTracked(part)) return 0;
-    object *outer = s->outer, *holder = s->holder;
-    if (!(k.flags & IS_TUPLE)) s->outer = holder, s->holder = part;
+    object *holder = s->holder;
+    s->holder = part;
     s->depth++;
     look_into(s, part, k);
     s->depth--;
-    s->outer = outer, s->holder = holder;
+    s->holder = holder;
     return 0;
 }
 

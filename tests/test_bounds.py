@@ -1,0 +1,71 @@
+"""What excuses growth, and what does not."""
+
+import pytest
+
+BOUNDED = """
+    import itertools
+    calls, RING, BATCH = itertools.count(), [None] * 50, []
+    def test_ring(): RING[next(calls) % 50] = bytes(8192)
+    def test_batch():
+        BATCH.append(bytes(8192))
+        if sum(1 for _ in BATCH) == 30: BATCH.clear()
+"""
+SEEMS_BOUNDED = """
+    import atexit, collections, functools, itertools
+    class Cache:
+        maxsize, entries = 8, []
+    keys, RECENT, EVICTED = itertools.count(), collections.deque(maxlen=4), []
+    @functools.lru_cache(1)
+    def entry(): return []
+    def test_a_limit_that_nothing_reads(): Cache.entries.append(bytes(8192))
+    def test_an_entry_that_grows(): entry().append(bytes(8192))
+    def test_eviction_without_freeing():
+        RECENT.append(bytes(8192))
+        EVICTED.append(RECENT[0])
+    def test_exit_handlers(): atexit.register(len, bytes(8192))
+"""
+
+
+@pytest.mark.parametrize("order", [1, -1], ids=["forwards", "backwards"])
+def test_a_bound_must_be_enforced_or_seen(project, order):
+    project.write(BOUNDED, "test_bounded.py").write(SEEMS_BOUNDED, "test_leaks.py")
+    project.write(
+        f"def pytest_collection_modifyitems(items): items[:] = items[::{order}]", "conftest.py"
+    )
+    tests = project.run("--gpuleak", "--gpuleak-max-runs=200").report["tests"]
+    verdicts = {(test["file"], test["verdict"]) for test in tests}
+    assert verdicts == {("test_bounded.py", "clean"), ("test_leaks.py", "leak")}
+
+
+def test_what_only_a_teardown_keeps_is_undecided_whoever_registered_it(project):
+    outcome = project.write("""
+        import pytest, unittest
+        @pytest.fixture(scope="module")
+        def later(request): return request.addfinalizer
+        def test_fixture(later): later(bytearray(8192).clear)
+        def test_session(request): request.session.addfinalizer(bytearray(8192).clear)
+        class TestCase(unittest.TestCase):
+            def test_class(self): self.addClassCleanup(len, bytes(8192))
+    """).check()
+    assert set(outcome.verdicts.values()) == {"inconclusive"}
+
+
+def test_the_lists_of_one_dict_are_accepted_apart_or_together(project):
+    project.write("""
+        TABLES = {"vendor": [], "own": []}
+        def test_vendor(): TABLES["vendor"].append(bytes(8192))
+        def test_own(): TABLES["own"].append(bytes(8192))
+    """)
+    assert "1 failed, 1 passed" in project.check("--gpuleak-ignore=*.TABLES.vendor").last_line
+    assert "2 passed" in project.check("--gpuleak-ignore=test_it.TABLES").last_line
+
+
+def test_a_marked_test_is_told_of_a_container_that_gains_below_the_threshold(project):
+    outcome = project.write("""
+        import pytest
+        HOOKS = []
+        @pytest.mark.leakcheck
+        def test_it(): HOOKS.append(bytes(100))
+    """).run()
+    assert outcome["test_it"]["verdict"] == "clean"
+    assert "test_it.HOOKS, a list, gains 1 entry in every run" in outcome["test_it"]["notes"][0]

@@ -1,0 +1,163 @@
+"""The host's ledger: safe beside other tools, replaceable, and exact on planted graphs."""
+
+import shutil
+import subprocess
+
+import needs
+import pytest
+
+KINDS = """
+    import collections, functools, itertools
+    KEPT, RECENT, keys = [], collections.deque(maxlen=5), itertools.count()
+    def test_leak():
+        RECENT.append(bytes(50_000))
+        KEPT.append(bytes(4096))
+    def test_clean(): RECENT.append(bytes(50_000))
+"""
+NEIGHBOURS = {
+    "threads": """
+        import threading
+        def churn():
+            while True: bytes(3000), [1] * 9
+        threading.Thread(target=churn, daemon=True).start()
+        def work():
+            threads = [threading.Thread(target=bytes, args=[9000]) for _ in range(4)]
+            [thread.start() for thread in threads], [thread.join() for thread in threads]
+    """,
+    "fork": """
+        import os
+        def work():
+            if not (child := os.fork()): os._exit(len(bytes(9000)) != 9000)
+            assert os.waitpid(child, 0)[1] == 0
+    """,
+    "dlopen": """
+        import _ctypes, ctypes
+        def work(): _ctypes.dlclose(_ctypes.dlopen("libresolv.so.2", ctypes.RTLD_LOCAL))
+    """,
+    "tracemalloc": "import tracemalloc\ntracemalloc.start()\ndef work(): pass",
+    "tracemalloc-inside": """
+        import tracemalloc
+        def work():
+            tracemalloc.start()
+            block = bytes(9000)
+            assert tracemalloc.get_traced_memory()[0] >= 9000
+            tracemalloc.stop()
+    """,
+    "memray": """
+        import memray
+        def work():
+            with memray.Tracker(destination=memray.FileDestination("capture", overwrite=True)):
+                bytes(9000)
+    """,
+}
+GRAPHS = """
+import ctypes, functools, itertools, random, sys
+from pytest_gpuleak import check
+
+libc = ctypes.CDLL(None)
+libc.malloc.restype = ctypes.c_void_p
+keys = itertools.count()
+A, B, C = [], {}, []
+
+class Node: pass
+
+def wrapped(size, shape):
+    value = bytes(size)
+    for layer in shape:
+        if layer == "cycle":
+            node = Node()
+            node.value, node.me, value = value, node, node
+        else:
+            value = {"list": [value], "tuple": (value, None), "dict": {"value": value}}[layer]
+    return value
+
+def native(size, links):
+    address = libc.malloc(size // links)
+    for _ in range(links - 1):
+        following, address = address, libc.malloc(size // links)
+        ctypes.c_void_p.from_address(address).value = following
+    return address
+
+def in_a(size, shape): A.append(wrapped(size, shape))
+def in_b(size, shape): B[next(keys)] = wrapped(size, shape)
+def in_c(size, shape): C.append(native(size, 1 + len(shape)))
+def lose(size, shape): native(size, 1 + len(shape))
+def garbage(size, shape): wrapped(size, [*shape, "cycle"])
+def cached(size, shape): cache(next(keys), size, shape)
+@functools.lru_cache(6)
+def cache(key, size, shape): return wrapped(size, shape)
+
+HOLDERS = {in_a: "A", in_b: "B", in_c: "C", lose: "native", garbage: None, cached: None}
+for seed in range(int(sys.argv[1]), int(sys.argv[1]) + 6):
+    draw = random.Random(seed)
+    def shape(): return tuple(draw.choices(["list", "tuple", "dict", "cycle"], k=draw.randrange(4)))
+    steps = draw.sample(list(HOLDERS), draw.randint(1, 6))
+    planted = {step: (12 * draw.randrange(2000, 9000), shape()) for step in steps}
+    def body():
+        for step, arguments in planted.items(): step(*arguments)
+    result = check(body, max_runs=40)
+    found = {cause.id: cause.amounts["host"] for cause in result.shares}
+    wanted = {f"__main__.{HOLDERS[s]}": size for s, (size, _) in planted.items() if HOLDERS[s]}
+    assert result.verdict == ("leak" if wanted else "clean"), (seed, result)
+    assert found.keys() == wanted.keys(), (seed, found, wanted)
+    for holder, size in wanted.items():  # the rest is the objects around the bytes
+        assert -64 <= found[holder] - size < 1200, (seed, found, wanted)
+"""
+
+
+@pytest.mark.parametrize("neighbour", NEIGHBOURS)
+def test_a_leak_is_explained_beside(project, neighbour):
+    project.write(NEIGHBOURS[neighbour], "neighbour.py").write("""
+        from neighbour import work
+        KEPT = []
+        def test_leak(): work(), KEPT.append(bytes(40_000))
+        def test_after(): work()
+    """)
+    outcome = project.check("--gpuleak-threshold=8k")
+    assert outcome.verdicts == {"test_leak": "leak", "test_after": "clean"}
+    assert "test_it.KEPT" in outcome["test_leak"]["causes"]
+
+
+@pytest.mark.parametrize("how", ["turned off", "not built"])
+def test_without_it_pythons_objects_keep_their_holders_and_lines(project, how):
+    if how == "not built":
+        no_libraries = shutil.ignore_patterns("*.so")
+        package = "pytest_gpuleak"
+        shutil.copytree(needs.ROOT / package, project.path / package, ignore=no_libraries)
+    outcome = project.write(KINDS).check(*["--gpuleak-host-ledger=off"] * (how == "turned off"))
+    assert outcome.verdicts == {"test_leak": "leak", "test_clean": "clean"}
+    (cause,) = outcome.report["causes"]
+    assert (cause["id"], cause["origins"][0]["line"]) == ("test_it.KEPT", 6)
+    assert cause["amounts"]["host"] == pytest.approx(4096, rel=0.05)
+
+
+def test_it_is_off_in_a_tests_own_run_and_afterwards(project):
+    outcome = project.write("""
+        import ctypes, sys
+        def hooks():
+            allocator = (ctypes.c_void_p * 5)()
+            ctypes.pythonapi.PyMem_GetAllocator(2, allocator)
+            return list(allocator), sys.gettrace()
+        AT_IMPORT, KEPT = hooks(), []
+        def test_leak():
+            KEPT.append(bytes(4096))
+            assert len(KEPT) > 1 or hooks() == AT_IMPORT
+        def test_after(): assert hooks() == AT_IMPORT
+    """).check()
+    assert outcome.verdicts == {"test_leak": "leak", "test_after": "clean"}
+
+
+@pytest.mark.parametrize("first_seed", [0, 6, 12])
+def test_each_byte_of_a_random_graph_comes_back_with_its_holder(project, first_seed):
+    assert project.write(GRAPHS, "graphs.py").python("graphs.py", first_seed).status == 0
+
+
+def test_the_search_of_pythons_objects_under_sanitizers(project):
+    package = project.path / "pytest_gpuleak"
+    shutil.copytree(needs.ROOT / package.name, package)
+    native, compiler = package / "native", needs.program("cc")
+    flags = "-shared", "-fPIC", "-fsanitize=undefined", "-fno-sanitize-recover=all", "-O1"
+    sources = *native.glob("heap_*.c"), native / "ledger.c"
+    subprocess.run([compiler, *flags, *sources, "-o", native / "libgpuleak_heap.so"], check=True)
+    outcome = project.write(GRAPHS, "graphs.py").python("graphs.py", 18)
+    assert (outcome.status, outcome.output) == (0, "")
