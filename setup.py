@@ -14,6 +14,7 @@ LIBRARIES = {
     "openmp": ["openmp_ledger.c", "ledger.c"],
     "heap": [
         "heap_ledger.c",
+        "heap_level.c",
         "heap_redirect.c",
         "heap_sites.c",
         "heap_pointers.c",

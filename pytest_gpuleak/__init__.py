@@ -9,12 +9,21 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from pytest_gpuleak.api import assert_no_leak, check
-    from pytest_gpuleak.loops import steps
     from pytest_gpuleak.meters.custom import Meter
+    from pytest_gpuleak.programs.holding import holders
+    from pytest_gpuleak.programs.loops import steps
+    from pytest_gpuleak.programs.watching import watch
 
-__all__ = ["Meter", "assert_no_leak", "check", "steps"]
+__all__ = ["Meter", "assert_no_leak", "check", "holders", "steps", "watch"]
 
-_HOMES = {"Meter": "meters.custom", "assert_no_leak": "api", "check": "api", "steps": "loops"}
+_HOMES = {
+    "Meter": "meters.custom",
+    "assert_no_leak": "api",
+    "check": "api",
+    "holders": "programs.holding",
+    "steps": "programs.loops",
+    "watch": "programs.watching",
+}
 
 
 def __getattr__(name: str) -> Any:

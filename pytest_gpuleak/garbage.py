@@ -19,6 +19,7 @@ class _State:
     full_seconds = 0.02  # that a full collection takes
     last_full = perf_counter()
     froze = False  # whether what is frozen is our doing
+    may_collect_all = True
 
 
 def _ignore(unraisable: object) -> None:
@@ -45,7 +46,16 @@ def thaw() -> None:
         gc.unfreeze()
 
 
+def leave_full_collections_to_the_caller() -> None:
+    """For ranks: a finalizer may be a collective call, so none may collect by itself."""
+    _State.may_collect_all = False
+
+
 def collect_all() -> int:
+    return collect_everything() if _State.may_collect_all else collect()
+
+
+def collect_everything() -> int:
     thaw()
     began = perf_counter()
     found = collect()
@@ -62,11 +72,17 @@ def freeze(may_collect_all: bool = True) -> int:
     """
     if _caller_froze():
         return collect()
-    due = may_collect_all and perf_counter() - _State.last_full > _AFFORDABLE * _State.full_seconds
-    found = collect_all() if due else collect(1)
+    due = perf_counter() - _State.last_full > _AFFORDABLE * _State.full_seconds
+    found = collect_all() if due and may_collect_all and _State.may_collect_all else collect(1)
     gc.freeze()
     _State.froze = True
     return found + collect()  # only the oldest generation's collection empties the free lists
+
+
+def freeze_as_it_is() -> None:
+    if not _caller_froze():
+        gc.freeze()
+        _State.froze = True
 
 
 @contextmanager
@@ -92,6 +108,11 @@ def everything() -> list[object]:
     found = gc.get_objects()
     gc.freeze()
     return found
+
+
+def listed() -> list[object]:
+    """All tracked objects. If none was frozen, none is afterwards."""
+    return everything() if gc.get_freeze_count() > _FROZEN_BY_PYTHON else gc.get_objects()
 
 
 def clear_caches() -> None:

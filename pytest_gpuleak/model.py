@@ -52,11 +52,13 @@ class MeterStatus(Record):
     waiting: bool = False  # it starts to work when the tests use its library
     measured: bool = False  # it read this process in some checked test
     lost: str | None = None  # why it stopped working midway
+    kinds: list[str] = field(default_factory=list)  # of what it has measured
 
     def merge(self, other: MeterStatus) -> None:
         """Add what another process, or a later moment, knows of the same meter."""
         self.measured |= other.measured
         self.lost = other.lost or self.lost
+        self.kinds = sorted({*self.kinds, *other.kinds})
         if other.measured or not self.measured:
             self.available, self.waiting = other.available, other.waiting
             self.reason, self.resolution = other.reason, other.resolution
@@ -128,6 +130,8 @@ class Cause(Record):
     baseline: str | None = None  # "known", "worse" or "new"
     ignored: bool = False
     names: list[str] = field(default_factory=list)  # other ids that mean the same cause
+    ranks: list[int] = field(default_factory=list)  # that show it, unless all do
+    package: str | None = None  # the installed one that it lies in
 
     @property
     def all_names(self) -> list[str]:
@@ -174,8 +178,11 @@ class Result(Record):
     pytest_id: str | None = None  # where pytest's own id does not tell tests apart
     kept: dict[str, int | None] = field(default_factory=lambda: {"host": None, "device": None})
     fixtures: dict[str, dict[str, int]] = field(default_factory=dict)  # what wider ones took
+    before: dict[str, int | None] = field(default_factory=dict)  # live bytes as it began
     after: dict[str, dict[str, int | None]] = field(default_factory=dict)  # the session's timeline
     worker: str | None = None  # whose timeline that is
+    shard: str | None = None  # and in a merged report, from which file
+    started_device: bool = False  # so what it kept is mostly the driver's
     facts: list[str] = field(default_factory=list)  # that the verdict rests on, in words
 
     @property

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pytest_gpuleak import units
@@ -47,7 +47,13 @@ class Settings:
     baseline_peaks: dict[str, int] | None = None  # the rises that pass; empty while recording
     host_ledger: bool = True
     is_marked: bool = False
+    is_min_runs_given: bool = False  # by the user or the marker, so there is no shortcut
     may_run_long: bool = True  # no count of runs was given, so a cache may be outlasted
+
+    def without_limits(self) -> Settings:
+        """For a check whose first run is not the subject's own."""
+        limits: dict[str, Any] = {n: None for n in vars(self) if n.endswith(("_peak", "_kept"))}
+        return replace(self, baseline_peaks=None, **limits)
 
     def threshold(self, kind: str) -> int:
         if kind == "handles":
@@ -128,4 +134,7 @@ def resolve(*places: Mapping[str, Any], marked: bool = False) -> Settings:
             merged["min_runs"] = min(merged["min_runs"], merged["max_runs"])
         merged["max_runs"] = max(merged["min_runs"], merged["max_runs"])
     counted = any("max_runs" in place for place in places) or "runs" in merged
-    return Settings(**merged, is_marked=marked, may_run_long=not counted)
+    is_given = marked or "runs" in merged or any("min_runs" in place for place in places)
+    return Settings(
+        **merged, is_marked=marked, is_min_runs_given=is_given, may_run_long=not counted
+    )

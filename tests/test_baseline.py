@@ -1,7 +1,10 @@
 import json
 import signal
+import subprocess
+from multiprocessing import get_context
 from pathlib import Path
 
+import needs
 import pytest
 
 from pytest_gpuleak.model import Growth, Result
@@ -183,3 +186,42 @@ def test_a_process_killed_while_writing_leaves_the_old_file(project):
     )
     assert outcome.status == -signal.SIGKILL
     assert (project.path / "known.json").read_text() == FORMAT_1
+
+
+def _update(path, name, barrier):
+    baseline = Baseline(path, may_be_missing=True)
+    barrier.wait()
+    baseline.update([leaking(name)])
+
+
+def test_updates_at_the_same_moment_lose_nothing(tmp_path):
+    path, names, context = tmp_path / "known.json", list("abcdefgh"), get_context("fork")
+    barrier = context.Barrier(len(names))
+    shards = [context.Process(target=_update, args=(path, name, barrier)) for name in names]
+    for shard in shards:
+        shard.start()
+    for shard in shards:
+        shard.join()
+    assert (list(causes_in(path)), list(tmp_path.iterdir())) == (names, [path])
+
+
+@pytest.mark.parametrize("added", ["ac", "ae", "ce", "ef"])
+def test_branches_that_each_accept_a_cause(tmp_path, added):
+    """They conflict only where no known cause sorts between the two."""
+    paths = ours, _, _ = [tmp_path / name for name in ("ours", "base", "theirs")]
+    for path, more in zip(paths, (added[0], "", added[1]), strict=True):
+        Baseline(path, may_be_missing=True).update(map(leaking, f"bd{more}"))
+    conflicts = subprocess.run([needs.program("git"), "merge-file", *paths]).returncode
+    if added == "ef":
+        with pytest.raises(FileError, match="has git's conflict markers"):
+            Baseline(ours)
+    else:
+        assert (conflicts, list(causes_in(ours))) == (0, sorted(f"bd{added}"))
+
+
+def test_a_new_test_that_leaks_far_more_into_a_known_cause_is_pointed_out(project):
+    project.write(SUITE).check(USE, UPDATE, env={"A": "4096"})
+    for size, is_pointed_out in (("5000", False), ("409600", True)):
+        outcome = project.check(USE, env={"A": "4096", "B": size})
+        told = "known test_it.py::test_b: Leaks far more than any test" in outcome.output
+        assert (outcome.status, told) == (0, is_pointed_out)

@@ -3,6 +3,9 @@
 import needs
 import pytest
 
+from pytest_gpuleak.meters.support import requirements
+from pytest_gpuleak.model import MeterStatus
+
 METER = """
 from pytest_gpuleak import Meter
 import state
@@ -94,3 +97,16 @@ def test_report_only_tells_the_whole_story(pair):
     outcome = pair.check("--gpuleak-report-only", "--gpuleak-strict")
     assert (outcome.status, outcome["test_leak"]["verdict"]) == (0, "leak")
     assert "Allocated at test_it.py:3" in outcome.output
+
+
+def test_tensorflow_on_the_cpu_does_not_satisfy_cuda(project):
+    needs.no_gpu()
+    needs.python_of("frameworks", project)
+    project.write("import tensorflow as tf\ndef test_it(): tf.ones(4)")
+    outcome = project.check("--gpuleak-require=cuda", env={"TF_CPU_ALLOCATOR_USE_BFC": "true"})
+    assert (outcome.status, "tensorflow: it has only a CPU" in outcome.output) == (4, True)
+
+
+def test_figures_for_the_host_do_not_satisfy_a_gpus_group():
+    meter = MeterStatus("it", "device", True, groups=["cuda"], measured=True, kinds=["host"])
+    assert len(list(requirements.unmet(["cuda", "it"], [meter]))) == 1

@@ -1,11 +1,14 @@
 """Repeats must not hang a run, use up the machine, or change what other plugins see."""
 
+import contextlib
+import os
 import resource
 import signal
 import subprocess
 import time
 
 import needs
+import psutil
 import pytest
 
 MIB = 1 << 20
@@ -234,3 +237,88 @@ def test_later_tests_get_the_random_numbers_of_a_plain_run(project, library):
         def test_relies_on_the_seed(): assert draw(1) == SECOND
     """).check()
     assert (outcome["test_draws"]["runs"] > 1, "2 passed" in outcome.last_line) == (True, True)
+
+
+@pytest.mark.parametrize("mode", ["--gpuleak-max-host-peak=1G", "--gpuleak-fast"])
+def test_no_thread_of_ours_shows_in_a_tests_own_run(project, mode):
+    outcome = project.write("""
+        import psutil, pytest, time
+        seen = set()
+        @pytest.mark.parametrize("n", range(3))
+        def test_it(n):
+            time.sleep(0.01)
+            assert n in seen or psutil.Process().num_threads() == 1
+            seen.add(n)
+    """).run("--gpuleak", mode)
+    assert "3 passed" in outcome.last_line
+
+
+def test_repeats_leave_later_tests_their_recompiles(project):
+    needs.python_of("frameworks", project)
+    outcome = project.write("""
+        import torch
+        def scale(values, layer): return layer(values) * 2
+        def test_first():
+            class Layer(torch.nn.Linear): pass
+            torch.compile(scale, backend="eager", fullgraph=True)(torch.ones(4), Layer(4, 4))
+        def test_later(): test_first()
+    """).run("--gpuleak")
+    assert "2 passed" in outcome.last_line
+
+
+def test_a_crash_handler_that_runs_once_does_not_spin(project):
+    handler = """
+        #include <signal.h>
+        static void note(int number) {}
+        void install(void) {
+            sigaction(SIGSEGV, &(struct sigaction){.sa_handler = note, .sa_flags = SA_RESETHAND}, 0);
+        }
+    """
+    project.write(handler, "once.c").execute(
+        [needs.program("cc"), "-shared", "-oonce.so", "once.c"]
+    )
+    outcome = project.write("""
+        import ctypes, itertools
+        calls = itertools.count()
+        ctypes.CDLL("./once.so").install()
+        def test_it(): next(calls) and ctypes.string_at(0)
+    """).plain("--gpuleak", prefix=["timeout", "-sKILL", "30"])
+    assert outcome.status in (-signal.SIGSEGV, 128 + signal.SIGSEGV)
+
+
+def test_no_isolated_process_or_folder_outlives_sigterm(project):
+    (folder := project.path / "tmp").mkdir()
+    outcome = project.write("""
+        import os, pathlib, signal, time
+        def test_it():
+            pathlib.Path("pid").write_text(str(os.getpid()))
+            os.kill(os.getppid(), signal.SIGTERM)
+            time.sleep(100)
+    """).run("--gpuleak", "--gpuleak-isolate", env={"TMPDIR": str(folder)})
+    assert (outcome.report["cut_short_by"], list(folder.iterdir())) == ("SIGTERM", [])
+    with contextlib.suppress(psutil.NoSuchProcess):
+        child = psutil.Process(int((project.path / "pid").read_text()))
+        psutil.wait_procs([child], timeout=3)
+        assert child.status() == psutil.STATUS_ZOMBIE
+
+
+def test_a_busy_machine_does_not_shorten_the_runs(project):
+    """With a sixth of a processor, max_time would end the runs before the cache is full."""
+    project.write("""
+        import itertools, time
+        keys, CACHE = itertools.count(), {}
+        def test_it():
+            until = time.thread_time() + 0.01
+            while time.thread_time() < until: pass
+            CACHE[next(keys) % 60] = bytes(8192)
+    """)
+    needs.tool(os.path.exists("/proc/self/schedstat"), "the scheduler's statistics")
+    one = ["taskset", "-c", str(min(os.sched_getaffinity(0)))]
+    with contextlib.ExitStack() as stack:
+        for _ in range(5):
+            spinner = stack.enter_context(
+                subprocess.Popen([*one, "sh", "-c", "while :; do :; done"])
+            )
+            stack.callback(spinner.kill)
+        outcome = project.run("--gpuleak", "--gpuleak-max-time=3", prefix=one)
+    assert outcome.verdicts == {"test_it": "clean"}

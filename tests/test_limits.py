@@ -1,8 +1,11 @@
 """Memory that has no slope: peaks, what a test keeps, and the session's timeline."""
 
 import json
+import shutil
+import subprocess
 import tracemalloc
 
+import needs
 import pytest
 
 from pytest_gpuleak.meters.base import Channel, Layer
@@ -140,3 +143,121 @@ def test_noting_the_peaks_of_a_repeat_adds_nothing_to_its_heap():
         tracemalloc.stop()
     assert added < 8 * len(channels)
     assert peaks.marks() == {channel: 3 * MIB + channel.device for channel in channels}
+
+
+TEMPORARY = """
+    import pytest
+    @pytest.mark.leakcheck(max_host_peak="50MB")
+    def test_buffer(): bytes(500 << 20)
+    @pytest.mark.leakcheck(max_host_peak="50MB")
+    def test_small_objects():
+        chain = None
+        for _ in range(1 << 20): chain = chain, None, None, None, None
+"""
+
+
+def test_a_peak_however_brief(project):
+    assert failing(project.write(TEMPORARY).run("--gpuleak-budget=0")) == [
+        "test_buffer",
+        "test_small_objects",
+    ]
+
+
+def test_a_peak_on_an_older_glibc(project):
+    (root,) = needs.toolchain("glibc-2.28").glob("*/sysroot")
+    python = needs.toolchain("python-3.11") / "bin" / "python"
+    native = project.path / "pytest_gpuleak" / "native"
+    shutil.copytree(needs.ROOT / "pytest_gpuleak", native.parent, ignore=lambda *_: ["__pycache__"])
+    libraries = {
+        "heap": [*native.glob("heap_*.c"), "ledger.c"],
+        "host": ["host.c", "signals.c", "thread_caches.c"],
+    }
+    for name, sources in libraries.items():
+        flags = f"--sysroot={root}", f"-L{root}/lib64", "-shared", "-fPIC", "-pthread"
+        command = ["cc", *flags, *sources, "-ldl", "-lrt", "-o", f"libgpuleak_{name}.so"]
+        subprocess.run(command, cwd=native, check=True)
+    project.executable = python
+    project.write("import os\nassert '2.28' in os.confstr('CS_GNU_LIBC_VERSION')", "conftest.py")
+    loader = [root / "lib64" / "ld-2.28.so", "--library-path", root / "lib64"]
+    outcome = project.write(TEMPORARY).run("-kbuffer", prefix=loader)
+    assert failing(outcome) == ["test_buffer"]
+    assert outcome["test_buffer"]["peak"]["host"]["rise"] == pytest.approx(500 * MIB, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["--gpuleak-max-host-peak=1G", "--gpuleak-host-ledger=off", "--gpuleak-budget=0"],
+        ["--gpuleak-max-host-kept=1G", "--gpuleak-meters=rss"],
+    ],
+    ids=["peak", "kept"],
+)
+def test_a_limit_is_not_met_by_a_meter_that_could_miss_it(project, arguments):
+    outcome = project.write("def test_it(): pass").run("--gpuleak", *arguments)
+    assert list(outcome.findings("test_it")) == ["unmeasured-limit"]
+
+
+def test_a_peak_on_another_thread_names_it(project):
+    outcome = project.write("""
+        from concurrent.futures import ThreadPoolExecutor
+        SERVER = ThreadPoolExecutor(1, "server")
+        SERVER.submit(int).result()
+        def answer():
+            return len(bytes(32 << 20))
+        def test_it(): SERVER.submit(answer).result()
+    """).run("--gpuleak", "--gpuleak-max-host-peak=8M")
+    assert "test_it.py:6 in answer, on thread server_0 (32" in outcome.findings("test_it")["peak"]
+
+
+def test_what_is_kept_is_named_whatever_holds_it(project):
+    outcome = project.write("""
+        import functools, numpy as np
+        CURRENT = None
+        class Model:
+            last = None
+            def __init__(self): self.weights = np.ones(8 << 17)
+            def forward(self): pass
+        @functools.lru_cache(1)
+        def inspected(function): pass
+        def test_cache(): inspected(Model().forward)
+        def test_global():
+            global CURRENT
+            CURRENT = Model()
+        def test_class(): Model.last = Model().forward
+    """).run("--gpuleak", "--gpuleak-max-host-kept=1M")
+    for name, holder in {"cache": "inspected", "global": "CURRENT", "class": "Model.last"}.items():
+        assert f"held by test_it.{holder}" in outcome.findings(f"test_{name}")["kept"]
+
+
+def test_the_kept_limit_holds_for_a_class_once_it_is_torn_down(project):
+    project.write("""
+        import pytest, unittest
+        class Base(unittest.TestCase):
+            @classmethod
+            def setUpClass(cls): cls.model = bytearray(64 << 20)
+        class TestKeeps(Base):
+            def test_keeps(self): pass
+        class TestFrees(Base):
+            @classmethod
+            def tearDownClass(cls): del cls.model
+            def test_frees(self): pass
+        @pytest.fixture(scope="module")
+        def data(): return bytearray(64 << 20)
+        def test_fixture(data): pass
+    """)
+    outcome = project.run("--gpuleak", "--gpuleak-max-host-kept=16M")
+    assert (failing(outcome), "3 passed, 1 error" in outcome.last_line) == (["test_keeps"], True)
+    assert "held by test_it.TestKeeps.model" in outcome.findings("test_keeps")["kept"]
+    unlimited = project.run("--gpuleak")
+    assert (unlimited.status, unlimited.output.count("(outlives its tear-down)")) == (0, 1)
+
+
+def test_large_host_memory_that_waits_for_a_collection(project):
+    outcome = project.write("""
+        class Model:
+            def __init__(self, size): self.weights, self.me = bytearray(size), self
+        def test_large(): Model(16 << 20)
+        def test_small(): Model(1 << 16)
+    """).run("--gpuleak")
+    assert "Model -> .me -> Model" in outcome.findings("test_large")["gc-dependent"]
+    assert outcome.findings("test_small") == {}

@@ -25,6 +25,11 @@ def header(path):
     return needs.tool(os.path.exists(f"/usr/include/{path}"), path)
 
 
+def test_it_compiles_against_musl():
+    flags = "-std=gnu11", "-fsyntax-only", "-Wall", "-Werror"
+    subprocess.run([needs.program("musl-gcc"), *flags, *SOURCES.glob("*.c")], check=True)
+
+
 def test_no_warnings():
     cc("-fsyntax-only", "-Wall", "-Wextra", "-Werror", *SOURCES.glob("*.c"))
 

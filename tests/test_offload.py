@@ -108,3 +108,16 @@ def test_the_users_own_openmp_tool_is_kept(on_the_cpu):
     outcome = on_the_cpu.check(EXAMPLE, "-s", "-k", "with_exit_data")
     assert "their tool runs" in outcome.output
     assert "another OpenMP tool is running" in outcome.meters["openmp"]["reason"]
+
+
+def test_a_second_copy_of_the_runtime_keeps_its_own_frees(on_rocm):
+    outcome = on_rocm.write("""
+        import ctypes, os, shutil
+        path = f"{os.environ['ROCM_PATH']}/lib/libhsa-runtime64.so"
+        first, second = ctypes.CDLL(path), ctypes.CDLL(shutil.copy(path, "./libbundled.so"))
+        assert first.hsa_init() == 0
+        second.hsa_init()
+        def test_it(): pass
+    """).check()
+    assert "two copies of ROCm's runtime" in outcome.meters["rocr"]["reason"]
+    assert outcome.status == 0

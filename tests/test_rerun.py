@@ -261,35 +261,6 @@ def test_sigterm_still_ends_a_hang_in_native_code(project):
     assert (project.path / "report.json").read_text() == "earlier"
 
 
-RANKS = """
-import pytest
-from mpi4py import MPI
-KEPT, WORLD = [], MPI.COMM_WORLD
-@pytest.mark.mpi
-def test_one_rank_leaks():
-    if WORLD.rank == 0: KEPT.append(bytes(65536))
-    assert WORLD.allreduce(1) == 2
-def test_one_rank_fails():
-    WORLD.barrier()
-    assert WORLD.rank == 0
-def test_last(): WORLD.barrier()
-"""
-
-
-@pytest.mark.parametrize(
-    ("arguments", "verdicts"),
-    [([], ["unmeasured"] * 3), (["--gpuleak-runs=6"], ["leak", "clean", "clean"])],
-)
-def test_two_ranks_do_not_hang(project, arguments, verdicts):
-    prefix = ["timeout", "120", needs.program("mpiexec"), "-n", "2"]
-    needs.mpi(project)
-    outcome = project.write(RANKS).run(
-        "--gpuleak", "-p", "pytest_mpi", "--with-mpi", *arguments, prefix=prefix
-    )
-    assert list(outcome.verdicts.values()) == verdicts
-    assert "test_last" in (project.path / "report.rank1.json").read_text()
-
-
 def test_repeats_do_not_use_up_communicators(project):
     """MPICH has 2,048, and no meter sees them."""
     needs.mpi(project)
@@ -314,3 +285,15 @@ def test_a_kept_stack_costs_no_further_runs(project, mode, runs):
         def test_it(n): LATEST[0] = [traceback.format_stack() for _ in range(3)]
     """).run("--gpuleak", *mode)
     assert statistics.median_low(test["runs"] for test in outcome.report["tests"]) == runs
+
+
+def test_a_failure_that_shares_nothing_with_the_repeats_gets_no_note(project):
+    outcome = project.write("""
+        CALLS, LIMIT = [], 3
+        def test_first(): CALLS.append(LIMIT)
+        def test_typo(): CALLS.apend(1)
+        def test_sum(): assert 1 + 1 == LIMIT
+        def test_count(): assert len(CALLS) == 1
+    """).check()
+    assert outcome.output.count("may have caused this by changing") == 1
+    assert "may have caused this by changing CALLS" in outcome.output.partition("_ test_count _")[2]

@@ -26,7 +26,7 @@ def test_a_leak_is_convicted_at_its_line_within_30_steps(project):
         train()
     """,
     )
-    assert (outcome.status, outcome.output.split()[0]) == (1, "True")
+    assert (outcome.status, "True" in outcome.output.splitlines()) == (1, True)
     assert re.search(r"AssertionError: Leak: 8\.[01] KiB of host memory per run", outcome.output)
     assert "Held by __main__.train.history" in outcome.output
     assert "Allocated at loop.py:7 in train" in outcome.output
@@ -111,6 +111,21 @@ def test_inside_a_checked_test(project):
     """).run("--gpuleak")
     assert outcome.verdicts == {"test_clean": "clean", "test_leak": "unmeasured"}
     assert "Held by test_it.test_leak.history" in outcome.output
+
+
+def test_a_leak_on_every_hundredth_step(project):
+    outcome = script(
+        project,
+        """
+        import time
+        BEST = []
+        for step in steps(range(4000)):
+            time.sleep(0.001)
+            if step % 100 == 99: BEST.append(bytes(1 << 20))
+    """,
+    )
+    assert "AssertionError: Leak" in outcome.output.partition("Held by __main__.BEST")[2]
+    assert 8 < float(re.search(r"Leak: ([\d.]+) KiB", outcome.output)[1]) < 13
 
 
 def test_bad_input():

@@ -95,3 +95,34 @@ def test_hypothesis_is_measured_on_the_same_examples(project):
     """).check("-p_hypothesis_pytestplugin")
     assert outcome.verdicts == {"test_leak": "leak", "test_clean": "clean"}
     assert outcome["test_leak"]["causes"] == ["test_it.KEPT"]
+
+
+def test_the_holes_that_the_malloc_meter_plugs_are_bounded_and_given_back(project):
+    outcome = project.write("""
+        from pytest_gpuleak.meters.malloc import Malloc
+        meter, other = Malloc(), Malloc()
+        meter.open(), other.open()
+        kept = [bytes(600) for _ in range(20_000)][::2]
+        def in_use(): return next(iter(other.read()))[1]
+        before = in_use()
+        for _ in range(250): meter.stop()
+        assert 256_000 < in_use() - before < 600_000
+        meter.close()
+        assert in_use() - before < 20_000
+    """).python("test_it.py")
+    assert outcome.status == 0
+
+
+def test_every_profiler_that_needs_cupti_is_given_it(project):
+    needs.python_of("frameworks", project)
+    project.write("""
+        import tempfile
+        from pytest_gpuleak.meters.support.cupti_subscription import subscription
+        subscription()
+        import tensorflow as tf, torch
+        with tf.profiler.experimental.Profile(tempfile.mkdtemp(dir=".")): pass
+        assert subscription().profiler.startswith("tensorflow")
+        with torch.profiler.profile(): pass
+        assert subscription().profiler == "torch.profiler"
+    """)
+    assert project.execute([project.executable, "test_it.py"]).status == 0

@@ -88,3 +88,17 @@ def test_none_is_forgotten(api):
     excused = {name for name in making for pattern in patterns if fnmatchcase(name, pattern)}
     assert len(making & counted) > 8
     assert sorted(making - counted - excused) == []
+
+
+def test_no_newer_version_of_a_counted_cuda_call_is_forgotten():
+    def newest(names):
+        versions = {}
+        for name in names:
+            base, _, version = re.sub(r"_pt[sd]z$", "", name).partition("_v")
+            versions[base] = max(versions.get(base, 1), int(version or 1))
+        return versions
+
+    counted = newest(re.findall(r"\bX\((cu\w+)", (NATIVE / "cuda_abi.h").read_text()))
+    callbacks = (needs.cuda_headers() / "cupti_driver_cbid.h").read_text()
+    offered = newest(re.findall(r"_CBID_(cu[^\W_]+(?:_v\d+)?(?:_pt[sd]z)?)\b", callbacks))
+    assert {name: offered[name] for name in counted} == counted

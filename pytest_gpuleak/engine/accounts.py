@@ -91,8 +91,17 @@ def _fit(samples: Sequence[int], start: int, allowed: float, final: bool) -> Tre
     return found._replace(fitted_from=found.fitted_from + start)
 
 
+def traced_alike(series: Series, recording: Recording) -> bool:
+    """Whether each measured run added about as much as survived each traced one."""
+    traced = sum(series.amount_in(h.per_run) for h in recording.holders if h.state != "unseen")
+    steps = trend.steps_of(series.own)
+    return traced > series.allowed and all(abs(step - traced) <= traced / 4 for step in steps)
+
+
 def _trend(series: Series, recording: Recording, final: bool) -> Trend:
     found = trend.fit(series.own, series.allowed, final)
+    if 0 < recording.measured < _FEWEST_TO_FIT and traced_alike(series, recording):
+        return Trend(Shape.STEADY, min(trend.steps_of(series.own)))
     if series.own is not series.raw:  # a remainder also grows when the part taken from it shrinks
         whole = trend.fit(series.raw, series.allowed, final)
         found = whole if whole.shape is Shape.LEVEL else found

@@ -20,6 +20,7 @@ from pytest_gpuleak.engine.recording import Stop
 from pytest_gpuleak.engine.trend import steps_of
 from pytest_gpuleak.meters.base import Capacity, Channel, Layer
 from pytest_gpuleak.meters.meter_set import MeterSet
+from pytest_gpuleak.model import Result
 from pytest_gpuleak.units import MIB, format_amount
 
 _SHARE = 4
@@ -77,6 +78,11 @@ def resource_of(channel: Channel) -> str | None:
     if channel.layer is Layer.SHARED or channel.accepted:
         return None
     return channel.what if channel.kind in ("device", "handles") else "host"
+
+
+def rates_of(result: Result) -> dict[str, float]:
+    """What each run of it uses up, by resource."""
+    return {"host" if what == "pinned" else what: n for what, n in result.amounts().items()}
 
 
 class Danger(NamedTuple):

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from pytest_gpuleak.engine import accounts, layers, lengths, trend
 from pytest_gpuleak.engine.accounts import Account, Share, Standing
-from pytest_gpuleak.engine.layers import Role, Series
+from pytest_gpuleak.engine.layers import Role, Samples, Series
 from pytest_gpuleak.engine.recording import Recording, Stop
 from pytest_gpuleak.engine.trend import Shape
 from pytest_gpuleak.explain.holder import Holder
@@ -18,6 +18,7 @@ from pytest_gpuleak.units import KIB, MIB
 SLOW_SECONDS = 0.25  # a run that takes longer is worth saving
 RUNS_TO_FILL = 400  # a cache that fills within so many runs is no leak, however large
 _PATIENCE, _PATIENCE_IF_SLOW = 6, 3  # still runs asked for after a move
+_RUNS_WORTH_WAITING_FOR = 10  # fewer would outlast hardly any cache
 _RUNS_FOR_RSS = 48  # a leak first fills memory that is resident already
 # Host bytes that come with a leak on a device: as many as it has, but within these bounds.
 _LEAST_ON_HOST, _MOST_ON_HOST = 16 * KIB, 256 * KIB
@@ -40,21 +41,53 @@ class Case:
         """A device-wide figure does not count."""
         return all(channel.layer is Layer.SHARED for channel in self.recording.samples)
 
-    @property
-    def one_run_kept_nothing(self) -> bool:
-        """With --gpuleak-fast, the test's own run or its first repeat moved no meter."""
-        recording = self.recording
-        samples = (recording.first_run, recording.samples, None)[min(self.measured, 2)]
-        if not (recording.fast and samples) or recording.stop is Stop.FAILURE or self._buffered:
+    def _kept_nothing(self, samples: Samples | None, part: float = 1) -> bool:
+        """Whether no meter moved between two samples, by more than this part of its threshold."""
+        if not samples or self.recording.stop is Stop.FAILURE or self._buffered:
             return False
         coarse_heap = any(c.api == HEAP for c in samples) and not layers.has_exact_heap(samples)
         return not coarse_heap and all(
-            abs(own := series.own[-1] - series.own[0]) <= series.allowed  # a fall could hide a rise
+            abs(own := series.own[-1] - series.own[0])
+            <= series.allowed * part  # a fall may hide a rise
             or (series.role is Role.BACKSTOP and own < MIB)  # code that is run for the first time
             or (series.role is not Role.EXACT and min(own, series.raw[-1] - series.raw[0]) <= 0)
             for series in layers.compose(layers.in_bytes(samples, None), self.settings, 1)
             if series.role is not Role.SHOWN
         )
+
+    @cached_property
+    def one_run_kept_nothing(self) -> bool:
+        """With --gpuleak-fast, the test's own run or its first repeat moved no meter."""
+        samples = (self.recording.first_run, self.recording.samples, None)[min(self.measured, 2)]
+        return self.recording.fast and self._kept_nothing(samples)
+
+    @cached_property
+    def two_runs_kept_nothing(self) -> bool:
+        """The test's own run and its first repeat."""
+        recording = self.recording
+        may_count = (
+            self.measured == recording.runs_before == 1 and not self.settings.is_min_runs_given
+        )
+        is_exact = not recording.coarse_bytes
+        return (
+            may_count
+            and is_exact
+            and self._kept_nothing(recording.first_run)
+            and self._kept_nothing(recording.samples, part=1 / 2)
+        )
+
+    @property
+    def is_hurried(self) -> bool:
+        """Whether runs are so dear that the traced ones must count among the fewest."""
+        recording = self.recording
+        is_dear = recording.seconds_per_run * _RUNS_WORTH_WAITING_FOR > self.settings.max_time
+        return (is_dear or recording.is_suspected) and not self.settings.is_min_runs_given
+
+    @property
+    def runs_seen(self) -> int:
+        """The measured ones, and the traced ones in which as much survived as in those."""
+        agree = any(accounts.traced_alike(a.series, self.recording) for a in self.leaking)
+        return self.measured + 2 * agree
 
     @property
     def has_too_few_runs(self) -> bool:
@@ -64,7 +97,8 @@ class Case:
         if heaps and not layers.has_exact_heap(heaps) and not settings.runs:
             affordable = int(SLOW_SECONDS / (recording.seconds_per_run + 1e-6))
             fewest = max(fewest, min(_RUNS_FOR_RSS, affordable, settings.max_runs))
-        return self.measured < fewest and not recording.runaway
+        seen = self.measured if recording.surveyed_at is None else self.runs_seen
+        return seen < fewest and not recording.runaway
 
     @cached_property
     def series(self) -> list[Series]:

@@ -54,11 +54,11 @@ def its_limit(holder: Holder, case: Case) -> str:
     return f"takes {entries(holder.limit or 0)}{holds}{setting}"
 
 
-def _in_words(holder: Holder, case: Case) -> str:
+def _in_words(holder: Holder, held_by: str, case: Case) -> str:
     if holder.state == "cycle":
         return f"a cycle through native code, which the collector cannot free: {holder.path}"
     if holder.state in ("lost", "unseen"):
-        return (_MISCOUNTED if holder.noun else _UNHELD) * bool(holder.per_run)
+        return held_by or (_MISCOUNTED if holder.noun else _UNHELD) * bool(holder.per_run)
     course, start = case.courses[id(holder)], what_it_is(holder)
     if holder.path.startswith("native code"):
         return holder.path
@@ -70,8 +70,10 @@ def _in_words(holder: Holder, case: Case) -> str:
     if not holder.lengths:
         return f"{start} that grows in each run"
     steps = trend.steps_of(holder.lengths)
-    gain = format_size(course.gain) if holder.noun in _BYTE_BUFFERS else entries(course.gain)
-    when = f"in each of {len(steps):,} runs" if len(steps) > 1 == len(set(steps)) else "per run"
+    per_run = course.gain / case.recording.steps_per_run
+    gain = format_size(per_run) if holder.noun in _BYTE_BUFFERS else entries(per_run)
+    is_even = len(steps) > 1 == len(set(steps)) and per_run == course.gain
+    when = f"in each of {len(steps):,} runs" if is_even else "per run"
     return f"{start} that gained {gain} {when}"
 
 
@@ -117,7 +119,7 @@ def _cause(parts: list[tuple[Account, Share, float]], case: Case) -> Cause:
     leader, *_ = members = _members([share for _, share, _ in parts], case)
     kind = "function" if leader.per_run else "test"
     kind = "container" if leader.state in ("held", "cache") else kind
-    words = _in_words(leader, case)
+    words = _in_words(leader, parts[0][0].series.channel.held_by, case)
     cause = Cause(leader.id, kind, holder=words, path=leader.path if kind == "container" else words)
     for account, share, amount in parts:
         what = account.series.channel.what

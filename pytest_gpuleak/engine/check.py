@@ -5,12 +5,11 @@ from __future__ import annotations
 from array import array
 from collections.abc import Generator, Iterator
 from functools import partial
-from math import inf
 from time import perf_counter
 
 from pytest_gpuleak import garbage
-from pytest_gpuleak.engine import gc_dependent, outcome, replay
-from pytest_gpuleak.engine.allowance import resource_of
+from pytest_gpuleak.engine import clock, gc_dependent, outcome, replay
+from pytest_gpuleak.engine.allowance import rates_of, resource_of
 from pytest_gpuleak.engine.case import Case
 from pytest_gpuleak.engine.inquiry import Inquiry
 from pytest_gpuleak.engine.own_run import OwnRun
@@ -20,7 +19,8 @@ from pytest_gpuleak.engine.recording import Recording, Stop
 from pytest_gpuleak.engine.session import Session
 from pytest_gpuleak.engine.subject import Subject
 from pytest_gpuleak.engine.verdict import verdict
-from pytest_gpuleak.meters.base import Advisor, Layer, Source
+from pytest_gpuleak.explain import frames
+from pytest_gpuleak.meters.base import Advisor, Source
 from pytest_gpuleak.model import Result
 from pytest_gpuleak.settings import Settings
 
@@ -50,7 +50,8 @@ class Check:
         recording.fast = fast and settings.runs is None and settings.warmup > 0
         # There is one ledger, and an outer check may need it.
         recording.can_trace = not subject.lockstep and not Check._repeating
-        recording.lockstep, recording.others_follow = subject.lockstep, subject.others_follow
+        for fact in ("lockstep", "others_follow", "is_live", "is_suspected", "steps_per_run"):
+            setattr(recording, fact, getattr(subject, fact))
         self.executions = 1
         self.longest_run = settings.max_time  # seconds, after which a repeat counts as blocked
         self._notes: list[str] = []
@@ -60,14 +61,12 @@ class Check:
         self._moved_the_meters = True  # by work of ours, which is not the next run's growth
         self.judges_first_run = recording.fast or not settings.warmup
         self._meters.begin()
-        self.own_run = OwnRun(
-            session, settings, subject, self._recorder, recording.fast or session.budget < inf
-        )
+        self.own_run = OwnRun(session, settings, subject, self._recorder)
         if self.judges_first_run or self.own_run.needs_ledgers:
             self._recorder.start_meters()
         self._recorder.before_first_run()
         self.own_run.begin()
-        self._last_run_began = perf_counter()
+        self._last_run_began = clock.now()
 
     @property
     def is_postponed(self) -> bool:
@@ -87,11 +86,11 @@ class Check:
         """Sample at once, before the driver puts anything of its own on the heap."""
         recorder, recording = self._recorder, self._recording
         self._began = perf_counter()
-        recording.seconds_per_run = self._began - self._last_run_began
+        recording.seconds_per_run = max(clock.now() - self._last_run_began, 0)
         self.longest_run = max(self._settings.max_time, _LONGEST_RUN * recording.seconds_per_run)
         self.own_run.rises.stop()
         recorder.after_first_run()
-        recording.first_run = recorder.first_run() if recording.fast else None
+        recording.first_run = recorder.first_run() if self._settings.warmup else None
         self.own_run.end()
 
     def runs(self) -> Generator[bool, None, Result]:
@@ -126,6 +125,24 @@ class Check:
         recording.stop, recording.stop_detail = stop, detail
         recording.can_trace &= stop not in (Stop.FAILURE, Stop.BUDGET, Stop.END)
 
+    def without_another_run(self, runs: Iterator[bool], why: str) -> Result:
+        """The verdict of what `runs` has seen, though it has asked for a run."""
+        self.end(Stop.END, why)
+        while True:
+            try:
+                next(runs)
+            except StopIteration as end:
+                return end.value  # type: ignore[no-any-return]
+
+    def objection(self, result: Result) -> str:
+        """Why this process must make no run that other processes still want."""
+        recording = self._recording
+        if recording.stop in (Stop.SAFETY, Stop.ALLOWANCE, Stop.BUDGET, Stop.FAILURE):
+            return recording.stop_detail or f"the runs were ended by {recording.stop.value}"
+        extra = max(self.executions - result.runs, 1)  # so that they take no more than is left
+        fits = self._session.allowance.fits(rates_of(result), extra)
+        return "" if fits else f"the runs were ended by {Stop.SAFETY.value}"
+
     def _case(self) -> Case:
         """Never keep one: it would be on the heap at the next sample."""
         recording = self._recording
@@ -137,7 +154,9 @@ class Check:
     def _next_step(self) -> Step | None:
         self._check_limits()
         settings, recording = self._settings, self._recording
-        fewest = 0 if recording.fast else settings.runs or settings.min_runs
+        fewest = (
+            (settings.runs or settings.min_runs) * settings.is_min_runs_given * (not recording.fast)
+        )
         if self._measured < fewest and self.executions > 1 and not recording.stop:
             return Step.RUN  # as the plan would say, at more cost
         return plan(self._case())
@@ -147,7 +166,7 @@ class Check:
         return self._recorder.sampler.count - 1 - self._recorder.first
 
     def _seconds_left(self) -> float:
-        spent = perf_counter() - self._confirming_since if self._confirming_since else 0
+        spent = clock.now() - self._confirming_since if self._confirming_since else 0
         return self._settings.max_time - spent
 
     def _budget_left(self) -> float:
@@ -182,9 +201,9 @@ class Check:
             return
         if self._budget_left() < recording.seconds_per_run:
             self.end(Stop.BUDGET, BUDGET_SPENT)
-        elif self._measured >= settings.min_runs and not settings.runs:
-            self._confirming_since = self._confirming_since or perf_counter()
-            if self._seconds_left() < 0:
+        elif (self._measured >= settings.min_runs or recording.traced_runs) and not settings.runs:
+            self._confirming_since = self._confirming_since or clock.now()
+            if self._seconds_left() < recording.seconds_per_run:
                 self.end(Stop.TIME)
         for resource, usage in self._usage().items():
             if danger := self._session.allowance.danger(resource, *usage, settings.max_growth):
@@ -205,17 +224,17 @@ class Check:
 
     def _run(self, traced: bool) -> Iterator[bool]:
         self.executions += 1
-        Check._repeating += self._subject.caller is None
+        Check._repeating += not self._subject.is_live
         if self.executions == 2 and not traced:
             self.own_run.begin_first_repeat(self._recording.seconds_per_run)
-        began = perf_counter()
+        began = clock.now()
         try:
             yield traced
         finally:
             self.own_run.rises.stop()
-            Check._repeating -= self._subject.caller is None
+            Check._repeating -= not self._subject.is_live
         if not traced:
-            self._recording.seconds_per_run = perf_counter() - began
+            self._recording.seconds_per_run = max(clock.now() - began, 0)
 
     def _measured_runs(self) -> Iterator[bool]:
         settings = self._settings
@@ -267,11 +286,7 @@ class Check:
         elif self._budget_left() < inquiry.runs * recording.seconds_per_run:
             self.end(Stop.BUDGET, BUDGET_SPENT)
         else:
-            began, executions = perf_counter(), self.executions
             yield from self._whatever_happens(inquiry.steps())
-            if self._confirming_since:  # our own work takes nothing from the test's time
-                untraced = (self.executions - executions) * recording.seconds_per_run
-                self._confirming_since += max(0, perf_counter() - began - untraced)
         del inquiry
         recorder.resume()
 
@@ -285,6 +300,7 @@ class Check:
         try:
             for _ in steps:
                 self._recording.traced_runs += 1
+                self._subject.progress(self.executions, perf_counter() - self._began)
                 yield from self._run(traced=True)
                 if self._failure or self._recording.stop is Stop.END:
                     problem = self._failure
@@ -309,8 +325,10 @@ class Check:
             if found.holder.in_place and found.holder.id in settled:
                 self._session.buffers[found.holder.id] = found
         if self.executions > 1 or result.verdict == "clean":
-            meters.credit({c.meter for c in sampler.columns if c.layer is not Layer.SHARED})
+            meters.credit(sampler.columns)
         result.warmup = recording.runs_before if self.executions > 1 else 0
+        for cause in result.shares:
+            cause.package = frames.installed_package(cause.id)
         result.findings[:0] = gc_dependent.findings(sampler, recording.measured)
         result.notes += [*meters.notes, *self._notes_on(result, recording)]
         return result

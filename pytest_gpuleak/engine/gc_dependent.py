@@ -1,4 +1,4 @@
-"""The gc-dependent finding: device memory and handles that only a collection frees."""
+"""The gc-dependent finding: memory and handles that only a collection frees."""
 
 from __future__ import annotations
 

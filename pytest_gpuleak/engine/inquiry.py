@@ -6,7 +6,7 @@ from collections.abc import Generator, Iterator
 from functools import partial
 
 from pytest_gpuleak import garbage
-from pytest_gpuleak.engine import layers, trend
+from pytest_gpuleak.engine import layers, remote, trend
 from pytest_gpuleak.engine.accounts import Account
 from pytest_gpuleak.engine.allowance import resource_of
 from pytest_gpuleak.engine.case import Case
@@ -18,7 +18,8 @@ from pytest_gpuleak.explain import locating, survey, tracing
 from pytest_gpuleak.explain.holder import MAPPED, Holder
 from pytest_gpuleak.explain.roots import Root
 from pytest_gpuleak.explain.scene import Found, Scene, Suspect
-from pytest_gpuleak.meters.base import HEAP, Caches, Channel, Layer, NativeCache
+from pytest_gpuleak.meters.base import CHILDREN, HEAP, Caches, Channel, Layer, NativeCache
+from pytest_gpuleak.meters.children import LIVE, Children
 
 _MOST_RUNS_IN_A_ROUND = 8  # for a leak on every few calls
 _RUNS_FOR_BLOCKS = 3  # in a round: a count of blocks wavers too much to show which calls leak
@@ -52,6 +53,11 @@ class Inquiry:
         self._period = min(trend.runs_per_rise(most_exact), _MOST_RUNS_IN_A_ROUND)
         if any(account.series.from_blocks and not account.leaks for account in accounts):
             self._period = max(self._period, _RUNS_FOR_BLOCKS)
+        children = session.meters.sources.get(CHILDREN)
+        is_theirs = any(series.channel in LIVE.values() for series in case.moving)
+        self._workers = children.workers if is_theirs and isinstance(children, Children) else None
+        if self._workers and (count := len(self._workers.listening())) > 1:  # they take turns
+            self._period = max(self._period, min(2 * count, _MOST_RUNS_IN_A_ROUND))
         self.runs = self._period * (tracing.ROUNDS if step is Step.TRACE else 1)
         self.rates = {resource_of(a.series.channel) or "host": a.trend.per_run for a in accounts}
         self._moving = [s.channel for s in case.moving if s.channel.layer is not Layer.RESERVED]
@@ -109,7 +115,10 @@ class Inquiry:
         caches = list(self._native_caches())
         before = [length and length() for _, (_, length) in caches]
         scene = self._scene([cache for cache, _ in caches])
-        found = yield from tracing.trace(scene, self._moving, self._may_patch)
+        trace = tracing.trace(scene, self._moving, self._may_patch)
+        if self._workers:
+            trace = remote.beside(trace, self._workers, scene, self._may_patch)
+        found = yield from trace
         for (_, (holder, length)), earlier in zip(caches, before, strict=True):
             holder.intake = (((length and length()) or 0) - (earlier or 0)) / self.runs
             for part in [part for part in found if part.holder.id.startswith(holder.id)]:

@@ -211,12 +211,13 @@ def is_explained(
         return channel.kind != "handles" and any(
             other.role is Role.EXACT
             and other.channel.meter != channel.meter
+            and CHILDREN not in (channel.api, other.channel.api)
             and overlaps(channel, other.channel)
             and math.isclose(rate, other_rate, rel_tol=_SAME_RATE)
             for other, other_rate in growing
         )
     if channel.api == CHILDREN:
-        return False
+        return any(o.channel.api == CHILDREN and o.channel.kind == channel.kind for o, _ in growing)
     related = [(o, r) for o, r in growing if channel.kind == "host" or o.channel.kind != "host"]
     coarse = [o.channel for o, _ in related if o.role in (Role.COARSE, Role.BACKSTOP)]
     if same_kind := [other for other in coarse if other.kind == channel.kind]:

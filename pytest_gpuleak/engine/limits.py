@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from pytest_gpuleak.engine.footprint import PLACES
-from pytest_gpuleak.model import Finding, Origin, Result
+from pytest_gpuleak.model import Finding, Result
 from pytest_gpuleak.settings import Settings
 from pytest_gpuleak.units import format_size
 
@@ -35,7 +35,7 @@ class Limit(NamedTuple):
         warm_up = (result.kept[self.place] or 0) * self.from_baseline
         return (self.figure(result) or 0) - warm_up > self.most
 
-    def finding(self, result: Result, holder: str | None, lines: list[Origin]) -> Finding:
+    def finding(self, result: Result, holder: str | None, lines: list[str]) -> Finding:
         size = f"{format_size(self.figure(result) or 0)} of {_MEMORY[self.place]}"
         what = (
             f"its first run left {size} alive" if self.kind == "kept" else f"a run rose by {size}"
@@ -44,9 +44,13 @@ class Limit(NamedTuple):
         if holder:
             message += f", held by {holder}"
         if lines:
-            places = (f"{o.file}:{o.line} ({format_size(o.per_run)})" for o in lines)
-            message += f"; the most at the peak was from {', '.join(places)}"
+            message += f"; the most at the peak was from {', '.join(lines)}"
         return Finding(self.kind, message)
+
+    def outlived(self, fixture: str, size: int, holder: str | None) -> Finding:
+        left = f"left {format_size(size)} of {_MEMORY[self.place]} alive after its tear-down"
+        message = f"{fixture} {left} ({self.setting} is {format_size(self.most)})"
+        return Finding(self.kind, f"{message}, held by {holder}" if holder else message)
 
     def unmeasured(self) -> Finding:
         message = f"{self.setting} is set, but no meter could measure that in this test"

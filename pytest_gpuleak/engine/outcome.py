@@ -139,10 +139,11 @@ def _blindness(case: Case) -> str | None:
     """Without an exact meter, a leak can hide in all the memory that is resident already."""
     samples = case.recording.samples
     resident = [s[0] for c, s in samples.items() if c.api == HEAP and c.layer is Layer.SYSTEM]
-    if not resident or layers.has_exact_heap(samples):
+    heap = sum(resident[:1]) * (not layers.has_exact_heap(samples))
+    if not (size := heap or case.recording.coarse_bytes):
         return None
-    least = format_size(resident[0] / case.measured)
-    return f"no exact meter covers the heap, so only a leak of over {least} per run is ruled out"
+    what, least = "the heap" if heap else "its child processes", format_size(size / case.measured)
+    return f"no exact meter covers {what}, so only a leak of over {least} per run is ruled out"
 
 
 def result(case: Case, final: Final) -> Result:

@@ -5,22 +5,24 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 
 from pytest_gpuleak import garbage
-from pytest_gpuleak.engine import footprint, limits, peaks
+from pytest_gpuleak.engine import footprint, limits, outliving, peak_lines, peaks
 from pytest_gpuleak.engine.footprint import PLACES, Readings
+from pytest_gpuleak.engine.limits import Limit
+from pytest_gpuleak.engine.outliving import Taken
 from pytest_gpuleak.engine.recorder import Recorder
+from pytest_gpuleak.engine.rises import Rises
 from pytest_gpuleak.engine.session import Session
 from pytest_gpuleak.engine.subject import Subject
-from pytest_gpuleak.explain import kept, lines, tally
-from pytest_gpuleak.explain.scene import Suspect
-from pytest_gpuleak.meters.base import Channel, Layer, Peaks, Source
-from pytest_gpuleak.model import Origin, Result
+from pytest_gpuleak.explain import keepers
+from pytest_gpuleak.meters.base import Channel, Layer, Peaks
+from pytest_gpuleak.model import Result
 from pytest_gpuleak.settings import Settings
 from pytest_gpuleak.units import MIB
 
 _WORTH_A_FULL_COLLECTION = 8 * MIB  # kept by a run: it may be only garbage
-_LINES_NAMED = 3
 _TOO_QUICK_TO_POLL = 0.001  # seconds: the first look would come after the run
 
 
@@ -33,57 +35,59 @@ class OwnRun:
     """
 
     def __init__(
-        self, session: Session, settings: Settings, subject: Subject, recorder: Recorder, fast: bool
+        self, session: Session, settings: Settings, subject: Subject, recorder: Recorder
     ) -> None:
         self._session, self._subject, self._recorder = session, subject, recorder
         self._meters = session.meters
         self.limits = list(limits.given(settings))
-        self.rises = footprint.Rises(session.meters)
         given = {(limit.kind, limit.place) for limit in self.limits}
         if settings.baseline_peaks is not None:  # measured alike when recorded and when compared
             given |= {("peak", place) for place in PLACES}
+        self.rises = Rises(session.meters, ("peak", "host") in given and settings.host_ledger)
         self.needs_ledgers = any(place == "device" for _, place in given)
-        self._observed = fast or any(kind == "peak" for kind, _ in given)
         self._on_device = ("peak", "device") in given
-        self._finder = kept.Finder() if any(kind == "kept" for kind, _ in given) else None
+        self._most_kept = {x.place: x.most for x in self.limits if x.kind == "kept"}
+        self._census = keepers.census() if self._most_kept else None
         self._fixtures: dict[str, dict[str, int]] = {}
         self._kept: dict[str, int | None] = {}
         self._taken: Counter[Channel] = Counter()  # by wider fixtures
         self._end: Readings = {}
-        self._in_fixture = False
-        self._lines: list[Origin] = []
+        self._in_fixture = self._started_device = False
 
     def begin(self) -> None:
-        if self._observed:
-            self.rises.observe(on_host=True, on_device=self._on_device)
-
-    def _read(self) -> Readings:
-        self._meters.settle()
-        garbage.collect(1)
-        return self._meters.read(self._meters.awake(Source))
+        self.rises.observe(may_poll=False, on_device=self._on_device)
 
     @contextmanager
-    def setting_up(self, fixture: str) -> Iterator[None]:
+    def setting_up(
+        self, fixture: str, at_teardown: Callable[[Callable[[], None]], None]
+    ) -> Iterator[None]:
         """What a wider fixture takes is its own, and so is its peak."""
         if self._in_fixture:
             yield
             return
         self.rises.stop()
-        self._in_fixture, before = True, self._read()
+        self._in_fixture, before = True, outliving.read(self._meters)
         try:
             yield
         finally:
             self._in_fixture = False
             with suppress(Exception):  # the fixture may have patched what we rely on
-                self._note_fixture(fixture, footprint.change(before, self._read()))
+                if (taken := self._note_fixture(fixture, before)).matters:
+                    self._session.taken.append(taken)
+                    at_teardown(partial(outliving.note_teardown, taken, self._meters))
+                self._meters.each(self._meters.awake(Peaks), lambda meter: meter.begin())
+                self.begin()
 
-    def _note_fixture(self, fixture: str, taken: Readings) -> None:
-        sizes = {place: footprint.live(taken, place) or 0 for place in PLACES}
-        self._fixtures[fixture] = {place: size for place, size in sizes.items() if size > 0}
-        self._taken.update(taken)
-        self._meters.each(self._meters.awake(Peaks), lambda meter: meter.begin())
-        if self._observed:
-            self.rises.observe(on_host=True, on_device=self._on_device)
+    def _note_fixture(self, fixture: str, before: Readings) -> Taken:
+        change = footprint.change(before, outliving.read(self._meters))
+        sizes = {place: n for place in PLACES if (n := footprint.live(change, place) or 0) > 0}
+        taken = Taken(fixture, self._subject.name, sizes, self._most_kept, before, self._census)
+        if self._most_kept and taken.matters:
+            self._census = keepers.census()
+            change = footprint.change(before, outliving.read(self._meters))
+        self._fixtures[fixture] = sizes
+        self._taken.update(change)
+        return taken
 
     @property
     def _start(self) -> Readings:
@@ -92,9 +96,25 @@ class OwnRun:
         first = {c: column.values[0] for c, column in columns.items() if not column.since}
         return {c: first.get(c, 0) + self._taken[c] for c in first.keys() | self._taken.keys()}
 
+    def levels_before(self) -> dict[str, int | None]:
+        columns = self._recorder.sampler.columns.items()
+        return self._session.timeline.live(
+            {c: one.values[0] for c, one in columns if not one.since}
+        )
+
     def _measure_kept(self) -> None:
         self._end = self._recorder.sampler.readings()
-        grown = footprint.change(self._start, self._end)
+        start = self._start
+        grown = footprint.change(start, self._end)
+        in_use = [
+            any(n for c, n in levels.items() if c.kind == "device" and c.layer is not Layer.SHARED)
+            for levels in (start, self._end)
+        ]
+        self._started_device = in_use == [False, True]
+        if self._started_device:  # the system's figure is then mostly the context
+            grown = {
+                c: n for c, n in grown.items() if (c.kind, c.layer) != ("device", Layer.SYSTEM)
+            }
         for place in PLACES:
             size = footprint.live(grown, place)
             self._kept[place] = size if size is None else max(size, 0)
@@ -102,43 +122,28 @@ class OwnRun:
     def end(self) -> None:
         """Once the sample after the run has been taken."""
         self._measure_kept()
-        least = min([_WORTH_A_FULL_COLLECTION, *(x.most for x in self.limits if x.kind == "kept")])
-        if any((size or 0) > least for size in self._kept.values()):
+        least = min([_WORTH_A_FULL_COLLECTION, *self._most_kept.values()])
+        is_affordable = self._most_kept or not self._subject.is_live
+        if is_affordable and any((size or 0) > least for size in self._kept.values()):
             garbage.collect_all()
             self._recorder.sampler.retake(garbage.freeze, hide_change=False)
             self._measure_kept()
-        self.rises.note_run(self._start, self._end, self._observed)
+        self.rises.note_run(self._start, self._end)
 
     def begin_first_repeat(self, seconds: float) -> None:
         """`seconds` is how long the first run took."""
-        self.rises.observe(on_host=seconds > _TOO_QUICK_TO_POLL, on_device=True)
+        self.rises.observe(
+            may_poll=seconds > _TOO_QUICK_TO_POLL or bool(self.limits), on_device=True
+        )
 
     def end_first_repeat(self) -> None:
-        self.rises.note_run(self._end, self._end, observed=True)
+        self.rises.note_run(self._end, self._end, is_repeat=True)
 
-    def _peak_lines(
-        self, place: str, rise: int, run: Callable[[], Iterator[bool]]
-    ) -> Iterator[bool]:
-        """Follow the place's channels through one more run, into `self._lines`."""
-        columns, home = self._recorder.sampler.columns, self._subject.file
-        exact = (Layer.LIVE,) if place == "host" else (Layer.LIVE, Layer.ALLOCATOR)
-        channels = [c for c in columns if c.kind == place and c.layer in exact]
-        channels = [c for c in channels if c.native_heap or not c.is_live_heap]
-        counters = {c: Suspect(c, rise, ()).counter(self._meters) for c in channels}
-        with lines.following(list(counters.values()), home, self._subject.caller, opcodes=True):
-            yield from run()
-        tops: list[tuple[int, bool, Channel, list[lines.Change]]] = []
-        for channel, counter in counters.items():
-            if changes := counter.changes:
-                top = max(range(len(changes)), key=lambda index: changes[index].after)
-                height = changes[top].after - changes[0].before
-                tops.append((height, channel.layer is Layer.LIVE, channel, changes[: top + 1]))
-        # A pool's own figure is better than the ledger's, which also sees its reserve grow.
-        for height, _, channel, changes in sorted(tops, key=lambda top: top[1::-1], reverse=True):
-            if height > rise / 4:
-                blocks = tally.from_changes(changes, height, (), home)
-                self._lines = tally.origins(blocks, channel, home)[:_LINES_NAMED]
-                return
+    def _could_hide(self, limit: Limit, size: int) -> bool:
+        """Whether the meters might have shown this figure though the limit was passed."""
+        if limit.kind == "peak":
+            return size + self.rises.unseen[limit.place] > limit.most
+        return footprint.blind_up_to(self._end, limit.place) > limit.most
 
     def report(self, result: Result, run: Callable[[], Iterator[bool]] | None) -> Iterator[bool]:
         """Fill in the result. `run` makes one more traced run, if that is possible."""
@@ -147,19 +152,21 @@ class OwnRun:
         for place in PLACES:
             result.peak[place]["rise"] = self.rises.by_place[place]
         for limit in self.limits:
-            self._lines = []
-            if (size := limit.figure(result)) is None:
+            size, holder = limit.figure(result), None
+            lines: list[str] = []
+            if size is not None and limit.is_passed(result):
+                if limit.kind == "kept":
+                    holder = outliving.holder(self._census, limit.place, size, self._subject)
+                elif run and limit.place == "host" and self.rises.was_on_another_thread:
+                    lines = yield from peak_lines.on_any_thread(size, run, self._subject)
+                elif run:
+                    channels = [c for c in self._recorder.sampler.columns if c.kind == limit.place]
+                    lines = yield from peak_lines.by_counters(
+                        channels, size, run, self._subject, self._meters
+                    )
+                result.findings.append(limit.finding(result, holder, lines))
+            elif size is None or self._could_hide(limit, size):
                 result.findings.append(limit.unmeasured())
-            elif limit.is_passed(result):
-                holder = None
-                if limit.kind == "peak" and run:
-                    yield from self._peak_lines(limit.place, size, run)
-                elif limit.kind == "kept" and self._finder:
-                    with garbage.lent():
-                        subject = self._subject
-                        holder = self._finder.holder(
-                            size, limit.place, subject.roots(), subject.tools()
-                        )
-                result.findings.append(limit.finding(result, holder, self._lines))
+        result.before, result.started_device = self.levels_before(), self._started_device
         added = footprint.change(self._end, self._recorder.sampler.readings())
         result.after = self._session.timeline.note(result, self._end, added)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from enum import Enum, auto
+from statistics import median
 
-from pytest_gpuleak.engine import trend
+from pytest_gpuleak.engine import layers, trend
 from pytest_gpuleak.engine.accounts import Standing
 from pytest_gpuleak.engine.case import Case
 from pytest_gpuleak.engine.layers import Role
@@ -16,12 +17,15 @@ from pytest_gpuleak.meters.base import HEAP
 _SCREEN_RUNS, _SCREEN_RUNS_IF_SLOW = 4, 3  # before tracing: most warm-ups are over by then
 _FEW_RUNS = 8  # a safety stop before so many may be due to frees that come late
 _RUNS_TO_SEE_STAIRS = 16
+_RUNS_TO_TRACE = 4  # the time that two traced runs take, with one to spare
+_RUNS_BEFORE_SCREENING = 32  # a program's unclear growth is then left to its screen
 _RUNS_BEFORE_WAITING = 16  # enough to be sure of the growth, and too few to use anything up
 _STALE = 8  # times as many runs as there were when it was traced
 _RUNS_FOR_A_KNOWN_CAUSE = 10  # executions of any kind
 # Unless `max_runs` is set, these many are made to outlast a cache that states no limit. Native
 # ones take up to 4,096 entries, and hand-written ones that show signs of a limit up to 8,192.
 _LONG_RUN, _LONG_RUN_IF_NATIVE, _LONG_RUN_IF_GUESSED = 2_500, 5_000, 10_000
+_LONGEST_CACHE = 1 << 17  # entries
 _SMALLEST_RECORD = 64  # bytes per run, of something that native code keeps
 
 
@@ -40,7 +44,28 @@ def _is_warming_up(case: Case) -> bool:
     rises = (sum(step > s.allowed for step in trend.steps_of(s.own)[1:]) for s in suspects)
     settling = all(trend.is_still(s.own[-runs:], s.allowed, runs) for s in suspects)
     has_buffer = bool(case.recording.holders)
-    return case.measured < runs or ((settling or max(rises) < 2) and not has_buffer)
+    is_last_chance = case.recording.seconds_left < _RUNS_TO_TRACE * case.recording.seconds_per_run
+    is_early = case.measured < runs and not is_last_chance
+    return is_early or ((settling or max(rises) < 2) and not has_buffer)
+
+
+def _drifts(case: Case) -> bool:
+    """Whether the later samples of some series all lie above most of the earlier ones."""
+    half = case.measured // 2
+    lists = (account.series.own for account in case.undecided)
+    return half >= _FEW_RUNS and any(min(own[half:]) > median(own[:half]) for own in lists)
+
+
+def _plainly_grows(case: Case) -> bool:
+    """In each run so far, the test's own too."""
+    recording = case.recording
+    first = recording.first_run and layers.compose(recording.first_run, case.settings, 1)
+    before = {s.channel.key for s in first or () if s.own[-1] - s.own[0] > s.allowed}
+    rising = (s for s in case.moving if min(trend.steps_of(s.own)) > s.allowed)
+    return recording.is_suspected or any(
+        series.role is Role.EXACT and (series.channel.key in before or not first)
+        for series in rising
+    )
 
 
 def _wants_recheck(case: Case) -> bool:
@@ -64,7 +89,8 @@ def _wants_trace(case: Case) -> bool:
     if surveyed_at is None:
         steps = ((a.series.own[-1] - a.series.own[-2], a.series.allowed) for a in case.accounts)
         has_ended = case.settings.runs and all(step <= most for step, most in steps)
-        return bool(case.leaking or (case.undecided and not has_ended))
+        is_worth_a_pause = not case.recording.is_live or _drifts(case)
+        return bool(case.leaking or (case.undecided and not has_ended and is_worth_a_pause))
     stops = (c.stopped_since for c in case.courses.values() if c.gain and c.stopped_since)
     has_filled = any(case.measured - since > surveyed_at for since in stops)
     is_old = case.ended and case.measured >= _STALE * surveyed_at
@@ -73,7 +99,8 @@ def _wants_trace(case: Case) -> bool:
 
 
 def _wants_lines(case: Case) -> bool:
-    may_be_stairs = case.ended or case.measured >= _RUNS_TO_SEE_STAIRS
+    is_last_chance = case.recording.seconds_left < _RUNS_TO_TRACE * case.recording.seconds_per_run
+    may_be_stairs = case.ended or is_last_chance or case.measured >= _RUNS_TO_SEE_STAIRS
     return not case.recording.located and any(
         account.unseen > account.series.allowed
         and (account.rest.shape is Shape.STEADY or may_be_stairs)
@@ -106,10 +133,20 @@ def _runs_to_outlast(case: Case, holder: Holder) -> int:
     return _LONG_RUN_IF_NATIVE * is_on_host
 
 
+def _is_past_doubt(case: Case, holder: Holder) -> bool:
+    """Whether the runs that are left could not outlast a cache, or it is longer than any."""
+    is_too_slow = case.is_hurried and not case.recording.is_live and holder.bound == "none"
+    return is_too_slow or (not holder.in_place and max(holder.lengths, default=0) > _LONGEST_CACHE)
+
+
 def _runs_wanted(case: Case) -> int:
     """The most measured runs that could still change the verdict."""
     settings, recording = case.settings, case.recording
     usual = settings.runs or settings.max_runs
+    if recording.is_live and recording.surveyed_at is None and not case.leaking:
+        return min(usual, _RUNS_BEFORE_SCREENING)
+    if case.new_leaks and all(_is_past_doubt(case, holder) for holder in case.new_leaks):
+        return 0
     bounded = (share.holder for share in case.shares(Standing.BOUNDED, case.accounts))
     # Until a cache is full it may hide a leak, and only then is its limit seen to hold.
     filling = [h for h in bounded if h.limit and h.bound != "tool" and _is_within_reach(case, h)]
@@ -150,9 +187,10 @@ def _look_closer(case: Case) -> Step | None:
         return Step.RUN
     if _wants_recheck(case):
         return Step.RECHECK
-    if recording.can_trace and _wants_trace(case):
+    has_time = recording.stop is not Stop.TIME or recording.surveyed_at is None
+    if recording.can_trace and has_time and _wants_trace(case):
         return Step.TRACE
-    if recording.can_trace and recording.surveyed_at is not None and _wants_lines(case):
+    if recording.can_trace and has_time and recording.surveyed_at and _wants_lines(case):
         return Step.LOCATE
     if recording.stop or case.measured >= (wanted := _runs_wanted(case)):
         return None
@@ -167,11 +205,14 @@ def plan(case: Case) -> Step | None:
         return None if case.at_limit else run
     if case.has_no_meter:  # a library's pool is found only when a watched run allocates from it
         return run if recording.has_idle_meters and not case.measured else None
-    if case.one_run_kept_nothing:
+    if case.one_run_kept_nothing or case.two_runs_kept_nothing:
         return None
+    is_untraced = recording.can_trace and recording.surveyed_at is None
+    if run and is_untraced and case.is_hurried and case.measured and _plainly_grows(case):
+        return Step.TRACE
     if case.has_too_few_runs and (run or case.measured < _SCREEN_RUNS_IF_SLOW):
         return run
     if case.moving:
         return _look_closer(case)
-    is_untraced = recording.can_trace and recording.surveyed_at is None
+    is_untraced &= not recording.is_live
     return Step.TRACE if case.settings.is_marked and is_untraced and run and case.creeps else None

@@ -18,7 +18,7 @@ from pytest_gpuleak.engine.session import Session
 from pytest_gpuleak.engine.subject import Subject
 from pytest_gpuleak.explain.holder import Holder
 from pytest_gpuleak.explain.scene import Found
-from pytest_gpuleak.meters.base import Channel, Pools, Source
+from pytest_gpuleak.meters.base import CHILDREN, Channel, Pools, Source
 
 _LATE_FREE_SECONDS = 0.5  # a driver's thread can take this long to unmap a large block
 _LINGER_SECONDS = 3  # that a thread or a process may take to end after its run
@@ -61,7 +61,7 @@ class Recorder:
         frame: FrameType | None = sys._getframe()
         while frame:
             frame = frame.f_back
-        self.sampler.take_first(garbage.freeze)
+        self.sampler.take_first(partial(garbage.freeze, may_collect_all=not self._subject.is_live))
         garbage.thaw()  # the first run is the test's own, and may look for old objects
 
     def after_first_run(self) -> None:
@@ -111,7 +111,8 @@ class Recorder:
             samples=self.sampler.samples(first),
             holders=holders,
             known=self._session.known_among([Holder(self._subject.name, "unseen"), *holders]),
-            doubt=self.recording.doubt or self.sampler.unsettled,
+            doubt=self.sampler.unsettled or self._subject.doubt(count + self.recording.traced_runs),
+            coarse_bytes=getattr(self._meters.sources.get(CHILDREN), "coarse_bytes", 0),
         )
 
     def first_run(self) -> dict[Channel, list[int]] | None:
@@ -144,7 +145,8 @@ class Recorder:
         """
         if self._thorough or not channels:
             return False
-        self._frees_are_late = after_a_pause or any(channel.lingers for channel in channels)
+        is_late = after_a_pause or any(channel.lingers for channel in channels)
+        self._frees_are_late = is_late and not self._subject.is_live
         columns = self.sampler.columns
         self._levels_before = {channel: columns[channel].values[1] for channel in channels}
         self._wait_for_late_frees()

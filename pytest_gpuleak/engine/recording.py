@@ -35,7 +35,7 @@ class Recording:
             is left out.
         runs_before: executions before the first sample.
         traced_runs: executions between the samples, and `traced_at` the sample before them.
-        first_run: with --gpuleak-fast, the samples before and after the test's own run.
+        first_run: the samples before and after the test's own run.
         seconds_per_run: how long a run takes, and `seconds_left` how long they may go on.
         stop: why no run can follow, with `stop_detail` in words.
         runaway: the bytes that a safety stop saw added, by several runs alike.
@@ -47,7 +47,8 @@ class Recording:
         known: the holders that need no confirming, by id.
         lockstep: other processes repeat along with this one, so no run may be added or left out.
         has_idle_meters: whether a library's meter may yet wake.
-        others_follow: whether tests are still to run in this process.
+        others_follow, is_live, is_suspected, steps_per_run: as `Subject` has them.
+        coarse_bytes: resident in child processes that no exact meter reads.
     """
 
     name: str
@@ -72,6 +73,10 @@ class Recording:
     lockstep: bool = False
     has_idle_meters: bool = False
     others_follow: bool = False
+    is_live: bool = False
+    is_suspected: bool = False
+    steps_per_run: int = 1
+    coarse_bytes: int = 0
 
     @property
     def traced_per_run(self) -> float | None:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import closing
+from typing import NamedTuple
 
+from pytest_gpuleak import garbage
 from pytest_gpuleak.engine.check import Check
 from pytest_gpuleak.engine.watchdog import BlockedError, Watchdog
 from pytest_gpuleak.model import Result
@@ -16,24 +18,64 @@ class RepeatError(Exception):
     """A repeat did not go as the first run did; the message says how."""
 
 
-def finish(check: Check, repeat: Callable[[bool], None], watchdog: Watchdog) -> Result:
-    """Make the runs that the check asks for. `repeat` is told whether its run is traced."""
+class Vote(NamedTuple):
+    """On whether to make one more run."""
+
+    wants: bool
+    traced: bool
+    seconds: float  # after which it counts as blocked
+    veto: str = ""  # why there must be none
+    has_failed: bool = False
+    was_blocked: bool = False
+
+
+class Company:
+    """The processes that must make each run together. By default there is only this one."""
+
+    def after_own_run(self, trouble: str | None) -> str | None:
+        """Why there can be no repeats, in any of them."""
+        return trouble
+
+    def one_result(self, own: Result, is_postponed: bool) -> tuple[Result, bool]:
+        """And whether any has put its long run off."""
+        return own, is_postponed
+
+    def agree(self, own: Vote) -> Vote:
+        return own._replace(veto="")  # the check has drawn its own conclusions
+
+
+def finish(
+    check: Check, repeat: Callable[[bool], None], watchdog: Watchdog, company: Company | None = None
+) -> Result:
+    """Make the runs that the check asks for, and then those that its company still does."""
+    company, result, failure = company or Company(), None, ""
     check.end_first_run()
     with watchdog.installed(), closing(check.runs()) as runs:
         while True:
             try:
-                traced = next(runs)
+                traced = False if result else next(runs)
             except StopIteration as end:
-                return end.value  # type: ignore[no-any-return]
+                result, traced = end.value, False
             seconds = check.longest_run * (_TRACING_SLOWDOWN if traced else 1)
+            veto = failure or (check.objection(result) if result else "")
+            vote = Vote(not result, traced, seconds, veto, bool(failure), watchdog.fired)
+            if (vote := company.agree(vote)).veto or not vote.wants:
+                check.executions -= not result  # it had counted the run that it asked for
+                return result or check.without_another_run(runs, vote.veto)
+            check.executions += bool(result)
             try:
-                with watchdog.watching(check.executions, seconds):
-                    repeat(traced)
+                with watchdog.watching(check.executions, vote.seconds):
+                    failure = ""
+                    repeat(vote.traced)
             except RepeatError as error:
-                if not watchdog.fired:
-                    check.fail(str(error))
+                failure = str(error)
             except BlockedError:
                 if not watchdog.fired:  # an outer check's
                     raise
             if watchdog.fired:
-                check.fail(f"blocked, and was interrupted after {seconds:.3g} s")
+                failure = f"blocked, and was interrupted after {vote.seconds:.3g} s"
+            if failure:
+                check.fail(failure)
+                failure = f"run {check.executions} {failure}"
+            elif result:
+                garbage.collect()  # as the others do now

@@ -9,8 +9,10 @@ from pytest_gpuleak import garbage
 from pytest_gpuleak.explain import cycles
 from pytest_gpuleak.meters.base import Channel, Layer, Source
 from pytest_gpuleak.meters.meter_set import MeterSet
+from pytest_gpuleak.units import MIB
 
-_FIRST_CAPACITY, _GROWTH_FACTOR = 16, 8  # most checks take four samples
+_FIRST_CAPACITY, _GROWTH_FACTOR = 16, 8  # most checks take three or four samples
+_LARGE_GARBAGE = 8 * MIB  # on the host, where the collector keeps up with small objects
 
 
 class Column:
@@ -39,7 +41,7 @@ class Sampler:
         self._columns: dict[Channel, Column] = {}
         self._retaking = False
         self.unsettled: str | None = None
-        self.cycle: str | None = None  # one that held device memory until a collection
+        self.cycle: str | None = None  # one that held memory until a collection
 
     @property
     def columns(self) -> dict[Channel, Column]:
@@ -58,28 +60,36 @@ class Sampler:
         self.unsettled = self._meters.settle() or self.unsettled
         return self._read(on_device=True)
 
+    def _native_heap(self) -> dict[Channel, int]:
+        heaps = [channel for channel in self._columns if channel.native_heap]
+        readings = self._meters.read(self._meters.sources[channel.meter] for channel in heaps)
+        return {channel: readings[channel] for channel in heaps if channel in readings}
+
     def _collect(self, collect: Callable[[], int], after_repeat: bool) -> dict[Channel, int]:
-        """Read the devices on both sides of a collection, to see what only it frees."""
-        before = self._settled_devices()
-        exact = [
-            c for c in before if c.layer in (Layer.LIVE, Layer.ALLOCATOR) and c in self._columns
-        ]
+        """Read on both sides of a collection, to see what only it frees."""
+        devices = self._settled_devices()
+        layers = (Layer.LIVE, Layer.ALLOCATOR)
+        before = {c: n for c, n in devices.items() if c.layer in layers and c in self._columns}
+        heap = self._native_heap() if after_repeat else {}
+        before |= {c: size for c, size in heap.items() if size > self.reading(c) + _LARGE_GARBAGE}
         cycle = None
-        if after_repeat and self.cycle is None and any(before[c] > self.reading(c) for c in exact):
+        if after_repeat and self.cycle is None and any(before[c] > self.reading(c) for c in before):
             found, cycle = cycles.collect_and_describe(collect)
         else:
             found = collect()
-        if not found or not before:
-            return before
-        after = self._settled_devices()
-        for channel in () if self._retaking else exact:
+        if not found or not (before or devices):
+            return devices
+        devices = self._settled_devices()
+        after = devices | (self._native_heap() if heap.keys() & before.keys() else {})
+        for channel in () if self._retaking else before:
             figures = self._columns[channel].figures
             figures[Column.HIGH] = max(figures[Column.HIGH], before[channel])
-            if (freed := before[channel] - after.get(channel, before[channel])) > 0:
+            freed = before[channel] - after.get(channel, before[channel])
+            if freed > _LARGE_GARBAGE * channel.native_heap:
                 figures[Column.FREED] = freed
                 figures[Column.TIMES_FREED] += 1
                 self.cycle = self.cycle or cycle
-        return after
+        return devices
 
     def reading(self, channel: Channel) -> int:
         """The latest, with whatever the samples leave out."""

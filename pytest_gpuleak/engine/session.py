@@ -7,6 +7,7 @@ from math import inf
 from typing import Any
 
 from pytest_gpuleak.engine.allowance import Allowance
+from pytest_gpuleak.engine.outliving import Taken
 from pytest_gpuleak.engine.recording import Known
 from pytest_gpuleak.engine.timeline import Timeline
 from pytest_gpuleak.explain.holder import Holder
@@ -22,6 +23,7 @@ class Session:
         namings: of the containers that were met, by their `id()`.
         known: what became of each holder that was met.
         buffers: those that leak into their own spare room, where no counter shows it.
+        taken: the wider fixtures that are up, and took much.
         budget: seconds that repeats may still take.
     """
 
@@ -39,6 +41,7 @@ class Session:
         self.timeline = Timeline()
         self.known: dict[str, Known] = {}
         self.buffers: dict[str, Found] = {}
+        self.taken: list[Taken] = []
         self.budget = inf if budget is None else budget
 
     def to_json(self) -> dict[str, Any]:

@@ -16,6 +16,9 @@ class Subject:
     caller: FrameType | None = None  # the frame whose loop makes the runs
     lockstep = False  # other processes repeat along with this one, so no run may be added
     others_follow = False  # tests are still to run in this process
+    is_live = False  # its runs are a program's own steps, which must not be held up
+    is_suspected = False  # it was seen to grow before this check began
+    steps_per_run = 1
 
     def roots(self) -> Iterable[Root]:
         """Named objects, beside modules and threads, that may hold what leaked."""
@@ -28,9 +31,13 @@ class Subject:
         """Host bytes that the first run left behind on our own account."""
         return 0
 
+    def doubt(self, repeats: int) -> str | None:
+        """Why growth in so many repeats may end in later ones."""
+        return None
+
     def before_repeats(self) -> None:
         """Called once. What it allocates is not measured."""
 
     def progress(self, runs: int, seconds: float) -> bool:
-        """Called before each measured run. Returns whether it said anything."""
+        """Called before each repeat. Returns whether it said anything."""
         return False

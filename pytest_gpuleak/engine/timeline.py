@@ -30,12 +30,7 @@ class Timeline:
         self.keepers.update({(family, p): n for p, n in result.kept.items() if n and n >= MIB})
         for name, taken in result.fixtures.items():
             self.keepers.update({(f"fixture {name}", place): n for place, n in taken.items()})
-        # A ledger starts from 0 with each test, so it has no level.
-        levels = {
-            channel: max(0, size - self._added[channel])
-            for channel, size in after_own_run.items()
-            if channel.layer is not Layer.ALLOCATOR
-        }
+        levels = self._without_repeats(after_own_run)
         self._added.update(added)
         return {
             place: {
@@ -43,4 +38,16 @@ class Timeline:
                 "reserved": footprint.reserved(levels, place),
             }
             for place in PLACES
+        }
+
+    def live(self, readings: Readings) -> dict[str, int | None]:
+        levels = self._without_repeats(readings)
+        return {place: footprint.live(levels, place) for place in PLACES}
+
+    def _without_repeats(self, readings: Readings) -> Readings:
+        """A ledger starts from 0 with each test, so it has no level."""
+        return {
+            channel: max(0, size - self._added[channel])
+            for channel, size in readings.items()
+            if channel.layer is not Layer.ALLOCATOR
         }

@@ -84,7 +84,7 @@ def _is_too_little(case: Case, account: Account) -> bool:
     own = account.series.own
     small = account.series.channel.api == HEAP and own[-1] - own[0] < _THREAD_CACHE
     is_held = any(share.is_counted for share in case.shares(Standing.LEAK, [account]))
-    is_faint = case.measured < _FEWEST_ALIKE or (small and account.trend.scatter > _JITTER)
+    is_faint = case.runs_seen < _FEWEST_ALIKE or (small and account.trend.scatter > _JITTER)
     return is_faint and not is_held
 
 
@@ -115,6 +115,8 @@ def verdict(case: Case) -> Final:
         return Final("unmeasured", "no-meter", NO_METER)
     if case.one_run_kept_nothing:
         return Final("clean", "one-run-kept-nothing")
+    if case.two_runs_kept_nothing:
+        return Final("clean", "still")
     if case.has_too_few_runs and (
         case.measured < _FEWEST_ALIKE or (stop is Stop.FAILURE and not case.moving)
     ):

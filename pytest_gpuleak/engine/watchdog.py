@@ -23,8 +23,10 @@ class Watchdog:
 
     _is_watching = False
 
-    def __init__(self, name: str, log: int, remedy: str) -> None:
-        """`log` is a descriptor that reaches the user, whatever a test has redirected."""
+    def __init__(self, name: str, log: int, remedy: str, terminates: bool = False) -> None:
+        """`log` is a descriptor that reaches the user, whatever a test has redirected. With
+        `terminates`, a repeat that is stuck ends the process."""
+        self._terminates = terminates
         self._name, self._log, self._remedy = ascii(name[:_LONGEST_NAME])[1:-1], log, remedy
         self._library = None if Watchdog._is_watching else signals.library()
         self.fired = False
@@ -65,6 +67,7 @@ class Watchdog:
             signals.STUCK,
             min(seconds, _LONGEST_WAIT),
             _GRACE_SECONDS,
+            self._terminates,
         )
         try:
             yield

@@ -11,7 +11,7 @@ from itertools import filterfalse
 from typing import Any, NamedTuple
 
 from pytest_gpuleak import garbage
-from pytest_gpuleak.explain import graph, known_types, sizes
+from pytest_gpuleak.explain import frames, graph, known_types, sizes
 from pytest_gpuleak.explain.holder import MAPPED
 from pytest_gpuleak.meters.base import HEAP, Block, Frame, Stack
 from pytest_gpuleak.meters.support.stacks import DEPTH
@@ -117,7 +117,7 @@ class Ledger(Source):
         if not isinstance(site, int):
             return site
         if site not in self._stacks:
-            self._stacks[site] = tuple(map(Frame._make, self._ledger.stack(site)))
+            self._stacks[site] = frames.past_our_hooks(map(Frame._make, self._ledger.stack(site)))
         return self._stacks[site]
 
     def native(self, caller: int | str | None) -> str | None:

@@ -16,7 +16,15 @@ _MOST_LEVELS, _WIDEST = 32, 500
 _LEVELS_PAST_A_ROOT = 6  # further up there may be a name that is the same in every test
 
 
-def _parents(objects: list[Any], children: dict[int, Any]) -> Iterator[tuple[Any, Any]]:
+def searchable(tracked: list[Any]) -> list[Any]:
+    """Without the C library, what the collector does not list must be listed beforehand."""
+    if not heap.why_missing():
+        return tracked
+    return list({id(x): x for x in tracked + graph.untracked_containers(tracked)}.values())
+
+
+def parents(objects: list[Any], children: dict[int, Any]) -> Iterator[tuple[Any, Any]]:
+    """Each object that refers to one of the children, with that child."""
     if heap.why_missing():
         held = graph.holders_among(objects, children)
         return ((parent, child) for parent, parts in held for child in parts)
@@ -83,27 +91,26 @@ def ways(
     known, climbs = _Roots(own, tools), {id(target): _Climb(target) for target in targets}
     if not climbs:
         return {}
-    if heap.why_missing():
-        objects = list({id(x): x for x in objects + graph.untracked_containers(objects)}.values())
+    objects = searchable(objects)
     arrays = cache(
         lambda: graph.instances(graph.untracked_containers(objects), known_types.arrays())
     )
-    parents: dict[int, list[Any]] = {}
+    above: dict[int, list[Any]] = {}
     while any(climb.paths for climb in climbs.values()):
         for climb in climbs.values():
             climb.arrive(known)
         tops = (path[0] for climb in climbs.values() for path in climb.paths)
-        if new := {id(top): top for top in tops if id(top) not in parents}:
+        if new := {id(top): top for top in tops if id(top) not in above}:
             found: dict[int, dict[int, Any]] = {key: {} for key in new}
-            for parent, child in _parents(objects, new):
+            for parent, child in parents(objects, new):
                 found[id(child)][id(parent)] = parent
             if known_types.arrays() and any(not found[key] for key in new.keys() & climbs.keys()):
                 for array, held in graph.holders_among(arrays(), new):  # they hide their entries
                     for child in held:
                         found[id(child)][id(array)] = array
-            parents |= {key: list(some.values()) for key, some in found.items()}
+            above |= {key: list(some.values()) for key, some in found.items()}
         for climb in climbs.values():
-            climb.step(parents, known.modules)
+            climb.step(above, known.modules)
     order = {name: index for index, name in enumerate(known.modules.values())}
 
     def rank(named: Named) -> tuple[bool, int, int]:

@@ -1,4 +1,4 @@
-"""Naming the reference cycle that kept device memory until a collection."""
+"""Naming the reference cycle that kept memory or handles until a collection."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ import sys
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 
-from pytest_gpuleak.explain import graph, known_types, names
+from pytest_gpuleak.explain import graph, known_types, loads, names
+from pytest_gpuleak.units import MIB
 
 _MOST_OBJECTS, _MOST_TRIES = 50_000, 200
 _NOT_THE_USERS = (
@@ -47,20 +48,25 @@ def _search(starts: Iterable[int], links: dict[int, list[int]]) -> Iterator[list
                 waiting.append([*path, following])
 
 
+def _is_heavy(item: object) -> bool:
+    if found := loads.of(item):
+        return found[0].place == "device" or found[0].size >= MIB
+    return known_types.may_hold_a_handle(type(item))
+
+
 def _describe(garbage: list[object]) -> str | None:
     objects = {id(item): item for item in garbage}
     holds: dict[int, list[int]] = defaultdict(list)
     held_by: dict[int, list[int]] = defaultdict(list)
     owners: dict[int, object] = {}
-    payloads = known_types.Payloads()
     for key, item in objects.items():
         parts = graph.parts([item])
         for part in parts:
             if id(part) in objects:
                 holds[key].append(id(part))
                 held_by[id(part)].append(key)
-        if on_gpu := [p for p in parts if payloads.of(p).opaque or payloads.of(p).on_device]:
-            owners[key] = min(on_gpu, key=sys.getrefcount)  # the one that little else holds
+        if heavy := list(filter(_is_heavy, parts)):
+            owners[key] = min(heavy, key=sys.getrefcount)  # the one that little else holds
     # With a project's own meter, the best guess is an instance of the project's own classes.
     starts = owners or [
         k for k, item in objects.items() if names.package_of(type(item)) not in _NOT_THE_USERS

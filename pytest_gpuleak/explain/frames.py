@@ -8,12 +8,15 @@ import os
 import re
 import sys
 import sysconfig
+from collections.abc import Iterable
 
+from pytest_gpuleak.explain import names
 from pytest_gpuleak.meters.base import Frame, Stack
 
 _TRACER = os.path.dirname(__file__)
 _PLUGIN = os.path.dirname(_TRACER)
 _DOCTOR = os.path.join(_PLUGIN, "doctor", "")
+_HOOKS = os.path.join(_PLUGIN, "programs", "hooking.py")
 _STANDARD = tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "platstdlib"))
 _INSTALLED = re.compile(r"[\\/](site|dist)-packages[\\/]")
 _MACHINERY = re.compile(r"[\\/](_pytest|pluggy)[\\/]|[\\/]tracemalloc\.py$")
@@ -52,6 +55,19 @@ def _is_library(file: str) -> bool:
 
 def is_users(file: str, home: str | None) -> bool:
     return file == home or not _is_library(file)
+
+
+def installed_package(cause: str) -> str | None:
+    """The one that a cause's id starts with."""
+    package = cause.partition(".")[0]
+    file = names.file_of(package)
+    is_installed = file != "None" and _is_library(file) and not _is_anonymous(file)
+    return package if is_installed else None
+
+
+def past_our_hooks(stack: Iterable[Frame]) -> Stack:
+    """Without the frames through which `run` calls a program's step."""
+    return tuple(frame for depth, frame in enumerate(stack) if not depth or frame.file != _HOOKS)
 
 
 def trim(stack: Stack) -> Stack:

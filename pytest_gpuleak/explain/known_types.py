@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import ctypes
 import sys
-from contextlib import nullcontext, suppress
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from contextlib import suppress
+from types import BuiltinFunctionType
+from typing import Any
 
 from pytest_gpuleak.explain import names
 
@@ -21,17 +22,11 @@ _POOLS = (
 )
 _MODULES_CACHES = {"re._cache": 512, "re._cache2": 256}
 
-# Standard types that stand for memory or a handle outside Python's heap.
-_STANDARD_HANDLES = {"mmap", "PyCapsule", "FileIO", "socket", "_Pointer", "Connection"}
-_STANDARD_HANDLES |= {"c_void_p", "Thread", "BaseProcess"}
-_FULLY_TRACED = sys.stdlib_module_names | {"numpy"}  # tracemalloc sees all that their objects own
+_STANDARD = sys.stdlib_module_names | {"numpy"}
 _TENSOR_RECORDS = 512  # bytes of PyTorch's own for each tensor
 _SQLITE_CURSORS_PER_SWEEP = 200
-_DEALLOC_SLOT = 52
 
-_get_slot = ctypes.pythonapi["PyType_GetSlot"]
-_get_slot.argtypes, _get_slot.restype = (ctypes.py_object, ctypes.c_int), ctypes.c_void_p
-_PYTHON_DEALLOC = _get_slot(type("Plain", (), {}), _DEALLOC_SLOT)
+_Storage = tuple[int, str, int]
 
 
 def _class(module: str, name: str) -> tuple[Any, ...]:
@@ -71,63 +66,54 @@ def hidden_parts(item: object) -> list[object]:
     return []
 
 
-class Payload(NamedTuple):
-    """What an object owns where tracemalloc does not look."""
-
-    host_bytes: int = 0
-    opaque: bool = False  # there may be more, of unknown size
-    on_device: bool = False
+def _device_arrays() -> tuple[Any, ...]:
+    return (*_class("cupy", "ndarray"), *_class("jax._src.array", "ArrayImpl"))
 
 
-def _tensor_payload(item: object, tensor: Any) -> Payload:
-    with suppress(Exception), _without_subclass_hooks():
-        has_graph, on_host = tensor.grad_fn.__get__(item) is not None, tensor.is_cpu.__get__(item)
-        owns_data = on_host and tensor._base.__get__(item) is None
-        size = tensor.untyped_storage(item).nbytes() if owns_data else 0
-        return Payload(size + _TENSOR_RECORDS, has_graph, not on_host)
-    return Payload(opaque=True)  # sparse, nested and the like
+def has_storage(cls: type) -> bool:
+    known = (*arrays(), *tensors(), *_device_arrays(), *_class("rmm", "DeviceBuffer"))
+    return any(type.__subclasscheck__(base, cls) for base in known)
 
 
-def _may_own_native_memory(cls: type) -> bool:
-    for base in names.of_type(cls, "__mro__"):
-        if names.package_of(base) in _FULLY_TRACED:
-            if names.of_type(base, "__name__") in _STANDARD_HANDLES:
-                return True
-        elif _get_slot(base, _DEALLOC_SLOT) != _PYTHON_DEALLOC:
-            return True  # a class written in C
-        elif "__del__" in names.of_type(base, "__dict__"):
-            return True
-    return False
+def _of_a_tensor(item: Any, tensor: Any) -> Iterator[_Storage]:
+    storage, is_on_host = tensor.untyped_storage(item), tensor.is_cpu.__get__(item)
+    if not tensor.is_meta.__get__(item):
+        yield storage.data_ptr(), "host" if is_on_host else "device", storage.nbytes()
+    if tensor.is_leaf.__get__(item) and (gradient := tensor.grad.__get__(item)) is not None:
+        yield from _of_a_tensor(gradient, tensor)
 
 
-class Payloads:
-    """Finds payloads, and remembers the answer for each class."""
+def _storages(item: Any) -> Iterator[_Storage]:
+    cls = type(item)
+    if issubclass(cls, arrays()):
+        base, size = (getattr(arrays()[0], name).__get__(item) for name in ("base", "nbytes"))
+        yield from storages(base) or [(id(item if base is None else base), "host", size)]
+    elif issubclass(cls, tensors()):
+        with _without_subclass_hooks():
+            yield from list(_of_a_tensor(item, tensors()[0]))
+    elif issubclass(cls, _class("cupy", "ndarray")):
+        memory = _device_arrays()[0].data.__get__(item).mem
+        yield memory.ptr, "device", memory.size
+    elif issubclass(cls, _class("rmm", "DeviceBuffer")):
+        yield item.ptr, "device", item.size
+    elif not item.is_deleted():
+        is_on_host = all(device.platform == "cpu" for device in item.sharding.device_set)
+        yield id(item), "host" if is_on_host else "device", item.nbytes
 
-    def __init__(self) -> None:
-        self._by_class: dict[int, Payload] = {}
-        self._tensors = tensors()
 
-    def of(self, item: object) -> Payload:
-        cls = type(item)
-        if issubclass(cls, self._tensors):
-            return _tensor_payload(item, self._tensors[0])
-        if id(cls) not in self._by_class:
-            opaque = not issubclass(cls, type) and _may_own_native_memory(cls)
-            self._by_class[id(cls)] = Payload(opaque=opaque)
-        return self._by_class[id(cls)]
-
-
-def native_figure(descriptor: Any, item: object) -> int:
-    """An attribute that C code computes."""
-    with suppress(Exception), _without_subclass_hooks() if tensors() else nullcontext():
-        return int(descriptor.__get__(item))
-    return 0
+def storages(item: object) -> list[_Storage]:
+    """The memory of an array or a tensor: a key that its views share, its place and its size."""
+    with suppress(Exception):  # sparse, nested and the like
+        return list(_storages(item)) if has_storage(type(item)) else []
+    return []
 
 
 def host_data(item: object) -> int:
     """The bytes of a tensor on the host, which tracemalloc does not see."""
-    kinds = tensors()
-    return _tensor_payload(item, kinds[0]).host_bytes if issubclass(type(item), kinds) else 0
+    if not issubclass(type(item), tensors()):
+        return 0
+    own = [] if any(part is not None for part in hidden_parts(item)) else storages(item)[:1]
+    return _TENSOR_RECORDS + sum(size for _, place, size in own if place == "host")
 
 
 def is_bookkeeping(root: str, owner: object) -> bool:
@@ -147,3 +133,10 @@ def enforced_limit(root: str | None, owner: object, length: int) -> int | None:
         with suppress(KeyError, ArithmeticError, ValueError):  # it may count bytes, or to infinity
             limit = int(state["_Cache__maxsize"] * length // state["_Cache__currsize"])
     return limit if type(limit) is int and limit > 0 else None
+
+
+def may_hold_a_handle(cls: type) -> bool:
+    """Whether a class from outside the standard library is written in C, or has a finalizer."""
+    bases = names.of_type(cls, "__mro__")
+    tables = (names.of_type(b, "__dict__") for b in bases if names.package_of(b) not in _STANDARD)
+    return any("__del__" in t or type(t.get("__new__")) is BuiltinFunctionType for t in tables)

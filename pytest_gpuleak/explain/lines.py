@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from time import perf_counter
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any, NamedTuple
 
 from pytest_gpuleak.explain import frames
@@ -38,15 +38,8 @@ class Counter:
 
 
 class _Tracer:
-    def __init__(
-        self,
-        counters: Sequence[Counter],
-        home: str | None,
-        called: set[CodeType] | None,
-        opcodes: bool,
-    ) -> None:
-        self._opcodes = opcodes
-        self._counters, self._home, self._called = counters, home, called
+    def __init__(self, counters: Sequence[Counter], home: str | None, opcodes: bool) -> None:
+        self._counters, self._home, self._opcodes = counters, home, opcodes
         self._running: tuple[FrameType, int] | None = None
         self._lock = threading.RLock()
         self._lines_left = _MOST_LINES if counters else 0
@@ -56,7 +49,7 @@ class _Tracer:
         self.on_event = self._on_event  # bound once: while tracemalloc is on, allocating is slow
 
     def stop(self) -> None:
-        self._lines_left, self._running, self._called = 0, None, None
+        self._lines_left, self._running = 0, None
 
     def _is_users(self, frame: FrameType) -> bool:
         return frames.is_users(frame.f_code.co_filename, self._home)
@@ -71,8 +64,6 @@ class _Tracer:
         )
 
     def on_call(self, frame: FrameType, event: str, _: object) -> Any:
-        if self._called is not None:
-            self._called.add(frame.f_code)
         if self._lines_left <= 0 or not self._follows(frame):
             return None
         if self._opcodes and self._is_users(frame):
@@ -133,17 +124,13 @@ def following(
     counters: Sequence[Counter],
     home: str | None,
     caller: FrameType | None = None,
-    called: set[CodeType] | None = None,
     opcodes: bool = False,
 ) -> Iterator[None]:
-    """Follow new frames, and `caller`, which is running already. Note in `called` what runs.
+    """Follow new frames, and `caller`, which is running already.
 
     With `opcodes`, the counters are read within the user's lines too, to see their temporaries.
     """
-    if not counters and called is None:
-        yield
-        return
-    tracer = _Tracer(counters, home, called, opcodes)
+    tracer = _Tracer(counters, home, opcodes)
     sys._getframe().f_trace_opcodes = opcodes  # Python 3.12 sends none unless some frame asks first
     for counter in counters:
         counter.value = counter.read()

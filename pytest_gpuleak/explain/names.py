@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import gc
+import inspect
+import sys
 from collections import deque
 from contextlib import suppress
 from functools import partial
 from itertools import pairwise
 from types import (
     CellType,
+    FrameType,
     FunctionType,
     GeneratorType,
     GetSetDescriptorType,
@@ -19,6 +22,7 @@ from types import (
 from typing import Any
 
 _LONGEST_KEY = 60
+_OWN_REFERENCES = 3  # to a frame's table of variables: the frame's, ours, and that of the count
 _TABLES_OF_ATTRIBUTES = ("_buffers", "_modules", "_parameters")  # of a torch.nn.Module
 
 
@@ -64,6 +68,20 @@ def attributes_of(item: object) -> dict[Any, Any] | None:
     return None
 
 
+def file_of(module: str | None) -> str:
+    return str((attributes_of(sys.modules.get(module or "")) or {}).get("__file__"))
+
+
+def variables_of(frame: FrameType) -> dict[str, Any]:
+    """Before Python 3.13, asking leaves a copy on the frame, which would keep them all alive."""
+    table = frame.f_locals
+    found = dict(table)
+    is_copy = frame.f_code.co_flags & inspect.CO_OPTIMIZED and type(table) is dict
+    if is_copy and frame.f_trace is None and sys.getrefcount(table) <= _OWN_REFERENCES:
+        table.clear()
+    return found
+
+
 def slot_value(item: object, class_value: Any) -> Any:
     """What the item has in this slot; anything but a slot is returned as it is."""
     if type(class_value) is not MemberDescriptorType:
@@ -85,8 +103,8 @@ def member_name(parent: Any, child: object) -> str | None:
     """The attribute, slot or generator's variable by which `parent` refers to `child`."""
     if name := key_of(attributes_of(parent) or {}, child):
         return name
-    if type(parent) is GeneratorType and parent.gi_frame:
-        return next(map(str, _keys_of(dict(parent.gi_frame.f_locals), child)), None)
+    if type(frame := parent.gi_frame if type(parent) is GeneratorType else parent) is FrameType:
+        return key_of(variables_of(frame), child)
     if type(parent) is FunctionType and child is parent.__defaults__:
         return "__defaults__"
     for base in of_type(type(parent), "__mro__"):
@@ -123,6 +141,8 @@ def label(item: Any) -> str:
         return f"function {item.__qualname__}"
     if type(item) is MethodType and type(item.__func__) is FunctionType:
         return f"method {item.__func__.__qualname__}"
+    if type(item) is FrameType:
+        return f"frame of {item.f_code.co_name}()"
     if type(item) is partial:
         return f"partial {label(item.func)}"
     return "module" if type(item) is ModuleType else type_name(item)

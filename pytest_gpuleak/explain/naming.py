@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import linecache
 import re
-import sys
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -77,17 +76,13 @@ def _limit(named: Named) -> tuple[int | None, bool]:
     return sizes.built_in_limit(container) or known, bool(known) and owner is not None
 
 
-def _file_of(module: str | None) -> str:
-    return str((names.attributes_of(sys.modules.get(module or "")) or {}).get("__file__"))
-
-
 def _may_be_trimmed(named: Named, files: Iterable[str]) -> bool:
     """A guess from source text, which can never make a test clean."""
     path = names.without_own_dicts(named.path)
     name = [named.root.id.rpartition(".")[2], *names.step_names(path)][-1]
     own = names.of_type(type(path[-1]), "__mro__")
     classes = (*own, *names.of_type(type(_owner(named)), "__mro__"))
-    homes = map(_file_of, (named.root.module, *map(names.module_of, classes)))
+    homes = map(names.file_of, (named.root.module, *map(names.module_of, classes)))
     is_subclass = names.package_of(own[0]) not in ("builtins", "collections")
     spelled = "|".join(map(re.escape, filter(None, [name, "self" * is_subclass])))
     texts = ("".join(linecache.getlines(file)) for file in {*homes, *files})
@@ -96,7 +91,7 @@ def _may_be_trimmed(named: Named, files: Iterable[str]) -> bool:
 
 def _spellings(name: str, module: str | None, home: str | None) -> list[str]:
     """pytest's import modes differ in how much of a test module's folder is in its name."""
-    if not module or _file_of(module) != home:
+    if not module or names.file_of(module) != home:
         return [name]
     rest = name[len(module) :]
     parts = re.split(r"[\\/]", home.removesuffix(".py"))
@@ -128,5 +123,5 @@ def name(ways: list[Named], files: Iterable[str], home: str | None) -> Naming:
     is_holder = not (named.is_ours or known_types.is_bookkeeping(named.root.id, owner))
     is_instance = names.package_of(type(owner)) != "builtins" and not issubclass(type(owner), type)
     instance = id(owner) if is_instance else 0
-    file = _file_of(named.root.module) if named.root.module else home or ""
+    file = names.file_of(named.root.module) if named.root.module else home or ""
     return Naming(first, others, noun, way, route, bound, limit, is_holder, instance, file)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 import threading
 from collections.abc import Collection, Iterable, Iterator
@@ -56,10 +57,10 @@ def of_threads() -> Iterator[Root]:
         frame: FrameType | None = top
         while frame is not None:
             code = frame.f_code
-            if not frames.is_machinery(code.co_filename) and frame.f_locals is not frame.f_globals:
+            if not frames.is_machinery(code.co_filename) and code.co_flags & inspect.CO_OPTIMIZED:
                 where = f"thread {threads.get(ident, ident)}, {code.co_name}()"
                 function = f"{frame.f_globals.get('__name__')}.{code.co_name}"
-                for name, value in list(frame.f_locals.items()):
+                for name, value in names.variables_of(frame).items():
                     yield Root(f"{function}.{name}", f"{where}: {name}", value)
             frame = frame.f_back
 

@@ -134,6 +134,7 @@ class Source:
     groups: tuple[str, ...] = ()  # what --gpuleak-require may call it
     module: str | None = None  # it is left alone until the tests import this
     waits_for: str | None = None  # why it is idle until the tests use its library
+    is_named = False  # the user has asked for this very meter
 
     @property
     def on_device(self) -> bool:
@@ -180,6 +181,10 @@ class Peaks(Source):
     def peaks(self) -> Mapping[Channel, int]:
         """High-water marks since `begin`."""
         raise NotImplementedError
+
+    def ceilings(self) -> Mapping[Channel, int]:
+        """Earlier marks that cannot be reset, and that hide any lower peak."""
+        return {}
 
 
 class Capacity(Source):

@@ -94,6 +94,9 @@ class Jax(GpuLibrary, Peaks, Caches, Tracer):
     def peaks(self) -> Mapping[Channel, int]:
         return {c: mark for c, mark in self._high_water().items() if mark > self._marks.get(c, 0)}
 
+    def ceilings(self) -> Mapping[Channel, int]:
+        return self._marks
+
     def caches(self) -> Iterator[NativeCache]:
         def allocations() -> int:
             return sum(stats.get("num_allocs", 0) for stats in self._stats().values())

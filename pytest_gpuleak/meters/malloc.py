@@ -54,7 +54,8 @@ class Malloc(Peaks):
         self._peak, self._caches = 0, host_helper.ThreadCaches()
         self._print, self._printout = libc.malloc_info, Printout(1 << 19)
         self._sizes, self._trimmed = (0, 0), 0
-        self._tests, self._malloc = 0, libc.malloc
+        self._tests, self._malloc, self._free = 0, libc.malloc, libc.free
+        self._plugs, self._can_poll = 0, host_helper.can_poll_heap()
         libc.malloc.restype = ctypes.c_void_p
         # A preloaded allocator leaves glibc's counters still, or fills them its own way.
         size = 1 << 20
@@ -67,6 +68,9 @@ class Malloc(Peaks):
             raise UnavailableError("another malloc has replaced glibc's")
 
     def close(self) -> None:
+        while plug := self._plugs:
+            self._plugs = ctypes.c_size_t.from_address(plug).value
+            self._free(ctypes.c_void_p(plug))
         self._printout.close()
 
     def stop(self) -> None:
@@ -75,7 +79,7 @@ class Malloc(Peaks):
             self._plug_holes(_TESTS_PER_TIDYING * _PLUGGED_PER_TEST)
 
     def _plug_holes(self, most_bytes: int) -> None:
-        """Allocate the small free chunks of the main heap, for good.
+        """Allocate the small free chunks of the main heap, until `close`. Each points to the last.
 
         A reading walks every free chunk. What pytest keeps of each test leaves two or three that
         nothing reuses, so without this each test would cost more than the one before.
@@ -84,7 +88,8 @@ class Malloc(Peaks):
         rows = _HOLES.findall(report.partition(b"</sizes>")[0])
         for size, count in sorted((int(size) & ~15, int(count)) for size, count in rows):
             for _ in range(min(count, most_bytes // size) if count > _MANY_HOLES else 0):
-                self._malloc(ctypes.c_size_t(size - 8))  # a chunk has a header of 8 bytes
+                plug = self._malloc(ctypes.c_size_t(size - 8))  # a chunk has a header of 8 bytes
+                ctypes.c_size_t.from_address(plug).value, self._plugs = self._plugs, plug
                 most_bytes -= size
 
     def _still_mapped(self, arenas: int) -> int:
@@ -122,7 +127,7 @@ class Malloc(Peaks):
         return host_helper.poller.polling(self._note)
 
     def peaks(self) -> Mapping[Channel, int]:
-        return {_IN_USE: self._peak}
+        return {_IN_USE: self._peak} if self._can_poll else {}
 
 
 SOURCES = [Malloc]

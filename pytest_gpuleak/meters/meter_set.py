@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from pytest_gpuleak.meters.base import (
     Channel,
     IdleError,
+    Layer,
     Peaks,
     Source,
     SuspendedError,
@@ -20,7 +21,8 @@ from pytest_gpuleak.model import MeterStatus
 from pytest_gpuleak.native import NotBuiltError
 from pytest_gpuleak.settings import SettingError, suggest
 
-GROUPS = ("host", "device", "cuda", "rocm", "opencl")
+GPU_GROUPS = ("device", "cuda", "rocm")
+GROUPS = ("host", *GPU_GROUPS, "opencl")
 _T = TypeVar("_T")
 _S = TypeVar("_S", bound=Source)
 
@@ -70,6 +72,7 @@ class MeterSet:
         if source.name in self.sources or source.name in GROUPS:
             raise SettingError(f"the meter name {source.name!r} is taken")
         self.sources[source.name] = source
+        source.is_named = source.name in self.selection.included
         status = self.statuses[source.name] = MeterStatus(source.name, source.kind, False)
         try:
             if source not in self.selection:
@@ -91,8 +94,8 @@ class MeterSet:
         if source not in self._working:
             return status.reason
         try:
-            if not source.probe() and "device" in status.groups:
-                status.groups.remove("device")  # OpenCL on a CPU is no GPU
+            if not source.probe():  # OpenCL or TensorFlow on a CPU
+                status.groups = [group for group in status.groups if group not in GPU_GROUPS]
         except Exception as error:
             return _reason(error)
         return None
@@ -172,11 +175,13 @@ class MeterSet:
                 self._set_aside(source, error)
         return readings
 
-    def credit(self, names: Iterable[str]) -> None:
-        """Record that these meters measured this process in a checked test."""
-        for name in names:
+    def credit(self, channels: Iterable[Channel]) -> None:
+        """Record that these channels measured this process in a checked test."""
+        for name, kind in {(c.meter, c.kind) for c in channels if c.layer is not Layer.SHARED}:
             status = self.statuses[name]
             status.measured, status.resolution = True, self.sources[name].resolution
+            if kind not in status.kinds:
+                status.kinds = sorted([*status.kinds, kind])
             if not status.lost:
                 status.available, status.waiting, status.reason = True, False, None
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import product
 from typing import Any
 
 from pytest_gpuleak import garbage
@@ -24,6 +25,9 @@ from pytest_gpuleak.meters.support.gpu_library import GpuLibrary
 _ACCESSORS = [
     f"{verb}_{which}_device_resource" for verb in ("get", "set") for which in ("current", "per")
 ]
+
+
+_LOGGING = ("enable_logging", "disable_logging", "get_log_filenames", "_flush_logs")
 
 
 def _pool_size(resource: Any) -> int | None:
@@ -53,9 +57,25 @@ class Rmm(GpuLibrary, Peaks, Pools, Tracer):
         for device in cuda_driver.active_devices() if self._real else ():
             with cuda_driver.on_device(device):
                 current = self._real["get_per_device_resource"](device)
-                if current is not self._adaptors.get(device):
+                # Python's default may hide a pool that C++ has set, which could not be put back.
+                if type(current).__name__ == "CudaMemoryResource" and not self.is_named:
+                    self._adaptors.pop(device, None)
+                elif current is not self._adaptors.get(device):
                     self._adaptors[device] = self._adaptor_of(current)
                     self._real["set_per_device_resource"](device, self._adaptors[device])
+
+    def _unwrap(self) -> None:
+        while self._adaptors:
+            device, adaptor = self._adaptors.popitem()
+            if self._real["get_per_device_resource"](device) is adaptor:
+                self._real["set_per_device_resource"](device, adaptor.upstream_mr)
+
+    def _unwrapped(self, real: Any, *arguments: object, **keywords: object) -> Any:
+        self._unwrap()
+        try:
+            return real(*arguments, **keywords)
+        finally:
+            self._wrap()
 
     def _adaptor_of(self, resource: Any) -> Any:
         for adaptor in self._made:
@@ -79,6 +99,10 @@ class Rmm(GpuLibrary, Peaks, Pools, Tracer):
             for name, real in self._real.items():
                 setattr(resources, name, partial(self._see_through, name, real))
                 self._patches.callback(setattr, resources, name, real)
+            for home, name in product((resources, imports.imported("rmm")), _LOGGING):
+                if real := getattr(home, name, None):
+                    setattr(home, name, partial(self._unwrapped, real))
+                    self._patches.callback(setattr, home, name, real)
         self._wrap()
 
     def begin(self) -> None:
@@ -88,10 +112,7 @@ class Rmm(GpuLibrary, Peaks, Pools, Tracer):
 
     def stop(self) -> None:
         self._patches.close()
-        while self._adaptors:
-            device, adaptor = self._adaptors.popitem()
-            if self._real["get_per_device_resource"](device) is adaptor:
-                self._real["set_per_device_resource"](device, adaptor.upstream_mr)
+        self._unwrap()
         self._real = {}
 
     def idle(self) -> None:
@@ -133,6 +154,9 @@ class Rmm(GpuLibrary, Peaks, Pools, Tracer):
         """An adaptor's mark cannot be reset, so it is this test's only if this test moved it."""
         marks = self._figures("peak_bytes")
         return {c: mark for c, mark in marks.items() if mark > self._marks.get(c, 0)}
+
+    def ceilings(self) -> Mapping[Channel, int]:
+        return self._marks
 
 
 SOURCES = [Rmm]

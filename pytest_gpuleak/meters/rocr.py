@@ -13,7 +13,7 @@ from pytest_gpuleak.native.ledger import Ledger
 from pytest_gpuleak.units import KIB, MIB
 
 _NOT_STARTED = "the tests did not start ROCm's runtime"
-_WATCHING, _UNKNOWN_TABLE = 1, 2  # gpuleak_rocr_state
+_WATCHING, _UNKNOWN_TABLE, _SECOND_RUNTIME = 1, 2, 3  # gpuleak_rocr_state
 
 
 def _device(gpu: int) -> int | str:
@@ -50,6 +50,8 @@ class Rocr(LedgerMeter):
 
     def prepare(self) -> None:
         self.ledger = Ledger("rocr")
+        if rocm.has_driver():  # PyTorch's wheels bring a rocprofiler tool, which keeps others out
+            os.environ.setdefault("HSA_TOOLS_ROCPROFILER_V1_TOOLS", "1")
 
     def open(self) -> None:
         self.prepare()
@@ -65,6 +67,8 @@ class Rocr(LedgerMeter):
     def channels(self) -> Mapping[int, Mapping[int, Channel]]:
         if self._state.value == _WATCHING and self._gpus.value:
             return {gpu: _channels(gpu) for gpu in range(self._gpus.value)}
+        if self._state.value == _SECOND_RUNTIME:
+            raise UnavailableError("two copies of ROCm's runtime have started, and it sees one")
         if self._state.value == _UNKNOWN_TABLE:
             version = self.ledger.number("gpuleak_rocr_version").value
             raise UnavailableError(f"this ROCr's tool table (version {version}) is not a known one")

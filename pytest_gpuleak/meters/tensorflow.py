@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from contextlib import suppress
 
-from pytest_gpuleak.meters.base import Channel, IdleError, Layer, Reading
+from pytest_gpuleak.meters.base import Channel, IdleError, Layer, Reading, UnavailableError
 from pytest_gpuleak.meters.support import imports
 from pytest_gpuleak.meters.support.gpu_library import GpuLibrary
 
@@ -15,7 +15,7 @@ _ON_HOST = Channel("tensorflow", "tensors", "host", Layer.LIVE, "tensorflow", ho
 
 class Tensorflow(GpuLibrary):
     name = "tensorflow"
-    runs_on_rocm = True
+    rocm_build = "tensorflow_rocm-*.dist-info"
 
     def __init__(self) -> None:
         super().__init__()
@@ -23,7 +23,10 @@ class Tensorflow(GpuLibrary):
 
     def probe(self) -> bool:
         imports.require_installed(self.name)
-        return False
+        try:
+            return super().probe()
+        except UnavailableError:  # it has figures for the CPU too
+            return False
 
     def read(self) -> Iterable[Reading]:
         # Any public call would start the runtime, after which it can no longer be configured.

@@ -33,21 +33,31 @@ _SMALLEST_WORKSPACE = MIB
 _PINNED_SCALARS = 4 * KIB  # each `item()` borrows a few pinned bytes, which no tensor holds
 _STEPS = {"alloc": 1, "free_requested": -1}
 _FLIGHT_RECORDS, _LARGEST_FLIGHT_RECORD = 2000, 8 * KIB  # one holds a Python stack
+_FLIGHT_SETTINGS = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
+_FLIGHT_RECORDERS = {
+    "flight_recorder": "_dump_fr_trace_json",
+    "nccl_flight_recorder": "_dump_nccl_trace_json",
+}
 
 
-def _flight_recorder(torch: Any) -> Iterator[NativeCache]:
-    """torch.distributed keeps a record of its latest collectives, in a ring."""
-    dump = getattr(getattr(torch._C, "_distributed_c10d", None), "_dump_fr_trace_json", None)
-    limit = int(os.environ.get("TORCH_FR_BUFFER_SIZE", _FLIGHT_RECORDS))
-    if dump and limit and torch.distributed.is_initialized():
-        yield NativeCache(
-            "torch.distributed.flight_recorder",
-            lambda: dump(True, False).count(b'"record_id"'),
-            limit,
-            lambda channel: channel.is_live_heap,
-            "TORCH_FR_BUFFER_SIZE",
-            _LARGEST_FLIGHT_RECORD,
-        )
+def _flight_recorders(torch: Any) -> Iterator[NativeCache]:
+    """torch.distributed keeps its latest collectives in rings, which outlive their groups."""
+
+    def records(dump: Any) -> int:
+        return int(dump(True, False).count(b'"record_id"'))
+
+    setting = next(filter(os.environ.get, _FLIGHT_SETTINGS), _FLIGHT_SETTINGS[0])
+    limit = int(os.environ.get(setting, _FLIGHT_RECORDS))
+    for name, function in _FLIGHT_RECORDERS.items():
+        if limit and (dump := getattr(getattr(torch._C, "_distributed_c10d", 0), function, None)):
+            yield NativeCache(
+                f"torch.distributed.{name}",
+                partial(records, dump),
+                limit,
+                lambda channel: channel.is_live_heap,
+                setting,
+                _LARGEST_FLIGHT_RECORD,
+            )
 
 
 class _PinnedTensors:
@@ -207,7 +217,7 @@ class Torch(GpuLibrary, Peaks, Tracer, Caches, Pools):
 
     def caches(self) -> Iterator[NativeCache]:
         torch = imports.imported("torch")
-        yield from _flight_recorder(torch)
+        yield from _flight_recorders(torch)
         if not torch.cuda.is_initialized():
             return
         cuda = self._cuda()

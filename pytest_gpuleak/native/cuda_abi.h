@@ -9,7 +9,7 @@
 enum { GL_DOMAIN_DRIVER = 1, GL_DOMAIN_RESOURCE = 3 };
 enum { GL_API_ENTER = 0, GL_API_EXIT = 1 };
 enum { GL_CONTEXT_CREATED = 1, GL_CONTEXT_DESTROYING = 2 };
-enum { GL_LOCATION_DEVICE = 1, GL_STREAM_PER_THREAD = 2 };
+enum { GL_LOCATION_DEVICE = 1, GL_LOCATION_PART_OF_DEVICE = 6, GL_STREAM_PER_THREAD = 2 };
 enum { GL_POINTER_MEMORY_TYPE = 2, GL_POINTER_DEVICE = 9, GL_MEMORY_TYPE_HOST = 1 };
 enum { GL_NODE_GRAPH = 4, GL_NODE_ALLOC = 10, GL_NODE_FREE = 11, GL_CHILD_MOVED = 1 };
 enum { GL_ARRAY_LAYERED = 0x01, GL_ARRAY_CUBEMAP = 0x04, GL_ARRAY_SPARSE = 0x40, GL_ARRAY_DEFERRED = 0x80 };
@@ -122,6 +122,7 @@ typedef struct { void *out; uint64_t graph; void *after; size_t count; uint64_t 
     X(cuGraphLaunch_ptsz, 515, LAUNCH, GRAPH_EXEC) \
     X(cuGraphAddNode, 712, ADD_NODE, GRAPH) \
     X(cuGraphAddNode_v2, 723, ADD_NODE_V2, GRAPH) \
+    X(cuGraphAddNode_v3, 863, ADD_NODE_V2, GRAPH) \
     X(cuGraphAddMemAllocNode, 638, ADD_ALLOC_NODE, GRAPH) \
     X(cuGraphAddMemFreeNode, 639, ADD_FREE_NODE, GRAPH) \
     X(cuTexObjectCreate, 339, CREATE, TEXTURE) \

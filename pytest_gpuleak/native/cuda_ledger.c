@@ -98,9 +98,11 @@ static void add_as(const gl_callback_data *call, enum space space, int32_t type)
 }
 
 static gl_object located(gl_key key, const gl_allocation_prop *where, size_t size) {
-    int on_device = where->location_type == GL_LOCATION_DEVICE;
+    int is_part = where->location_type == GL_LOCATION_PART_OF_DEVICE; /* its first byte is the device */
+    int on_device = is_part || where->location_type == GL_LOCATION_DEVICE;
+    int device = is_part ? *(const unsigned char *)&where->location_id : where->location_id;
     return (gl_object){.key = key, .type = on_device ? GL_DEVICE_BYTES : GL_PINNED_BYTES,
-                       .device = on_device ? where->location_id : 0, .amount = (int64_t)size};
+                       .device = on_device ? device : 0, .amount = (int64_t)size};
 }
 
 /* A pool may be the host's or another device's, and only the driver knows the older pools. */

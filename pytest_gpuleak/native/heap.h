@@ -24,6 +24,28 @@ void *gl_definition(const char *name);
 /* Points the loaded libraries' calls at the hooks, or back. Returns how many places it changed. */
 size_t gl_redirect(const gl_hook *hooks, size_t count, int to_hooks);
 
+/* The ledger and the level share the hooks, which stay until neither needs them. */
+int gl_hook_allocators(void);
+void gl_unhook_allocators(void);
+
+/* heap.py mirrors these. A mark is made each time that the peak has risen by enough. */
+enum { GL_MARKS = 256 };
+typedef struct {
+    uint64_t thread, site;
+    int64_t gain;
+} gl_mark;
+typedef struct {
+    int64_t peak, count;
+    gl_mark marks[GL_MARKS];
+} gl_level;
+
+GL_EXPORT extern gl_level gpuleak_level;
+GL_EXPORT int gpuleak_level_start(int64_t least_mark);
+GL_EXPORT void gpuleak_level_stop(void);
+extern int gl_is_counting;
+static inline int gl_counts(void) { return __atomic_load_n(&gl_is_counting, __ATOMIC_ACQUIRE); }
+void gl_count(int64_t bytes);
+
 GL_EXPORT int gpuleak_heap_install(void);
 GL_EXPORT void gpuleak_heap_remove(void);
 GL_EXPORT int gpuleak_heap_install_in_python(void);

@@ -40,6 +40,16 @@ class _Tables(ctypes.Structure):
     )
 
 
+class Mark(ctypes.Structure):
+    """The thread and the site at which the heap's peak rose, and by how much."""
+
+    _fields_ = (("thread", _WORD), ("site", _WORD), ("gain", ctypes.c_int64))
+
+
+class Level(ctypes.Structure):
+    _fields_ = (("peak", ctypes.c_int64), ("count", ctypes.c_int64), ("marks", Mark * 256))
+
+
 class Ranges(ctypes.Structure):
     """Sorted ranges of addresses that do not overlap."""
 
@@ -61,6 +71,7 @@ def _library() -> ctypes.PyDLL:
         "pointers": (size, [pointer, pointer, pointer, size]),
         "referrers": (ctypes.c_int, [anything, pointer, anything, anything, anything]),
         "sites_open": (ctypes.POINTER(_Tables), [anything]),
+        "level_start": (ctypes.c_int, [ctypes.c_int64]),
         "sites_follow": (None, [anything, ctypes.c_int]),
     }
     for name, (result, arguments) in signatures.items():
@@ -83,6 +94,19 @@ def why_missing() -> str | None:
 def site_function() -> int | None:
     """For the other ledgers, to stamp their records with."""
     return ctypes.cast(_library().gpuleak_site, ctypes.c_void_p).value
+
+
+def start_counting(least_mark: int = sys.maxsize) -> bool:
+    """Count what the allocators give out from now on. False if that cannot be done."""
+    try:
+        return bool(_library().gpuleak_level_start(least_mark))
+    except native.NotBuiltError:
+        return False
+
+
+def stop_counting() -> Level:
+    _library().gpuleak_level_stop()
+    return Level.in_dll(_library(), "gpuleak_level")
 
 
 def _rows(function: Any, width: int, *arguments: object) -> Iterator[tuple[int, ...]]:
@@ -158,8 +182,10 @@ class HostLedger:
     def recording(self) -> Iterator[None]:
         self.is_intact &= self._install()
         earlier, for_threads = sys.gettrace(), threading.gettrace()
-        if for_threads is None:  # else it is a coverage tool's, which must see new threads
+        if for_threads is None:  # else it is a coverage tool's, which must see all threads
             threading.settrace(self._follow_thread)
+            if earlier is None:
+                self._library.gpuleak_sites_follow_all()
         self._library.gpuleak_sites_follow(self._follow_thread, True)
         self._library.gpuleak_heap_record(True)
         try:

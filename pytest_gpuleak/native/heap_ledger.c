@@ -60,6 +60,7 @@ static void wipe(void *block, size_t from, size_t size) {
 
 /* The block's first `kept` bytes have their contents already. */
 static void *born(void *block, size_t asked, size_t kept, void *caller) {
+    if (block && gl_counts() && !here.is_busy) gl_count((int64_t)usable_size(block));
     if (block && is_recording()) {
         size_t size = usable_size(block);
         wipe(block, kept, size);
@@ -69,6 +70,11 @@ static void *born(void *block, size_t asked, size_t kept, void *caller) {
     }
     here.caller = NULL;
     return block;
+}
+
+static void dies(void *block) {
+    if (block && gl_counts() && !here.is_busy) gl_count(-(int64_t)usable_size(block));
+    forget(BLOCKS, block);
 }
 
 static void *hook_malloc(size_t size) {
@@ -82,12 +88,12 @@ static void *hook_calloc(size_t count, size_t size) {
 /* A record goes before its block does, or it could be the record of the block's next owner. */
 static void *hook_realloc(void *block, size_t size) {
     size_t kept = block ? usable_size(block) : 0;
-    forget(BLOCKS, block);
+    dies(block);
     return born(REAL(REALLOC, void *(*)(void *, size_t))(block, size), size, kept, CALLER);
 }
 
 static void hook_free(void *block) {
-    forget(BLOCKS, block);
+    dies(block);
     REAL(FREE, void (*)(void *))(block);
 }
 
@@ -154,6 +160,7 @@ static void in_parent(void) { here.is_busy = 0; }
 static void in_child(void) {
     STORE(recording, 0);
     STORE(installed, 0);
+    STORE(gl_is_counting, 0);
     here.is_busy = 0;
 }
 
@@ -161,24 +168,31 @@ static void in_child(void) {
 static void guard_forks(void) { pthread_atfork(before_fork, in_parent, in_child); }
 
 /* Call it again to cover libraries that were loaded since. Returns whether malloc is covered. */
-int gpuleak_heap_install(void) {
+int gl_hook_allocators(void) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
-    int is_first = !LOAD(installed);
     pthread_once(&once, guard_forks);
     for (gl_hook *h = hooks; h < hooks + HOOKS; h++)
         if (!h->real) STORE(h->real, gl_definition(h->name));
     if (!usable_size) usable_size = (size_t (*)(void *))gl_definition("malloc_usable_size");
-    if (!usable_size) return 0;
-    if (is_first) gpuleak_clear();
+    return usable_size && (gl_redirect(hooks, HOOKS, 1) > 0 || LOAD(installed) || gl_counts());
+}
+
+void gl_unhook_allocators(void) {
+    if (!LOAD(installed) && !gl_counts()) gl_redirect(hooks, HOOKS, 0);
+}
+
+int gpuleak_heap_install(void) {
+    if (!gl_hook_allocators()) return 0;
+    if (!LOAD(installed)) gpuleak_clear();
     gpuleak_stamp_with(gpuleak_site);
     STORE(installed, 1);
-    return gl_redirect(hooks, HOOKS, 1) > 0 || !is_first;
+    return 1;
 }
 
 void gpuleak_heap_remove(void) {
     STORE(recording, 0);
-    gl_redirect(hooks, HOOKS, 0);
     STORE(installed, 0);
+    gl_unhook_allocators();
     gpuleak_clear();
 }
 

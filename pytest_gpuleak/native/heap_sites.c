@@ -9,6 +9,11 @@
 
 typedef int trace_function(object *, object *frame, int event, object *);
 PYTHON(void, PyEval_SetTrace, (trace_function *, object *));
+PYTHON(void, PyEval_SetTraceAllThreads, (trace_function *, object *));
+PYTHON(int, _PyEval_SetTrace, (void *, trace_function *, object *));
+PYTHON(void *, PyInterpreterState_Get, (void));
+PYTHON(void *, PyInterpreterState_ThreadHead, (void *));
+PYTHON(void *, PyThreadState_Next, (void *));
 PYTHON(object *, PyFrame_GetCode, (object *));
 PYTHON(int, PyFrame_GetLineNumber, (object *));
 PYTHON(object *, PyObject_GetAttr, (object *, object *));
@@ -31,7 +36,7 @@ typedef struct {
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER; /* there may be no GIL */
 static tables *table;
-static uint32_t site_count, file_count, epoch, leading_site;
+static uint32_t site_count, file_count, epoch, joining_epoch, leading_site;
 static object *filename_attribute;
 
 static __thread struct {
@@ -149,6 +154,25 @@ GL_EXPORT void gpuleak_sites_follow(object *token, int leads) {
         here.epoch = now, here.leads = leads, here.unrecorded = 0, here.frame = NULL;
     }
     PyEval_SetTrace(on_event, token);
+}
+
+static int on_first_event(object *token, object *frame, int event, object *argument) {
+    if (__atomic_load_n(&joining_epoch, __ATOMIC_RELAXED) == __atomic_load_n(&epoch, __ATOMIC_RELAXED)) {
+        gpuleak_sites_follow(NULL, 0);
+        here.site = 0;
+    }
+    return on_event(token, frame, event, argument);
+}
+
+/* Follows the threads that are running already, such as a server's workers. This one is among
+ * them, so `gpuleak_sites_follow` comes afterwards. */
+GL_EXPORT void gpuleak_sites_follow_all(void) {
+    __atomic_store_n(&joining_epoch, epoch, __ATOMIC_RELAXED);
+    if (FIND(PyEval_SetTraceAllThreads)) /* since Python 3.12 */
+        PyEval_SetTraceAllThreads(on_first_event, NULL);
+    else if (FIND(_PyEval_SetTrace) && FIND(PyInterpreterState_Get) && FIND(PyInterpreterState_ThreadHead) && FIND(PyThreadState_Next))
+        for (void *thread = PyInterpreterState_ThreadHead(PyInterpreterState_Get()); thread; thread = PyThreadState_Next(thread))
+            if (_PyEval_SetTrace(thread, on_first_event, NULL)) PyErr_Clear();
 }
 
 /* Stops following, in every thread. The tables stay as they are. */

@@ -38,12 +38,12 @@ typedef struct {
     pthread_mutex_t mutex;
     pthread_cond_t wake;
     pid_t pid;
-    int watching, parked, ending, processor;
+    int watching, ending, processor;
     malloc_info2 (*mallinfo2)(void);
     int64_t began, due, heap_peak, resident_peak;
 } poller;
 
-enum { TICK = 1000000, TICKS_BEFORE_PARKING = 20 }; /* a tick is a millisecond */
+enum { TICK = 1000000 }; /* a millisecond */
 
 static int64_t nanoseconds_on(clockid_t clock) {
     struct timespec t;
@@ -92,21 +92,14 @@ static void look(poller *p) {
     p->due = now + TICK + (cost > TICK ? 50 : 10) * cost + (now - p->began) / 200;
 }
 
-/* Between two runs it keeps ticking for a while, because waking it costs more than a quick test. */
 static void *poll_until_ended(void *argument) {
     poller *p = argument;
-    int idle_ticks = 0;
     ask_for_short_slices();
     pthread_mutex_lock(&p->mutex);
     while (!p->ending) {
         int64_t due = p->watching ? p->due : nanoseconds() + TICK;
         struct timespec until = {due / 1000000000, due % 1000000000};
-        idle_ticks = p->watching ? 0 : idle_ticks + 1;
-        p->parked = idle_ticks > TICKS_BEFORE_PARKING;
-        if (p->parked)
-            pthread_cond_wait(&p->wake, &p->mutex);
-        else
-            pthread_cond_timedwait(&p->wake, &p->mutex, &until);
+        pthread_cond_timedwait(&p->wake, &p->mutex, &until);
         if (p->watching && nanoseconds() >= p->due) look(p);
     }
     pthread_mutex_unlock(&p->mutex);
@@ -164,7 +157,7 @@ GL_EXPORT void gpuleak_poller_watch(poller *p, int watching, int64_t *peaks) {
     int64_t now = nanoseconds();
     peaks[0] = p->heap_peak;
     peaks[1] = p->resident_peak;
-    if (watching && (p->parked || p->due > now + TICK)) pthread_cond_signal(&p->wake);
+    if (watching && p->due > now + TICK) pthread_cond_signal(&p->wake);
     if (watching) p->due = now + TICK;
     p->heap_peak = p->resident_peak = 0;
     p->watching = watching;

@@ -8,7 +8,7 @@ enum { DEVICE_BYTES = 1, PINNED_BYTES, REGISTERED_BYTES, QUEUES, IMPORTS, PHYSIC
 enum { BLOCK = DEVICE_BYTES, MOST_POOLS = 8 * GL_DEVICES };
 
 /* meters/rocr.py reads these. */
-GL_EXPORT enum { NOT_LOADED, WATCHING, UNKNOWN_TABLE } gpuleak_rocr_state;
+GL_EXPORT enum { NOT_LOADED, WATCHING, UNKNOWN_TABLE, SECOND_RUNTIME } gpuleak_rocr_state;
 GL_EXPORT uint32_t gpuleak_rocr_version, gpuleak_rocr_gpus;
 GL_EXPORT const uint32_t HSA_AMD_TOOL_PRIORITY = 1000;
 
@@ -153,7 +153,13 @@ static int is_known(const gl_hsa_tables *tables) {
 
 /* Returning false makes the runtime go on without this tool. */
 GL_EXPORT _Bool OnLoad(gl_hsa_tables *tables, uint64_t version, uint64_t failed_count, const char *const *failed) {
+    static const gl_hsa_tables *watched;
     (void)version, (void)failed_count, (void)failed;
+    /* Each copy of the runtime calls this. The hooks could pass calls on to only one of them. */
+    if (watched && watched != tables) {
+        gpuleak_rocr_state = SECOND_RUNTIME;
+        return 0;
+    }
     gpuleak_rocr_version = tables->version.major;
     if (!is_known(tables)) {
         gpuleak_rocr_state = UNKNOWN_TABLE;
@@ -172,7 +178,8 @@ GL_EXPORT _Bool OnLoad(gl_hsa_tables *tables, uint64_t version, uint64_t failed_
     if (tables->amd->version.major > 1) {
         GL_HSA_HOOKED_IF_PRESENT(HOOK)
     }
-    gpuleak_rocr_state = WATCHING;
+    watched = tables;
+    if (gpuleak_rocr_state != SECOND_RUNTIME) gpuleak_rocr_state = WATCHING;
     return 1;
 }
 

@@ -11,10 +11,14 @@
 
 #define GL_EXPORT __attribute__((visibility("default")))
 
+#ifndef sigev_notify_thread_id /* glibc has the name only since 2.41 */
+#define sigev_notify_thread_id _sigev_un._tid
+#endif
+
 /* A timer that signals the thread that made it, so that a blocking call there is interrupted. */
 static int make_timer(timer_t *timer, int number) {
     struct sigevent event = {.sigev_notify = SIGEV_THREAD_ID, .sigev_signo = number};
-    event._sigev_un._tid = (pid_t)syscall(SYS_gettid);
+    event.sigev_notify_thread_id = (pid_t)syscall(SYS_gettid);
     return !timer_create(CLOCK_MONOTONIC, &event, timer);
 }
 
@@ -78,7 +82,7 @@ static struct sigaction before_crashes[CRASHES], before_stuck;
 static char crash_note[NOTE_BYTES], stuck_note[NOTE_BYTES];
 static timer_t interrupt_timer, stuck_timer;
 static pid_t watched_pid, watched_thread;
-static int log_descriptor, stuck_signal;
+static int log_descriptor, stuck_signal, terminates_if_stuck;
 
 static void say(char *note) {
     if (getpid() == watched_pid && write(log_descriptor, note, strlen(note))) note[0] = 0;
@@ -93,8 +97,9 @@ static void pass_on(const struct sigaction *action, int number, siginfo_t *info,
 
 static void on_crash(int number, siginfo_t *info, void *context) {
     for (int i = 0; i < CRASHES; i++) {
-        const struct sigaction *earlier = &before_crashes[i];
+        const struct sigaction copy = before_crashes[i], *earlier = &copy;
         if (crashes[i] != number) continue;
+        if (copy.sa_flags & SA_RESETHAND) before_crashes[i] = (struct sigaction){.sa_handler = SIG_DFL};
         /* A handler that asks for the fault's address may well mend it, as a JVM's does. */
         if (!(earlier->sa_flags & SA_SIGINFO)) say(crash_note);
         if (!(earlier->sa_flags & SA_SIGINFO) && earlier->sa_handler == SIG_DFL) {
@@ -109,6 +114,7 @@ static void on_stuck(int number, siginfo_t *info, void *context) {
     int saved = errno;
     say(stuck_note);
     pass_on(&before_stuck, number, info, context); /* faulthandler, which adds the stacks */
+    if (terminates_if_stuck) raise(SIGTERM);
     errno = saved;
 }
 
@@ -124,9 +130,9 @@ static void restore(int number, void (*handler)(int, siginfo_t *, void *), struc
 }
 
 /* From `seconds` on, sends `interrupt` to this thread every `grace` seconds. If two of those do
- * not end the repeat, sends `stuck` once. */
+ * not end the repeat, sends `stuck` once, and with `terminates` SIGTERM too. */
 GL_EXPORT void gpuleak_watch_repeat(int descriptor, const char *if_crashed, const char *if_stuck,
-                                    int interrupt, int stuck, double seconds, double grace) {
+                                    int interrupt, int stuck, double seconds, double grace, int terminates) {
     pid_t thread = (pid_t)syscall(SYS_gettid);
     if (watched_thread != thread) {
         if (!make_timer(&interrupt_timer, interrupt) || !make_timer(&stuck_timer, stuck)) return;
@@ -135,6 +141,7 @@ GL_EXPORT void gpuleak_watch_repeat(int descriptor, const char *if_crashed, cons
     }
     log_descriptor = descriptor;
     stuck_signal = stuck;
+    terminates_if_stuck = terminates;
     strncpy(crash_note, if_crashed, NOTE_BYTES - 1);
     strncpy(stuck_note, if_stuck, NOTE_BYTES - 1);
     for (int i = 0; i < CRASHES; i++) handle(crashes[i], on_crash, &before_crashes[i]);

@@ -29,6 +29,7 @@ def _load() -> ctypes.CDLL | None:
         c_int,
         c_double,
         c_double,
+        c_int,
     )
     return found
 

@@ -4,7 +4,6 @@
  * glibc has no interface for that. So the cache is found by experiment in our own thread, and is
  * only ever read, through the kernel, which makes a wrong address an error and not a crash. */
 #define _GNU_SOURCE
-#include <dirent.h>
 #include <fcntl.h>
 #include <link.h>
 #include <malloc.h>
@@ -24,6 +23,13 @@ enum { BINS = 64, DEEPEST = 32, SMALLEST_CHUNK = 32, CHUNK_STEP = 16, CHUNK_HEAD
 typedef struct {
     uint16_t chunks[BINS];
 } bin_counts;
+
+/* As getdents64 gives it. */
+typedef struct {
+    uint64_t inode, offset;
+    uint16_t length;
+    char type, name[];
+} folder_entry;
 
 static intptr_t slot_offset; /* from a thread's anchor to its pointer to its cache */
 
@@ -109,15 +115,15 @@ static int64_t cached_by(pid_t process, pid_t thread, int depth) {
 /* The bytes in all threads' caches, or -1 if the threads cannot be listed now. It avoids opendir,
  * which would allocate. */
 GL_EXPORT int64_t gpuleak_thread_caches_bytes(int depth) {
-    _Alignas(struct dirent64) char entries[4096];
+    _Alignas(folder_entry) char entries[4096];
     pid_t process = getpid();
     int64_t bytes = 0;
     long length;
     int folder = open("/proc/self/task", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     if (folder < 0) return -1;
     while ((length = syscall(SYS_getdents64, folder, entries, sizeof entries)) > 0) {
-        for (long at = 0; at < length; at += ((struct dirent64 *)(entries + at))->d_reclen) {
-            pid_t thread = atoi(((struct dirent64 *)(entries + at))->d_name);
+        for (long at = 0; at < length; at += ((folder_entry *)(entries + at))->length) {
+            pid_t thread = atoi(((folder_entry *)(entries + at))->name);
             if (thread > 0) bytes += cached_by(process, thread, depth);
         }
     }

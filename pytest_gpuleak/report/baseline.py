@@ -15,13 +15,14 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from pytest_gpuleak.model import KINDS, Result
+from pytest_gpuleak.model import KINDS, Cause, Result
 from pytest_gpuleak.report import causes, files
 from pytest_gpuleak.units import KIB, MIB, format_amount
 
 FORMAT = 2
 MOST_BYTES = 16 * MIB
 _CLEARLY_WORSE = 1.25
+_FAR_MORE, FAR_MORE = 4, "Leaks far more than any test in the baseline"
 _HOST_NOISE = KIB / 2
 _PEAK_NOISE = {"host": 8 * MIB, "device": MIB}  # the host's is polled, and can miss a brief one
 _CLOSE = 0.1  # a smaller change is noise, and not worth a line in a diff
@@ -122,6 +123,20 @@ class Baseline:
         name, alias = _key(result.nodeid), _key(result.pytest_id or "")
         return alias if name not in self._tests and alias in self._tests else name
 
+    def _far_above_the_others(self, share: Cause) -> Iterator[str]:
+        """A test with no entry passes for a known cause, but a reviewer should hear of this."""
+        names = set(map(_key, share.all_names))
+        for what, size in share.amounts.items():
+            others = self._tests.values()
+            most = max(
+                (sum(e[n].get(what, 0) for n in names & e.keys()) for e in others), default=0
+            )
+            if size > most * _FAR_MORE > 0:
+                now, was = (
+                    format_amount(n, "bytes" if what in KINDS else "count") for n in (size, most)
+                )
+                yield f"{FAR_MORE}: {now} of {what} per run into {share.id}, against at most {was}"
+
     def compare(self, result: Result) -> None:
         """Set the standing of the result and of each of its causes."""
         name = self._name_of(result)
@@ -153,6 +168,8 @@ class Baseline:
                     own = sum(entries.get(_key(n), {}).get(what, 0) for n in share.all_names)
                     if share.baseline == "known" and share.amounts.get(what, 0) > own:
                         share.baseline = "worse"
+        for share in () if entries else shares:
+            result.notes += self._far_above_the_others(share)
         states = {share.baseline for share in shares}
         result.baseline = next(
             (s for s in ("new", "worse", "known") if s in states), result.baseline
@@ -160,6 +177,10 @@ class Baseline:
 
     def update(self, results: Iterable[Result], with_peaks: bool = False) -> None:
         """Write this run's leaks, and drop the tests found clean. Other entries stay."""
+        with files.locked(self.path):
+            self._update(results, with_peaks)
+
+    def _update(self, results: Iterable[Result], with_peaks: bool) -> None:
         current = Baseline(self.path, may_be_missing=True)  # another shard may have written since
         for result in results:
             if with_peaks:

@@ -61,6 +61,9 @@ def gather(results: Iterable[Result]) -> list[Shared]:
             shared.cause = replace(
                 shared.cause, amounts=amounts, baseline=baseline, ignored=ignored, names=names
             )
+            shared.cause.ranks = (
+                known.ranks and share.ranks and sorted({*known.ranks, *share.ranks})
+            )
             shared.tests.append(result.nodeid)
             shared.failed |= result.failed and not share.accepted
     return sorted(found.values(), key=lambda shared: shared.cause.rank())

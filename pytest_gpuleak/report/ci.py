@@ -129,7 +129,7 @@ def _rows(run: Run) -> Iterator[str]:
 
 def step_summary(run: Run) -> str:
     notes = [terminal.counts_line(run), *run.problems[:_MOST_NOTES]]
-    notes += text.meter_lines(list(run.meters.values()), finished=True)
+    notes += text.meter_lines(list(run.meters.values()), finished=True, in_full=False)
     page = "".join(f"<p>{_inert(text.printable(note))}</p>\n" for note in notes)
     room, left_out = _MOST_SUMMARY_BYTES - len(page.encode()), 0
 

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import secrets
 import shutil
-from collections.abc import Iterable
-from contextlib import suppress
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -15,6 +17,7 @@ from pytest_gpuleak.units import MIB, format_size
 
 MOST_NESTING = 16
 _TOO_DEEP = f"is nested deeper than the limit of {MOST_NESTING} levels"
+_CONFLICT = re.compile(r"^(<{7}|={7}|>{7})", re.MULTILINE)
 _LONGEST_TEXT = 4 * MIB  # characters
 _LARGEST_NUMBER, _DIGITS_SHOWN = 1e30, 20
 
@@ -85,6 +88,10 @@ def read_json(path: Path, what: str, newest_format: int, most_bytes: int) -> dic
         refuse(_TOO_DEEP)
     except UnicodeDecodeError as error:
         refuse(f"is not UTF-8 or UTF-16 text: {error}")
+    except json.JSONDecodeError as error:
+        if _CONFLICT.search(error.doc):
+            refuse(f"has git's conflict markers, from line {error.lineno}: resolve the merge")
+        refuse(f"is truncated or not valid JSON: {error}")
     except ValueError as error:
         refuse(f"is truncated or not valid JSON: {error}")
     if excess := _excess(data):
@@ -123,6 +130,20 @@ def require_writable(path: Path, what: str) -> None:
         trial.unlink()
     except (OSError, ValueError) as error:
         raise FileError(f"{what} {path} cannot be written: {error}") from None
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Against other processes that update it. The lock is on its folder, so it leaves no file."""
+    with ExitStack() as stack:
+        if sys.platform != "win32":
+            import fcntl
+
+            with suppress(OSError):  # this file system has no locks
+                folder = os.open(os.path.dirname(os.path.realpath(path)), os.O_RDONLY)
+                stack.callback(os.close, folder)
+                fcntl.flock(folder, fcntl.LOCK_EX)
+        yield
 
 
 def write_atomically(path: Path, chunks: Iterable[str]) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import gzip
 import json
+from dataclasses import replace
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -14,10 +15,12 @@ from pytest_gpuleak.report import causes, files, ignore, terminal, text, timelin
 from pytest_gpuleak.report.causes import Shared
 from pytest_gpuleak.report.run import Run
 from pytest_gpuleak.report.text import printable
+from pytest_gpuleak.units import ranks_in_words
 
 _MOST_PLAIN_BYTES = 4_000_000  # more than this is compressed
 _POINTS_IN_ALL, _MOST_POINTS, _FEWEST_POINTS = 100_000, 200, 8
 _MOST_PLOTS = 3
+_NEARLY_ALL = 0.95
 
 
 def _plot(growth: Growth, warmup: int, points: int) -> dict[str, Any]:
@@ -61,12 +64,13 @@ def _state(result: Result) -> str | None:
 
 def _test(result: Result, points: int, cause_numbers: dict[str, int]) -> dict[str, Any]:
     def peak(place: str) -> int | None:
-        figures = result.peak.get(place, {})
-        return figures.get("live") or figures.get("reserved")
+        return result.peak.get(place, {}).get("rise")
 
     row: dict[str, Any] = {
         "id": printable(result.nodeid),
         "verdict": result.verdict,
+        "over": terminal.is_over_a_limit(result),
+        "failed": result.failed,
         "runs": result.runs,
         **_sizes(result.amounts()),
         "what": printable(text.summary(result)),
@@ -82,21 +86,38 @@ def _test(result: Result, points: int, cause_numbers: dict[str, int]) -> dict[st
     return {key: value for key, value in row.items() if value or key == "id"}
 
 
-def _cause(shared: Shared, points: int) -> dict[str, Any]:
+def _its_part(growth: Growth, size: float, total: float) -> Growth:
+    """The test's samples, less what its other causes add."""
+    if size >= total * _NEARLY_ALL:
+        return growth
+    others = growth.per_run * (1 - size / total)
+    samples = [round(sample - others * run) for run, sample in enumerate(growth.samples)]
+    return replace(growth, per_run=growth.per_run - others, samples=samples)
+
+
+def _cause(shared: Shared, points: int, is_program: bool) -> dict[str, Any]:
     cause, example = shared.cause, shared.example
     origins = (line for o in cause.origins for line in text.origin_lines(o, len(cause.origins) > 1))
     details = [example.reason, *example.notes]
+    own = next(share for share in causes.shares_of(example) if share.id == cause.id).amounts
+    parts = (g for g in example.leaks if g.what in own)
+    shown = [_its_part(g, own[g.what], example.amounts()[g.what]) for g in parts]
+    holder, _, links = cause.holder.partition(": " if cause.holder.startswith("a cycle") else "\0")
+    worded = text.for_a_program if is_program else str
     return {
         "id": printable(cause.id),
         "state": "ignored" if cause.ignored else cause.baseline,
-        "headline": printable(text.headline(shared)),
-        "holder": printable(cause.holder),
+        "headline": worded(printable(text.headline(shared))),
+        "holder": printable(holder),
+        "links": list(map(printable, filter(None, links.split(" -> ")))),
+        "package": printable(cause.package or ""),
+        "ranks": ranks_in_words(cause.ranks) if cause.ranks else "",
         "path": printable(cause.path if cause.path != cause.holder else ""),
         "origins": "\n".join(printable(line.removeprefix("  ")) for line in origins),
         "notes": [printable(detail) for detail in details if detail],
         "command": printable(example.command or ""),
-        "accept": "" if cause.accepted else printable(ignore.option_for(cause.id)),
-        "plots": _plots([g for g in example.leaks if g.what in cause.amounts], example, points),
+        "accept": "" if cause.accepted else worded(printable(ignore.option_for(cause.id))),
+        "plots": _plots(shown, example, points),
     }
 
 
@@ -114,11 +135,12 @@ def render(run: Run) -> str:
         warnings.insert(0, f"The run was cut short{by}: some tests are missing.")
     data = {
         "project": printable(run.project),
+        "program": run.is_program,
         "date": printable(run.date[:16].replace("T", " ")),
         "counts": printable(terminal.counts_line(run)),
-        "meters": list(map(printable, text.meter_lines(meters, finished=True))),
+        "meters": list(map(printable, text.meter_lines(meters, finished=True, in_full=True))),
         "warnings": list(map(printable, warnings)),
-        "causes": [_cause(shared, points) for shared in found],
+        "causes": [_cause(shared, points, run.is_program) for shared in found],
         "tests": [_test(result, points, numbers) for result in run],
         "timeline": timeline.curves(run),
     }

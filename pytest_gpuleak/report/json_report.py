@@ -18,6 +18,7 @@ FORMAT = 1
 _PLAIN = {
     "project": str,
     "date": str,
+    "is_program": bool,
     "interrupted": bool,
     "cut_short_by": str,
     "problems": list[str],

@@ -3,6 +3,7 @@ const CAUSES_AT_ONCE = 30;
 const CAUSES_OPEN = 5;
 const TESTS_NAMED = 5;
 const VERDICTS = ["leak", "inconclusive", "unmeasured", "clean"];
+const STANDINGS = ["new", "worse", "known", "ignored"];
 const ACCEPTED = ["known", "ignored"];
 const byId = (id) => document.getElementById(id);
 
@@ -13,11 +14,22 @@ const address = (state) => `#${new URLSearchParams(Object.entries(state).filter(
 // A long name breaks after its separators, and within a word only if it has to.
 const breakable = (name) => name.split(/(?<=::|[/._[,])(?=[^/._:])/).flatMap((part) => [part, html("wbr", {})]);
 const tag = (name, text = name) => name && html("span", { class: `tag ${name}` }, text);
-const command = (label, text) => text && html("p", { class: "soft" }, `${label}: `, html("code", {}, ...breakable(text)));
 const plots = (list) => list?.length && html("div", { class: "plots" }, ...list.map(growthFigure));
 const link = (kind, id) => html("a", { href: address({ [kind]: id }) }, ...breakable(id));
 const anchor = (kind, id) =>
   html("a", { class: "anchor", href: address({ [kind]: id }), "aria-label": `Link to this ${kind}` });
+
+// The clipboard's own interface is refused to a page that was opened from a plain HTTP server.
+function command(label, text) {
+  if (!text) return null;
+  const code = html("code", {}, ...breakable(text));
+  const copy = html("button", { class: "copy", "aria-label": `Copy: ${label}` }, "Copy");
+  copy.onclick = () => {
+    getSelection().selectAllChildren(code);
+    copy.textContent = document.execCommand("copy") ? "Copied" : "Selected";
+  };
+  return html("p", { class: "soft" }, `${label}: `, code, " ", copy);
+}
 
 function causeCard(cause, open, linked) {
   const accepted = ACCEPTED.includes(cause.state);
@@ -27,6 +39,8 @@ function causeCard(cause, open, linked) {
     "div",
     {},
     cause.holder && html("p", {}, "Held by ", ...breakable(cause.holder)),
+    cause.links.length && html("ol", { class: "cycle" }, ...cause.links.map((step) => html("li", {}, step))),
+    cause.package && html("p", {}, `Inside the installed package ${cause.package}`),
     cause.path && html("p", { class: "soft" }, ...breakable(cause.path)),
     cause.origins && html("pre", {}, ...breakable(cause.origins)),
     ...cause.notes.map((note) => html("p", { class: "soft" }, note)),
@@ -47,6 +61,7 @@ function causeCard(cause, open, linked) {
       {},
       html("h3", {}, ...breakable(cause.id)),
       tag(cause.state),
+      cause.ranks && tag("rank", cause.ranks),
       anchor("cause", cause.id),
       html("p", { class: accepted ? "known" : "leak" }, cause.headline),
     ),
@@ -59,6 +74,12 @@ function causeCard(cause, open, linked) {
 function perRun(test) {
   const handles = test.handles && `${+test.handles.toFixed(2)} handle${test.handles === 1 ? "" : "s"}`;
   return [test.bytes && size(test.bytes), handles].filter(Boolean).join(", ");
+}
+
+function verdictCell(test) {
+  if (test.over) return html("td", { class: "leak" }, test.verdict === "clean" ? "over a limit" : `${test.verdict}, over a limit`);
+  const colour = test.failed ? "leak" : ACCEPTED.includes(test.state) ? "known" : test.verdict;
+  return html("td", { class: colour }, test.verdict);
 }
 
 function testRows(test, linked) {
@@ -83,11 +104,11 @@ function testRows(test, linked) {
       anchor("test", test.id),
       html("div", { class: "soft" }, test.what && `${test.what} `, ...causes),
     ),
-    html("td", { class: ACCEPTED.includes(test.state) ? "known" : test.verdict }, test.verdict),
+    verdictCell(test),
     number("per run", perRun(test)),
     number("runs", test.runs),
-    number("host peak", test.host && size(test.host)),
-    number("device peak", test.device && size(test.device)),
+    number("host rise", test.host && size(test.host)),
+    number("device rise", test.device && size(test.device)),
   );
   if (!toggle) return [row];
   test.open ||= linked;
@@ -112,6 +133,7 @@ const SORTS = {
   id: (test) => [test.id],
   growth,
   verdict: (test) => [
+    !test.failed,
     VERDICTS.indexOf(test.verdict) + (test.state === "fixed" || test.findings ? -1.5 : 0) * (test.verdict === "clean"),
     ACCEPTED.includes(test.state),
     ...growth(test),
@@ -125,6 +147,7 @@ function start(data) {
   const limits = {};
   for (const cause of data.causes) {
     cause.tests = [];
+    cause.standing = cause.state ?? "new";
     cause.text = [cause.id, cause.holder, cause.origins].join(" ");
   }
   for (const test of data.tests) {
@@ -136,7 +159,12 @@ function start(data) {
 
   function matching(state) {
     const words = (state.q ?? "").toLowerCase().split(/\s+/);
-    const shown = (test) => (state.show === "findings" ? test.findings : [test.verdict, test.state].includes(state.show));
+    const shown = (test) =>
+      STANDINGS.includes(state.show)
+        ? test.causes.some((cause) => cause.standing === state.show)
+        : ["findings", "over"].includes(state.show)
+          ? test[state.show]
+          : [test.over ? test.verdict.replace("clean", "") : test.verdict, test.state].includes(state.show);
     return data.tests.filter(
       (test) =>
         (!state.show || shown(test)) &&
@@ -160,14 +188,18 @@ function start(data) {
     const rows = tests.filter((test, i) => i < limits.tests || test.id === state.test);
     byId("tests").replaceChildren(...rows.flatMap((test) => testRows(test, test.id === state.test)));
     const from = state.cause && [", from one cause. ", html("a", { href: "#" }, "Show all")];
-    byId("shown").replaceChildren(`${rows.length} of ${tests.length} tests shown`, ...(from || []));
+    byId("shown").replaceChildren(`${rows.length} of ${tests.length} ${data.program ? "programs" : "tests"} shown`, ...(from || []));
     byId("more").hidden = tests.length <= limits.tests;
 
-    const relevant = new Set(tests.flatMap((test) => test.causes));
+    const stands = (cause) => !STANDINGS.includes(state.show) || cause.standing === state.show;
+    const relevant = new Set(tests.flatMap((test) => test.causes).filter(stands));
     const causes = data.causes.filter((cause) => (state.cause ? cause.id === state.cause : relevant.has(cause)));
     const cards = causes.slice(0, limits.causes).map((c, i) => causeCard(c, i < CAUSES_OPEN, c.id === state.cause));
     byId("causes").replaceChildren(...cards);
     byId("more-causes").hidden = causes.length <= limits.causes;
+    const absent = ["test", "cause"].find((kind) => state[kind] && !data[`${kind}s`].some(({ id }) => id === state[kind]));
+    byId("missing").hidden = !absent;
+    byId("missing").textContent = absent ? `This report has no ${absent} ${state[absent]}` : "";
     byId("causes-section").hidden = !causes.length;
     byId("timeline-section").hidden = !data.timeline.length || Boolean(state.q || state.show || state.cause);
   }
@@ -175,7 +207,7 @@ function start(data) {
   function arrive() {
     Object.assign(limits, { tests: TESTS_AT_ONCE, causes: CAUSES_AT_ONCE });
     draw();
-    document.querySelector(".linked")?.scrollIntoView({ block: "center" });
+    document.querySelector("#missing:not([hidden]), .linked")?.scrollIntoView({ block: "start" });
   }
 
   function choose(changes) {
@@ -200,6 +232,17 @@ function start(data) {
   const fixed = data.tests.filter((test) => test.state === "fixed").length;
   const fixedLink = fixed && ["; ", html("a", { href: address({ show: "fixed" }) }, `${fixed} fixed`)];
   byId("counts").append(data.counts, ...(fixedLink || []));
+  byId("counts").classList.toggle("leak", data.tests.some((test) => test.failed));
+  const standings = STANDINGS.map((name) => [name, data.causes.filter((cause) => cause.standing === name).length]);
+  const counted = standings.filter(([, count]) => count);
+  const links = counted.map(([name, count]) => html("a", { href: address({ show: name }) }, `${count} ${name}`));
+  byId("standing").append(...links.flatMap((one, i) => [i ? ", " : "Causes: ", one]));
+  if (data.program) {
+    byId("subjects").textContent = "Programs";
+    document.querySelector("[data-sort=id]").textContent = "Program";
+    document.querySelector("[data-sort=growth]").textContent = "Per step";
+    document.querySelector("[data-sort=runs]").textContent = "Steps";
+  }
   byId("watched").textContent = data.meters[0];
   byId("meters").append(...data.meters.slice(1).map((line) => html("p", {}, line)));
   byId("warnings").append(...data.warnings.map((line) => html("p", {}, line)));

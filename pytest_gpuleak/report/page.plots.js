@@ -1,6 +1,6 @@
 "use strict";
 const [LEFT, RIGHT, TOP, BOTTOM] = [72, 372, 8, 160];
-const MOST_STEPS_MARKED = 20;
+const STEPS_LISTED = 5;
 
 // Users' text only ever goes in as a text node.
 function fill(node, attributes, children) {
@@ -64,23 +64,25 @@ function growthFigure(plot) {
 
 // `link` gives the address and the name of the test with a number.
 function timelineFigure(curve, link) {
-  const levels = curve.live.map((live, i) => live ?? curve.reserved[i] ?? 0);
-  const high = [...levels, ...curve.reserved].reduce((a, b) => Math.max(a, b ?? 0), 1);
+  const levels = curve.points.map(([, live, reserved]) => live ?? reserved ?? 0);
+  const high = curve.points.reduce((most, [, live, reserved]) => Math.max(most, live ?? 0, reserved ?? 0), 1);
   const { x, y, line, figure } = axes([0, levels.length - 1], [0, high], size);
-  const points = (values) => values.flatMap((value, i) => (value === null ? [] : [[i, value]]));
-  const steps = levels.map((level, i) => [i, i ? level - levels[i - 1] : 0]);
-  const largest = steps.filter(([, step]) => step > high / 200).sort((a, b) => b[1] - a[1]);
-  const dots = largest.slice(0, MOST_STEPS_MARKED).map(([i, step]) => {
-    const [href, name] = link(curve.tests[i]);
-    const dot = svg("circle", { class: "samples", cx: x(i), cy: y(levels[i]), r: 4 });
-    return svg("a", { href }, svg("title", {}, `${name}: +${size(step)}`), dot);
+  const points = (column) => curve.points.flatMap((point, i) => (point[column] === null ? [] : [[i, point[column]]]));
+  const steps = curve.steps.map(([i, step, who]) => {
+    const [href, name] = link(curve.points[i][0]);
+    return { i, href, words: `${who ? `${who}, in ` : ""}${name}: +${size(step)}` };
   });
-  return figure(
+  const dot = ({ i, href, words }) =>
+    svg("a", { href }, svg("title", {}, words), svg("circle", { class: "samples", cx: x(i), cy: y(levels[i]), r: 4 }));
+  const drawn = figure(
     curve.name,
-    ["test 1", `test ${levels.length}`],
+    ["start", `test ${levels.length - 1}`],
     { live: "— live", reserved: "╌ reserved" },
-    line("reserved", points(curve.reserved)),
-    line("live", points(curve.live)),
-    ...dots,
+    line("reserved", points(2)),
+    line("live", points(1)),
+    ...steps.map(dot),
   );
+  const item = ({ href, words }) => html("li", {}, html("a", { href }, words));
+  drawn.append(html("ul", { class: "kept" }, ...steps.slice(0, STEPS_LISTED).map(item)));
+  return drawn;
 }

@@ -30,6 +30,7 @@ class Run:
         problems: why the run fails, beside its tests.
         interrupted: whether it ended before its last test, and `cut_short_by` what.
         every_test: whether --gpuleak was given.
+        is_program: whether its tests are programs, watched by `run`.
         keepers: the tests and fixtures that left much alive: name, place, bytes and a remark.
         extra: the keys of a stored report that this release does not know.
     """
@@ -40,7 +41,7 @@ class Run:
         self.findings: list[Finding] = []
         self.problems: list[str] = []
         self.unused_ignores: list[str] = []
-        self.interrupted = self.every_test = False
+        self.interrupted = self.every_test = self.is_program = False
         self.extra: dict[str, Any] = {}
         self.keepers: list[tuple[str, str, int, str]] = []
         self._results: dict[str, _Stored] = {}
@@ -86,8 +87,25 @@ class Run:
         for name, by_place in sizes.items():
             holder = "held until its tear-down" * (name != result.nodeid)
             for place, size in by_place.items():
-                if size and size >= _LEAST_KEPT:
+                is_the_drivers = result.started_device and place == "host"
+                if size and size >= _LEAST_KEPT and not is_the_drivers:
                     self.keepers.append((name, place, size, holder))
+
+    def note_outlived(self, test: str, fixture: str, finding: Finding | None, fails: bool) -> None:
+        """A fixture that this test set up has left memory alive after its tear-down."""
+        self.keepers = [
+            (
+                name,
+                place,
+                size,
+                "outlives its tear-down" if name == f"fixture {fixture}" else remark,
+            )
+            for name, place, size, remark in self.keepers
+        ]
+        if finding and (result := self.get(test)):
+            result.findings.append(finding)
+            result.failed |= fails
+            self.put(result)
 
     def add(self, result: Result) -> None:
         """A test that ran twice keeps its worse result, and a measured one over an unmeasured."""
@@ -110,9 +128,11 @@ class Run:
         names = [name for s in self.causes() for name in (*s.cause.all_names, *s.tests)]
         self.unused_ignores = ignore.unused(patterns, names)
 
-    def absorb(self, other: Run) -> None:
+    def absorb(self, other: Run, shard: str | None = None) -> None:
         self.add_meters(other.meters.values())
+        self.is_program = other.is_program and (self.is_program or not self)
         for result in other:
+            result.shard = result.shard or shard
             self.add(result)
         self.findings += [finding for finding in other.findings if finding not in self.findings]
         self.problems += [problem for problem in other.problems if problem not in self.problems]

@@ -6,8 +6,8 @@ import heapq
 from collections import Counter
 from collections.abc import Iterator
 
-from pytest_gpuleak.model import Result
-from pytest_gpuleak.report import text, timeline
+from pytest_gpuleak.model import Cause, Result
+from pytest_gpuleak.report import baseline, text, timeline
 from pytest_gpuleak.report.causes import Shared
 from pytest_gpuleak.report.run import Run
 from pytest_gpuleak.units import format_size, plural
@@ -16,9 +16,16 @@ _MOST_LISTED, _TESTS_NAMED, _PEAKS_LISTED = 30, 3, 5
 Line = tuple[str, str | None]  # the text and its colour
 
 
+def is_over_a_limit(result: Result) -> bool:
+    return any(finding.kind in ("peak", "kept") for finding in result.findings)
+
+
 def counts_line(run: Run) -> str:
     counts = [f"{count:,} {verdict}" for verdict, count in run.counts().items() if count]
-    line = f"{plural(len(run), 'test')}: {', '.join(counts)}" if counts else "no test was checked"
+    noun = "program" if run.is_program else "test"
+    line = f"{plural(len(run), noun)}: {', '.join(counts)}" if counts else "no test was checked"
+    if over := sum(map(is_over_a_limit, run.noteworthy())):
+        line += f"; {over:,} over a limit"
     if run.interrupted:
         return (
             f"{line}; the run was cut short{f' by {run.cut_short_by}' if run.cut_short_by else ''}"
@@ -30,16 +37,14 @@ def counts_line(run: Run) -> str:
     )
 
 
-def discovery(result: Result, cause_id: str) -> str:
+def discovery(result: Result, share: Cause) -> str:
     """One line as soon as a cause is found, which is in the log however the run ends."""
-    share = next(share for share in result.shares if share.id == cause_id)
     where = "".join(f", allocated at {origin.file}:{origin.line}" for origin in share.origins[:1])
-    return text.printable(
-        f"gpuleak: found {cause_id}: {text.amounts(share, result)} per run{where}"
-    )
+    what = f"{text.amounts(share, result)} per run{text.on_ranks(share)}"
+    return text.printable(f"gpuleak: found {share.id}: {what}{where}")
 
 
-def _cause(shared: Shared, verbosity: int) -> Iterator[Line]:
+def _cause(shared: Shared, verbosity: int, is_program: bool) -> Iterator[Line]:
     cause = shared.cause
     if cause.accepted:
         state = "ignored" if cause.ignored else "known"
@@ -48,7 +53,9 @@ def _cause(shared: Shared, verbosity: int) -> Iterator[Line]:
         first, *rest = text.cause_report(shared).split("\n")
         yield first, "red"
         yield from ((line, None) for line in rest)
-    if not shared.failed and (verbosity > 0 or not cause.accepted):  # or failures name them
+    if not (shared.failed or is_program) and (
+        verbosity > 0 or not cause.accepted
+    ):  # or failures name them
         named = shared.tests if verbosity > 0 else shared.tests[:_TESTS_NAMED]
         yield from ((f"  in {test}", None) for test in named)
         if more := len(shared.tests) - len(named):
@@ -62,6 +69,8 @@ def _about(result: Result) -> Iterator[tuple[str, Line]]:
         yield "inconclusive tests", (f"inconclusive {name}: {result.reason}", "yellow")
     if result.baseline == "fixed":
         yield "fixed leaks", (f"fixed {name}: it can leave the baseline", "green")
+    for note in (note for note in result.notes if note.startswith(baseline.FAR_MORE)):
+        yield "tests far above the baseline", (f"known {name}: {note}", "yellow")
     for finding in result.findings:
         yield "findings", (f"{finding.kind} {name}: {finding.message.splitlines()[0]}", "yellow")
 
@@ -70,7 +79,7 @@ def _tests(run: Run, verbose: bool) -> Iterator[Line]:
     listed: Counter[str] = Counter()
     unmeasured: Counter[str | None] = Counter()
     notes: Counter[str] = Counter()
-    coarse = 0
+    coarse: Counter[str] = Counter()
     for result in run.noteworthy():
         for heading, line in _about(result):
             listed[heading] += 1
@@ -79,14 +88,17 @@ def _tests(run: Run, verbose: bool) -> Iterator[Line]:
         if result.verdict == "unmeasured":
             unmeasured[result.reason] += 1
         elif not result.leaks:
-            coarse += result.verdict == "clean" and bool(result.reason)
+            if result.verdict == "clean" and result.reason:
+                coarse[result.reason.partition(", so")[0]] += 1
             notes.update(result.notes)
     for heading, count in listed.items():
         if count > _MOST_LISTED and not verbose:
             yield f"and {count - _MOST_LISTED:,} more {heading}: -v lists all", None
-    if coarse:
-        warning = "no exact meter covers the heap, so a small host leak can pass"
-        yield f"coarse, {plural(coarse, 'clean test')}: {warning}", "yellow"
+    for why, count in coarse.items():
+        yield (
+            f"coarse, {plural(count, 'clean test')}: {why}, so a small host leak can pass",
+            "yellow",
+        )
     for finding in run.findings:
         yield f"{finding.kind} outside any test: {finding.message}", "yellow"
     for reason, count in unmeasured.most_common(None if verbose else _MOST_LISTED):
@@ -98,22 +110,25 @@ def _tests(run: Run, verbose: bool) -> Iterator[Line]:
 def _peaks(run: Run) -> Iterator[Line]:
     for place in ("host", "device"):
         peaks = ((result.peak.get(place, {}), result.nodeid) for result in run)
-        sized = ((p.get("live") or p.get("reserved") or 0, p.get("reserved"), n) for p, n in peaks)
-        for live, reserved, name in heapq.nlargest(_PEAKS_LISTED, sized, key=lambda peak: peak[0]):
-            if live:
-                sizes = f"{format_size(live)} live, {format_size(reserved or live)} reserved"
+        for peak, name in heapq.nlargest(_PEAKS_LISTED, peaks, key=lambda p: p[0].get("rise") or 0):
+            if live := peak.get("live") or peak.get("reserved"):
+                reserved = format_size(peak.get("reserved") or live)
+                sizes = f"{format_size(live)} live, {reserved} reserved"
+                sizes += f", a rise of {format_size(peak.get('rise') or 0)}"
                 yield f"peak on {place}: {sizes}, in {name}", None
 
 
 def _lines(run: Run, verbosity: int) -> Iterator[Line]:
-    yield from ((line, None) for line in text.meter_lines(list(run.meters.values()), finished=True))
+    yield from (
+        (line, None) for line in text.meter_lines(list(run.meters.values()), True, verbosity > 0)
+    )
     for result in run if verbosity > 1 else ():
         if result.rule:
             runs = plural(result.runs, "run")
             yield f"{result.verdict} {result.nodeid}: by the rule {result.rule}, after {runs}", None
             yield from ((f"  {fact}", None) for fact in result.facts)
     for shared in run.causes():
-        yield from _cause(shared, verbosity)
+        yield from _cause(shared, verbosity, run.is_program)
     for pattern in run.unused_ignores:
         yield f"unused pattern: --gpuleak-ignore={pattern} matched no cause in this run", "yellow"
     yield from _tests(run, verbosity > 0)
@@ -124,4 +139,5 @@ def _lines(run: Run, verbosity: int) -> Iterator[Line]:
 
 
 def summary(run: Run, verbosity: int) -> Iterator[Line]:
-    return ((text.printable(line), colour) for line, colour in _lines(run, verbosity))
+    lines = ((text.printable(line), colour) for line, colour in _lines(run, verbosity))
+    return ((text.for_a_program(line) if run.is_program else line, c) for line, c in lines)

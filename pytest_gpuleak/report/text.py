@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 from pytest_gpuleak.model import KINDS, Cause, Growth, MeterStatus, Origin, Result
 from pytest_gpuleak.report import causes, ignore
 from pytest_gpuleak.report.causes import Shared
-from pytest_gpuleak.units import format_amount, format_size, plural
+from pytest_gpuleak.units import format_amount, format_size, plural, ranks_in_words
 
 _BARS = "▁▂▃▄▅▆▇█"
 _MEMORY = {"host": "host memory", "device": "GPU memory", "pinned": "pinned host memory"}
@@ -17,8 +18,16 @@ _BY_LABEL = {
     "locked pages": "locked host memory",
     "shared memory": "shared memory",
     "child processes": "memory in child processes",
+    "heap of child processes": "memory in child processes",
+    "pools of child processes": "GPU memory in child processes",
 }
+_NO_MEMORY = re.compile(
+    r"MemoryError|out.?of.?memory|RESOURCE_EXHAUSTED|ALLOCATION_FAIL|can(no|.)?t allocate",
+    re.IGNORECASE,
+)
+_INSTALLED = re.compile(r"[^(]*[\\/]((site|dist)-packages|lib[\\/]python3[.\w]*)[\\/]")
 _ORIGINS_SHOWN = 3
+_LEDGERS = {"cupti": "cuda", "rocr": "rocm", "opencl-layer": "opencl"}
 _SAME_AMOUNT = 1.1  # tests whose amounts differ by less leak the same
 
 
@@ -27,6 +36,10 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def is_lack_of_memory(error: str) -> bool:
+    return bool(_NO_MEMORY.search(error))
 
 
 def sparkline(samples: Sequence[int]) -> str:
@@ -68,10 +81,19 @@ def summary(result: Result) -> str:
     return result.reason or "; ".join(finding.message for finding in result.findings)
 
 
+def for_a_program(words: str) -> str:
+    """`run` has no tests, and its options have no prefix."""
+    return words.replace(", in 1 test", "").replace(", 1 test:", ":").replace("--gpuleak-", "--")
+
+
+def on_ranks(cause: Cause) -> str:
+    return f", on {ranks_in_words(cause.ranks)}" if cause.ranks else ""
+
+
 def failure_line(result: Result) -> str:
     """What a leaking test fails with. Each cause has its report in the run's summary."""
     named = [
-        f"{amounts(share, result)} per run, from {share.id}"
+        f"{amounts(share, result)} per run, from {share.id}{on_ranks(share)}"
         + (" (more than its baseline)" if share.baseline == "worse" else "")
         for share in causes.shares_of(result)
         if not share.accepted
@@ -91,18 +113,23 @@ def _evidence(growth: Growth) -> str:
     return f"  {where}   {sparkline(growth.samples)}   {figure} {how}{allowed}"
 
 
+def _short(text: str) -> str:
+    """With an installed file's path from its package on."""
+    return _INSTALLED.sub("", text)
+
+
 def origin_lines(origin: Origin, several: bool) -> Iterator[str]:
-    place = f"{origin.file}:{origin.line}"
+    place = f"{_short(origin.file)}:{origin.line}"
     line = f"  Allocated at {place}" + (f" in {origin.function}" if origin.function else "")
     yield line + (f" ({format_amount(origin.per_run, origin.unit)} per run)" if several else "")
     if origin.source:
         yield f"      {origin.source}"
     if origin.library:
-        yield f"    in {origin.library}"
+        yield f"    in {_short(origin.library)}"
     if origin.native:
         yield f"    by {origin.native}"
-    if len(origin.stack) > 1:
-        yield f"    stack: {' < '.join(origin.stack)}"
+    if place in (stack := list(map(_short, origin.stack))):
+        yield from (f"    called from {caller}" for caller in stack[stack.index(place) + 1 :])
 
 
 def _explanation(cause: Cause, result: Result, most_origins: int | None) -> Iterator[str]:
@@ -111,6 +138,8 @@ def _explanation(cause: Cause, result: Result, most_origins: int | None) -> Iter
         yield f"  {result.reason[0].upper()}{result.reason[1:]}"
     if cause.holder:
         yield f"  Held by {cause.holder}"
+    if cause.package:
+        yield f"    inside the installed package {cause.package}"
     if cause.kind == "container" and " -> " in cause.path and cause.path != cause.holder:
         yield f"    path: {cause.path}"
     for origin in cause.origins[:most_origins]:
@@ -124,7 +153,7 @@ def headline(shared: Shared) -> str:
     own = next(share for share in causes.shares_of(example) if share.id == cause.id).amounts
     varies = any(size > own.get(what, 0) * _SAME_AMOUNT for what, size in cause.amounts.items())
     tests = plural(len(shared.tests), "test")
-    return f"{'up to ' * varies}{amounts(cause, example)} per run, in {tests}"
+    return f"{'up to ' * varies}{amounts(cause, example)} per run{on_ranks(cause)}, in {tests}"
 
 
 def cause_report(shared: Shared, most_origins: int | None = _ORIGINS_SHOWN) -> str:
@@ -144,7 +173,7 @@ def report(result: Result, with_causes: bool = True) -> str:
     """The whole story of one result."""
     lines = []
     for cause in causes.shares_of(result) if with_causes else ():
-        lines.append(f"Leak: {amounts(cause, result)} per run")
+        lines.append(f"Leak: {amounts(cause, result)} per run{on_ranks(cause)}")
         lines += _explanation(cause, result, _ORIGINS_SHOWN)
     if result.verdict in ("inconclusive", "unmeasured"):
         lines.append(f"{result.verdict.capitalize()}: {result.reason}")
@@ -165,19 +194,29 @@ def lost_lines(meters: Sequence[MeterStatus]) -> list[str]:
     return [f"lost midway: {m.name} ({m.lost})" for m in meters if m.lost and m.measured]
 
 
-def meter_lines(meters: Sequence[MeterStatus], finished: bool) -> Iterator[str]:
-    """Which meters watch, or watched, and why the others do not."""
+def _is_missed(meter: MeterStatus, working: Sequence[MeterStatus]) -> bool:
+    """Whether it would have been the exact one for something that is in use."""
+    if meter.available or "--gpuleak-meters" in (meter.reason or ""):
+        return False
+    if meter.name == "malloc":
+        return not any(other.name in ("jemalloc", "tcmalloc") for other in working)
+    apis = {group for other in working if set(other.kinds) - {"host"} for group in other.groups}
+    return not working or _LEDGERS.get(meter.name) in apis
+
+
+def meter_lines(meters: Sequence[MeterStatus], finished: bool, in_full: bool) -> Iterator[str]:
+    """Which meters watch, or watched, and why others do not: all, or those that are missed."""
     working = [m for m in meters if (m.measured if finished else m.available)]
     watching = [m for m in working if not m.lost]
     waiting = [m for m in meters if m.waiting and m not in working]
     tense = "watched" if finished else "watching"
     yield f"{tense}: {', '.join(map(_with_resolution, watching)) or 'nothing'}"
-    if waiting:
+    if waiting and in_full:
         names = ", ".join(meter.name for meter in waiting)
         yield f"{'had nothing to measure' if finished else 'if the tests use them'}: {names}"
     by_reason: dict[str, list[str]] = {}
     for meter in meters:
-        if meter not in working and meter not in waiting:
+        if meter not in working + waiting and (in_full or _is_missed(meter, working)):
             by_reason.setdefault(meter.reason or "no test was measured", []).append(meter.name)
     if by_reason:
         others = "; ".join(f"{', '.join(names)} ({why})" for why, names in by_reason.items())

@@ -7,59 +7,39 @@ from collections import deque
 from collections.abc import Callable, Generator
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING
 
 import pytest
 
 from pytest_gpuleak import settings
 from pytest_gpuleak.engine import repeats
 from pytest_gpuleak.engine.check import Check
+from pytest_gpuleak.engine.repeats import Company
 from pytest_gpuleak.engine.session import Session
 from pytest_gpuleak.engine.watchdog import Watchdog
-from pytest_gpuleak.meters.base import Leftovers, Peaks, Pools
+from pytest_gpuleak.meters.base import Leftovers, Pools, Source
 from pytest_gpuleak.meters.meter_set import check_names
-from pytest_gpuleak.meters.support import host_helper
-from pytest_gpuleak.model import MeterStatus, Result
+from pytest_gpuleak.meters.support import requirements
+from pytest_gpuleak.model import Result
+from pytest_gpuleak.ranks.crew import ApartError
 from pytest_gpuleak.report import ci, ignore
 from pytest_gpuleak.report.baseline import Baseline
-from pytest_gpuleak.runner import (
-    internals,
-    isolate,
-    naming,
-    notes,
-    plans,
-    policy,
-    postponed,
-    ranks,
-    reports,
-    requirements,
-)
+from pytest_gpuleak.runner import internals, isolate, naming, notes, plans, postponed, reports
+from pytest_gpuleak.runner.delivery import Delivery, Test, own_failure
 from pytest_gpuleak.runner.plans import Plan
 from pytest_gpuleak.runner.rerun import Rerun
 from pytest_gpuleak.runner.session_meters import SessionMeters
 from pytest_gpuleak.runner.setup import Setup
+from pytest_gpuleak.runner.together import Ranks
 
 if TYPE_CHECKING:
     from pytest_gpuleak.runner.child import Child
     from pytest_gpuleak.runner.reporter import Reporter
 
-_EXCUSED = ("skipped", "xfailed", "not called")
 _REMEDY = (
     "Mark the test no_leakcheck, or use --gpuleak-isolate so that a crash fails only this test."
 )
-
-
-class _Test:
-    """The test in progress, until its result has gone out on a report."""
-
-    def __init__(self, item: pytest.Item, plan: Plan) -> None:
-        self.item, self.plan = item, plan
-        self.result: Result | None = None
-        self.trouble: str | None = None
-        self.runs: Rerun | None = None
-        self.delivered = False
-        self.meters: list[dict[str, Any]] = []  # an isolated process's
-        self.replay: Callable[[], None] | None = None
 
 
 class Checker:
@@ -68,24 +48,21 @@ class Checker:
     def __init__(self, config: pytest.Config, setup: Setup, reporter: Reporter | None) -> None:
         self._config, self._setup, self._reporter = config, setup, reporter
         self._child: Child | None = config.pluginmanager.get_plugin("gpuleak-child")
-        self._has_ranks = ranks.rank() is not None
         self._baseline = Baseline(setup.baseline, setup.update_baseline) if setup.baseline else None
-        self._test: _Test | None = None
-        self._postponed: deque[_Test] = deque()
+        self._test: Test | None = None
+        self._postponed: deque[Test] = deque()
         self._log = os.dup(2)  # pytest is not capturing now
         config.add_cleanup(lambda: os.close(self._log))
-        self._meters_sent: list[dict[str, Any]] = []
-        self._repeated: deque[str] = deque(maxlen=3)
+        self._ranks = Ranks(self._log)
+        self._item: pytest.Item | None = None  # that is being run, checked or not
+        self._repeated: list[pytest.Item] = []
         self._allowed = settings.resolve(*setup.places).allow
         self._allowed_by_marker: dict[str, frozenset[str]] = {}
         self.meters = SessionMeters(config, setup.meters)
         config.add_cleanup(self.meters.close)
-        if setup.fast and any(not meter.on_device for meter in self.meters.working(Peaks)):
-            stack = ExitStack()
-            config.add_cleanup(stack.close)
-            stack.enter_context(host_helper.poller.kept())
         workers = getattr(config, "workerinput", {}).get("workercount", 1)
         self._session = Session(self.meters, self._accepts, setup.budget, workers)
+        self._delivery = Delivery(setup, self._session, self._baseline, not self._child)
         if self._child:
             self._session.learn(self._child.session)
         self.meters.add_project_hooks()
@@ -105,6 +82,8 @@ class Checker:
         meters.add_project_hooks()
         check_names("--gpuleak-meters", (word.lstrip("-") for word in setup.meters), meters.sources)
         check_names("--gpuleak-require", setup.require, meters.sources)
+        for name in meters.sources.keys() & setup.require:
+            meters.sources[name].is_named = True
         if self._reporter:
             requirements.check_possible(setup.require, meters)
         self._share_meters()
@@ -115,9 +94,9 @@ class Checker:
     ) -> Generator[None, object, object]:
         if self._test:  # one of our own runs
             return (yield)
-        plan = plans.plan(item, self._setup, self._has_ranks)
+        self._item, plan = item, plans.plan(item, self._setup, self._ranks.apart)
         self.meters.each(self.meters.working(Leftovers), lambda meter: meter.owner(item.nodeid))
-        test = self._test = _Test(item, plan) if plan else None
+        test = self._test = Test(item, plan) if plan else None
         try:
             with ExitStack() as stack:
                 if self._postponed:  # they will need the session's fixtures
@@ -127,6 +106,9 @@ class Checker:
                     self._isolate(test, nextitem)
                 elif test and test.plan.settings:
                     self._check(test, nextitem, test.plan.settings)
+                elif test:
+                    readings = self.meters.read(self.meters.awake(Source))
+                    test.levels_before = self._session.timeline.live(readings)
                 outcome = yield
             if nextitem is None:
                 self._finish_postponed(may_run=True)
@@ -141,21 +123,35 @@ class Checker:
             item, runs, given = test.item, test.runs, test.plan.settings
             assert runs and test.result and given
             internals.report_as(item)
-            test.replay = None
-            if may_run and not (item.session.shouldfail or item.session.shouldstop):
-                watchdog = Watchdog(runs.name, self._log, _REMEDY)
-                try:
-                    test.result = postponed.check_again(
-                        test.result, runs, self._session, given, watchdog
-                    )
-                except pytest.exit.Exception:
-                    raise
-                except Exception as error:
-                    test.result = _own_failure(item, error)
+            self._item, test.replay = item, None
+            if may_run and not (
+                item.session.shouldfail or item.session.shouldstop or self._ranks.apart
+            ):
+                company = self._ranks.company(item, given)
+                again = partial(postponed.check_again, test.result, runs, self._session, given)
+                test.result, _ = self._concluded(item, again, company, lambda: False)
             self._postponed.popleft()
             following = self._postponed[0].item if self._postponed else None
             self._replay(test, following, runs.held(), runs.teardown)
         self._test = None
+
+    def _concluded(
+        self,
+        item: pytest.Item,
+        repeat: Callable[[Watchdog, Company], Result],
+        company: Company,
+        is_postponed: Callable[[], bool],
+    ) -> tuple[Result, bool]:
+        """The result of all ranks, and whether a long run must follow."""
+        watchdog = Watchdog(naming.name(item), self._log, _REMEDY, self._ranks.are_several)
+        try:
+            return company.one_result(repeat(watchdog, company), is_postponed())
+        except pytest.exit.Exception:
+            raise
+        except ApartError as error:
+            return Result(naming.name(item), "inconclusive", str(error)), False
+        except Exception as error:
+            return own_failure(item, error), False
 
     @pytest.hookimpl(specname="pytest_runtest_protocol", tryfirst=True)
     def pytest_runtest_protocol_replay(self) -> bool | None:
@@ -166,10 +162,10 @@ class Checker:
         return None
 
     def _wants_isolation(self, plan: Plan) -> bool:
-        possible = not (self._child or self._has_ranks)
+        possible = not (self._child or self._ranks.are_several)
         return self._setup.isolate and possible and not (plan.opted_out or plan.error)
 
-    def _check(self, test: _Test, nextitem: pytest.Item | None, given: settings.Settings) -> None:
+    def _check(self, test: Test, nextitem: pytest.Item | None, given: settings.Settings) -> None:
         """A wider fixture may have patched what we rely on. That must not end the test run."""
         item = test.item
         if given.allow != self._allowed:
@@ -180,21 +176,20 @@ class Checker:
                 peaks = {} if self._setup.baseline_peaks else None
             given = given if peaks is None else replace(given, baseline_peaks=peaks)
         try:
-            runs = test.runs = Rerun(item, nextitem, self._has_ranks)
+            runs = test.runs = Rerun(item, nextitem, self._ranks.are_several)
+            runs.lockstep, company = bool(self._ranks.apart), self._ranks.company(item, given)
             check = Check(self._session, given, runs, self._setup.fast)
         except Exception as error:  # pytest goes on to run the test as usual
-            test.result = _own_failure(item, error)
+            test.result = own_failure(item, error)
             return
+        waits = False
         try:
-            if self._run_first(test, runs, check):
-                try:
-                    watchdog = Watchdog(runs.name, self._log, _REMEDY)
-                    result = repeats.finish(check, runs.repeat, watchdog)
-                except pytest.exit.Exception:
-                    raise
-                except Exception as error:
-                    result = _own_failure(item, error)
+            if self._run_first(test, runs, check, company):
+                finish = partial(repeats.finish, check, runs.repeat)
+                result, waits = self._concluded(item, finish, company, lambda: check.is_postponed)
                 test.result = None if runs.trouble else result
+            else:
+                test.levels_before = check.own_run.levels_before()
         except BaseException:
             if runs.call:  # interrupted in a repeat: the test itself has passed
                 test.result = Result(runs.name, "inconclusive", "the run was interrupted")
@@ -207,28 +202,28 @@ class Checker:
                 with suppress(Exception):
                     close()
         test.replay = lambda: self._replay(test, nextitem, runs.held(), runs.teardown)
-        if check.is_postponed and (teardown := runs.teardown):
+        if waits and (teardown := runs.teardown):
             self._postponed.append(test)
             if self._reporter and test.result:
                 self._reporter.keep_place(test.result)
             test.replay = lambda: internals.finish_teardown(item, nextitem, teardown, log=False)
 
-    def _run_first(self, test: _Test, runs: Rerun, check: Check) -> bool:
+    def _run_first(self, test: Test, runs: Rerun, check: Check, company: Company) -> bool:
         """Returns whether repeats follow.
 
         Run 1 must be called as deep in the stack as they are. Libraries keep the stack of their
         latest call, as `torch.manual_seed` does, and a deeper one would look like growth.
         """
-        runs.first(check)
-        test.trouble = runs.trouble
-        # A rank whose run failed still repeats: the others will wait for it.
-        return not runs.trouble or self._has_ranks
+        internals.call_deeper(partial(runs.first, check))
+        test.trouble = company.after_own_run(runs.trouble)
+        # With no channel, a rank whose run failed still repeats: the others will wait for it.
+        return not test.trouble or runs.lockstep
 
-    def _isolate(self, test: _Test, nextitem: pytest.Item | None) -> None:
+    def _isolate(self, test: Test, nextitem: pytest.Item | None) -> None:
         item = test.item
         item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
         outcome = isolate.run(item, self._session)
-        test.result, test.meters = outcome.result, outcome.meters
+        test.result, test.meters, test.is_isolated = outcome.result, outcome.meters, True
         test.trouble = next(filter(None, map(reports.trouble, outcome.reports)), None)
         test.replay = lambda: self._replay(
             test, nextitem, outcome.reports[:-1], outcome.reports[-1]
@@ -236,7 +231,7 @@ class Checker:
 
     def _replay(
         self,
-        test: _Test,
+        test: Test,
         nextitem: pytest.Item | None,
         held: list[pytest.TestReport],
         teardown: pytest.TestReport | None,
@@ -244,8 +239,8 @@ class Checker:
         item = test.item
         for report in held:
             item.ihook.pytest_runtest_logreport(report=report)
-        if test.result and test.result.runs > 1 and not self._wants_isolation(test.plan):
-            self._repeated.append(item.nodeid)
+        if test.result and test.result.runs > 1 and not test.is_isolated:
+            self._repeated.append(item)
         if teardown:
             internals.finish_teardown(item, nextitem, teardown)
         item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
@@ -257,67 +252,42 @@ class Checker:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if report.failed:
-            for note in notes.on_failure(report, self._repeated, self._session.timeline):
-                notes.attach(report, note)
-        test = self._test
-        if test is None:
-            return
+        test, timeline = self._test, self._session.timeline
+        if report.failed and self._item:
+            with suppress(Exception):  # it reads users' objects
+                for note in notes.on_failure(report, self._item, self._repeated, timeline):
+                    notes.attach(report, note)
+        if test is not None:
+            self._deliver(test, report)
+        if report.when == "teardown" and self._session.taken:
+            with suppress(Exception):  # a wider fixture may have patched what we rely on
+                self._delivery.ended_fixtures(test, report)
+
+    def _deliver(self, test: Test, report: pytest.TestReport) -> None:
         so_far = test.runs.trouble if test.runs else None
         test.trouble = test.trouble or reports.trouble(report) or so_far
         is_call = report.when == "call" and not reports.is_subtest(report)
         if not test.delivered and (is_call or report.when not in ("setup", "call")):
             try:
-                self._deliver(test, report)
+                self._delivery.result(test, report)
             except Exception as error:
-                payload = {"result": _own_failure(test.item, error).to_json(), "meters": []}
+                payload = {"result": own_failure(test.item, error).to_json(), "meters": []}
                 vars(report)["gpuleak"] = payload
         if test.result and report.when != "setup" and self._config.getoption("xmlpath", None):
             report.user_properties = [*report.user_properties, *ci.junit_properties(test.result)]
 
-    def _deliver(self, test: _Test, report: pytest.TestReport) -> None:
-        item, plan = test.item, test.plan
-        if test.result is None:
-            never_ran = test.trouble in _EXCUSED and not plan.opted_out
-            reason = (None if never_ran else plan.reason) or f"it {_tense(test.trouble)}"
-            test.result = Result(naming.name(item), "unmeasured", reason)
-        result, test.delivered = test.result, True
-        result.file, line, _ = item.location
-        result.worker = getattr(self._config, "workerinput", {}).get("workerid")
-        if self._wants_isolation(plan):  # each test has had a process of its own
-            result.after = {}
-        result.line = None if line is None else line + 1
-        if not self._child:  # its parent decides
-            result.pytest_id = None if result.nodeid == item.nodeid else item.nodeid
-            if result.verdict != "clean" or result.findings:
-                result.command = naming.command(item)
-            for share in result.shares:
-                share.ignored = ignore.accepts(share, result.nodeid, self._setup.ignore)
-            if self._baseline:
-                self._baseline.compare(result)
-            excused = plan.opted_out or (test.trouble or "").startswith(
-                (*_EXCUSED, "failed", "needed a rerun")
-            )
-            policy.apply(result, report, self._setup, excused)
-        vars(report)["gpuleak"] = {
-            "result": result.to_json(),
-            "meters": test.meters or self._changed_meters(),
-        }
-
-    def _changed_meters(self) -> list[dict[str, Any]]:
-        statuses = self.meters.statuses.values()
-        now = [vars(status).copy() for status in statuses]
-        if now == self._meters_sent:
-            return []
-        self._meters_sent = now
-        return list(map(MeterStatus.to_json, statuses))
-
     @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_runtestloop(self) -> Generator[None, object, object]:
+    def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
+        if self._ranks.are_several and not self._config.getoption("collectonly"):
+            found = ((item, plans.plan(item, self._setup, None)) for item in session.items)
+            self._ranks.assemble(item.nodeid for item, plan in found if plan and plan.settings)
+            if self._reporter:
+                self._reporter.is_quiet = bool(self._ranks.crew and self._ranks.crew.rank)
         try:
             return (yield)
         finally:  # if it was cut short
             self._finish_postponed(may_run=False)
+            self._ranks.leave()
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self) -> None:
@@ -335,13 +305,3 @@ class Checker:
 
     def _is_allowed(self, owner: str | None, handle_type: str) -> bool:
         return handle_type.lower() in self._allowed_by_marker.get(owner or "", self._allowed)
-
-
-def _own_failure(item: pytest.Item, error: Exception) -> Result:
-    reason = f"the check itself failed: {type(error).__name__}: {error}"
-    return Result(item.nodeid, "inconclusive", reason)
-
-
-def _tense(trouble: str | None) -> str:
-    trouble = trouble or "not called"
-    return f"was {trouble}" if trouble in ("skipped", "not called") else trouble

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
 import json
 import os
+import signal
+import sys
 import warnings
 from collections.abc import Generator
 from typing import Any
@@ -12,6 +15,7 @@ import pytest
 
 from pytest_gpuleak.runner import isolate
 
+_PR_SET_PDEATHSIG = 1
 # What the parent does for the whole session, and other plugins' options for it.
 _LEFT_TO_THE_PARENT: dict[str, object] = {
     "numprocesses": None,
@@ -41,7 +45,7 @@ class Child:
         self.session = order["session"]
 
     def send(self, kind: str, data: object) -> None:
-        with open(self._order["messages"], "a", encoding="utf-8") as file:
+        with open(self._order["messages"], "a", encoding="utf-8", closefd=False) as file:
             file.write(json.dumps([kind, data], default=str) + "\n")
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -72,9 +76,17 @@ class Child:
         self.send("finished", int(session.exitstatus))
 
 
+def _end_with(parent: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        if os.getppid() != parent:  # it has ended already
+            os._exit(1)
+
+
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_cmdline_main(config: pytest.Config) -> Generator[None, object, object]:
     order = json.loads(os.environ.pop(isolate.ORDER_VARIABLE))
+    _end_with(order["parent"])
     changes = _LEFT_TO_THE_PARENT | {"basetemp": order["basetemp"], "randomly_seed": order["seed"]}
     vars(config.option).update({k: v for k, v in changes.items() if hasattr(config.option, k)})
     config.args = order["address"][:1]

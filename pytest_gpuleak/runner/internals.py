@@ -13,6 +13,7 @@ import pytest
 from _pytest import junitxml, runner
 from _pytest.logging import catching_logs
 
+PACKAGE = "pytest_gpuleak"
 Proceed = Callable[[Mapping[str, object]], object]
 
 
@@ -25,6 +26,11 @@ def ini_value(config: pytest.Config, key: str) -> object:
 
 def _id_of(item: pytest.Item) -> Any:
     return getattr(item, "id", item.nodeid)  # an object of its own since pytest 9.2
+
+
+def call_deeper(function: Callable[[], None]) -> None:
+    """One frame further down the stack."""
+    function()
 
 
 def show_line(config: pytest.Config, line: str) -> None:
@@ -101,6 +107,11 @@ def wider_fixtures(session: pytest.Session) -> Iterator[pytest.FixtureDef[Any]]:
                 yield fixture
 
 
+def fixtures_of(item: pytest.Item) -> Iterator[pytest.FixtureDef[Any]]:
+    info = getattr(item, "_fixtureinfo", None)
+    return (definitions[-1] for definitions in (info.name2fixturedefs if info else {}).values())
+
+
 def other_finalizers(item: pytest.Item) -> Iterator[tuple[str, list[Any]]]:
     """Those of the session, module and class, and unittest's clean-ups, each with a name."""
     for node, (finalizers, _) in item.session._setupstate.stack.items():
@@ -122,6 +133,7 @@ def own_finalizers(fixture: pytest.FixtureDef[Any]) -> list[Callable[[], object]
         for finalizer in fixture._finalizers
         if _fixture_finished_by(finalizer) is None
         and getattr(finalizer, "__module__", None) != "_pytest.fixtures"
+        and not getattr(getattr(finalizer, "func", None), "__module__", "").startswith(PACKAGE)
     ]
 
 

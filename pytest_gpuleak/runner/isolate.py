@@ -9,15 +9,13 @@ import subprocess
 import sys
 import tempfile
 import warnings
-from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import pytest
 
 from pytest_gpuleak.engine.session import Session
 from pytest_gpuleak.model import Finding, Result
-from pytest_gpuleak.runner import naming
+from pytest_gpuleak.runner import internals, naming
 from pytest_gpuleak.runner.reports import is_subtest
 
 ORDER_VARIABLE = "_PYTEST_GPULEAK_ORDER"
@@ -39,10 +37,9 @@ def address(item: pytest.Item) -> list[str]:
     return [str(item.path), item.nodeid.partition("::")[2]]
 
 
-def _command(config: pytest.Config, more: Sequence[str]) -> list[str]:
+def _command(config: pytest.Config) -> list[str]:
     given = list(config.invocation_params.args)
     extra = ["--capture=fd"] if hasattr(config.option, "capture") else []
-    extra += more
     if config.getoption("cov_source", None):
         extra += ["--cov-append", "--cov-report=", "--cov-fail-under=0"]
     end = given.index("--") if "--" in given else len(given)
@@ -50,34 +47,34 @@ def _command(config: pytest.Config, more: Sequence[str]) -> list[str]:
     return [sys.executable, "-c", _BOOT, json.dumps(list(map(str, sys.path))), *arguments]
 
 
-def spawn(
-    item: pytest.Item, session: Session, options: Sequence[str] = (), timeout: float | None = None
-) -> tuple[int, list[tuple[str, Any]], str]:
-    """The exit status, what the process sent, and the end of its output."""
-    config = item.config
-    with tempfile.TemporaryDirectory(prefix="gpuleak-", ignore_cleanup_errors=True) as name:
-        messages, output = Path(name, "messages"), Path(name, "output")
-        messages.touch()
+def _spawn(item: pytest.Item, session: Session) -> tuple[int, list[tuple[str, Any]], str]:
+    """The exit status, what the process sent, and the end of its output.
+
+    The files have no name, and the process ends with this one, so nothing outlives a signal.
+    """
+    config, folders = item.config, internals.tmp_path_factory(item.config)
+    with tempfile.TemporaryFile() as messages, tempfile.TemporaryFile() as output:
         order = {
             "address": address(item),
             "session": session.to_json(),
-            "messages": str(messages),
-            "basetemp": str(Path(name, "tmp")),
+            "messages": messages.fileno(),
+            "parent": os.getpid(),
+            "basetemp": folders and str(folders.getbasetemp() / "isolated"),
             "seed": config.getoption("randomly_seed", None),
         }
-        environment = {**os.environ, ORDER_VARIABLE: json.dumps(order)}
-        with output.open("wb") as file:
-            status = subprocess.run(
-                _command(config, options),
-                cwd=config.invocation_params.dir,
-                env=environment,
-                stdin=subprocess.DEVNULL,
-                stdout=file,
-                stderr=subprocess.STDOUT,
-                timeout=timeout,
-            ).returncode
-        lines = messages.read_text("utf-8").split("\n")[:-1]  # a crash may cut the last one short
-        tail = output.read_bytes()[-_OUTPUT_KEPT:].decode(errors="replace")
+        status = subprocess.run(
+            _command(config),
+            cwd=config.invocation_params.dir,
+            env={**os.environ, ORDER_VARIABLE: json.dumps(order)},
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            pass_fds=[messages.fileno()],
+        ).returncode
+        messages.seek(0)
+        lines = messages.read().split(b"\n")[:-1]  # a crash may cut the last one short
+        output.seek(max(0, output.seek(0, os.SEEK_END) - _OUTPUT_KEPT))
+        tail = output.read().decode(errors="replace")
     return status, [tuple(json.loads(line)) for line in lines], tail
 
 
@@ -122,7 +119,7 @@ def _ending(status: int) -> str:
 
 
 def run(item: pytest.Item, session: Session) -> Outcome:
-    status, messages, output = spawn(item, session)
+    status, messages, output = _spawn(item, session)
     reports: list[pytest.TestReport] = []
     result, meters, expected = None, [], None
     for kind, data in messages:

@@ -5,10 +5,12 @@ from __future__ import annotations
 import os
 import shlex
 import sys
+import sysconfig
 
 import pytest
 
 from pytest_gpuleak import options
+from pytest_gpuleak.explain import names
 
 # The settings that a verdict depends on. Counts of runs and times only make it more or less sure.
 _DECISIVE = [name for name in options.PER_TEST if not name.endswith(("runs", "time", "growth"))]
@@ -49,6 +51,21 @@ def name(item: pytest.Item) -> str:
     return (_module(item) or _from_here(item)) + _within_file(item)
 
 
+def _needs_python(item: pytest.Item) -> bool:
+    """Whether `pytest` is no command, or the tests import from where `python -m` was started."""
+    config = item.config
+    program = getattr(config, "workerinput", {}).get("mainargv", sys.argv)[0]
+    if os.path.basename(program) != "__main__.py":
+        return False
+    if not os.path.exists(os.path.join(sysconfig.get_path("scripts"), "pytest")):
+        return True
+    here = config.invocation_params.dir
+    if item.path.parent == here and config.getoption("importmode") != "importlib":
+        return False  # pytest puts it on the path
+    local = {entry.removesuffix(".py") for entry in os.listdir(here)} - {"conftest"}
+    return any(names.file_of(name).startswith(f"{here}{os.sep}{name}") for name in local)
+
+
 def command(item: pytest.Item) -> str:
     """As it must be typed where pytest was started."""
     config, inside = item.config, _within_file(item)
@@ -65,4 +82,4 @@ def command(item: pytest.Item) -> str:
     for setting in (*_DECISIVE, "meters"):
         if (value := config.getoption(options.ini_key(setting))) is not None:
             words.append(f"{options.flag(setting)}={value}")
-    return shlex.join(["pytest", "--gpuleak", *words])
+    return shlex.join([*["python", "-m"] * _needs_python(item), "pytest", "--gpuleak", *words])

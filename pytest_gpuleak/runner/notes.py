@@ -4,38 +4,44 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
+from itertools import islice
 
 import pytest
 
 from pytest_gpuleak.engine.timeline import Timeline
-from pytest_gpuleak.report.text import printable
+from pytest_gpuleak.report.text import is_lack_of_memory, printable
+from pytest_gpuleak.runner import shared_state
 from pytest_gpuleak.units import format_size
 
-_NO_MEMORY = re.compile(
-    r"MemoryError|out.?of.?memory|RESOURCE_EXHAUSTED|ALLOCATION_FAIL|can(no|.)?t allocate",
-    re.IGNORECASE,
-)
-_KEEPERS_NAMED = 5
+_MISTAKE = re.compile(r"(Name|UnboundLocal|Attribute|Import|ModuleNotFound|Syntax|Type)Error\b")
+_KEEPERS_NAMED, _TESTS_NAMED, _TESTS_ASKED = 5, 3, 500
 
 
 def on_failure(
-    report: pytest.TestReport, repeated: Sequence[str], timeline: Timeline
+    report: pytest.TestReport,
+    item: pytest.Item,
+    repeated: Sequence[pytest.Item],
+    timeline: Timeline,
 ) -> Iterator[str]:
-    """`repeated` are the latest tests that had repeats."""
-    crash = getattr(report.longrepr, "reprcrash", None)
-    if crash and timeline.keepers and _NO_MEMORY.search(crash.message):
+    """`repeated` are the tests that had repeats. One is named only if it shares state with this."""
+    message = getattr(getattr(report.longrepr, "reprcrash", None), "message", "")
+    if timeline.keepers and is_lack_of_memory(message):
         keepers = timeline.keepers.most_common(_KEEPERS_NAMED)
         lines = (
             f"  {format_size(n)} on the {place}: {printable(who)}" for (who, place), n in keepers
         )
         yield "\n".join(["Earlier tests left this much memory alive:", *lines])
-    if repeated:
-        which = "this test" if repeated[-1] == report.nodeid else "earlier tests"
-        names = ", ".join(map(printable, reversed(repeated)))
+    if not repeated or _MISTAKE.match(message):
+        return
+    state = shared_state.of(item)
+    pairs = ((t, shared_state.changed_by(t, state)) for t in reversed(repeated[-_TESTS_ASKED:]))
+    if sharing := list(islice((pair for pair in pairs if pair[1]), _TESTS_NAMED)):
+        which = "this test" if sharing[0][0] is item else "earlier tests"
+        names = ", ".join(printable(test.nodeid) for test, _ in sharing)
         yield (
             f"The leak check repeated {which} (last: {names}), and the repeats may have caused "
-            "this by changing shared state.\nIf it passes with --no-gpuleak, mark the test that "
-            "changes that state no_leakcheck."
+            f"this by changing {sharing[0][1]}.\nIf it passes with --no-gpuleak, mark the test "
+            "that changes that state no_leakcheck."
         )
 
 

@@ -49,8 +49,8 @@ def _obstacle(item: pytest.Item) -> str | None:
     return None
 
 
-def plan(item: pytest.Item, setup: Setup, has_ranks: bool) -> Plan | None:
-    """None for a test that the check has nothing to do with."""
+def plan(item: pytest.Item, setup: Setup, apart: str | None) -> Plan | None:
+    """None for a test that the check has nothing to do with. `apart` is why ranks cannot agree."""
     marker = _closest_marker(item)
     if marker is None and not setup.every_test:
         return None
@@ -65,7 +65,7 @@ def plan(item: pytest.Item, setup: Setup, has_ranks: bool) -> Plan | None:
         name = marker.name if marker else ""
         return Plan(reason="its marker is wrong", error=f"@pytest.mark.{name}: {error}")
     resolved = settings.resolve(*setup.places, own, marked=marker is not None)
-    if has_ranks and resolved.runs is None:
-        return Plan(reason="ranks hang if they repeat unequally: fix the count with --gpuleak-runs")
+    if apart and resolved.runs is None:
+        return Plan(reason=apart)
     obstacle = _obstacle(item)
     return Plan(reason=obstacle) if obstacle else Plan(resolved)

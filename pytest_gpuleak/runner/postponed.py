@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from pytest_gpuleak.engine import repeats
 from pytest_gpuleak.engine.check import Check
-from pytest_gpuleak.engine.repeats import RepeatError
+from pytest_gpuleak.engine.repeats import Company, RepeatError, Vote
 from pytest_gpuleak.engine.session import Session
 from pytest_gpuleak.engine.watchdog import BlockedError, Watchdog
 from pytest_gpuleak.model import Result
@@ -17,17 +17,22 @@ _OF_THE_OWN_RUN = ("peak", "kept", "unmeasured-limit")  # kinds of finding
 
 
 def check_again(
-    first: Result, runs: Rerun, session: Session, given: Settings, watchdog: Watchdog
+    first: Result,
+    runs: Rerun,
+    session: Session,
+    given: Settings,
+    watchdog: Watchdog,
+    company: Company,
 ) -> Result:
     """The new check's verdict, with what the first one measured of the test's own run."""
-    limits = dict.fromkeys(name for name in vars(given) if name.endswith(("_peak", "_kept")))
     runs.resume()
-    check = Check(session, replace(given, baseline_peaks=None, **limits), runs)  # type: ignore[arg-type]
+    check = Check(session, given.without_limits(), runs)
     try:
         with watchdog.installed(), watchdog.watching(first.runs + 1, given.max_time):
             runs.repeat(traced=False)
-        result = repeats.finish(check, runs.repeat, watchdog)
+        result = repeats.finish(check, runs.repeat, watchdog, company)
     except (RepeatError, BlockedError) as error:
+        company.agree(Vote(False, False, given.max_time, f"a repeat {error}", True, watchdog.fired))
         return replace(first, reason=f"after the other tests, a repeat {error}")
     finally:
         check.close()

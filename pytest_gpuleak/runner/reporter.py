@@ -10,11 +10,14 @@ from typing import Any
 
 import pytest
 
+from pytest_gpuleak.meters.support import requirements
 from pytest_gpuleak.model import Finding, MeterStatus, Result
+from pytest_gpuleak.native import termination
+from pytest_gpuleak.ranks import launchers
 from pytest_gpuleak.report import ci, files, html_report, json_report, terminal, text
 from pytest_gpuleak.report.baseline import Baseline
 from pytest_gpuleak.report.run import Run
-from pytest_gpuleak.runner import internals, ranks, requirements, termination
+from pytest_gpuleak.runner import internals
 from pytest_gpuleak.runner.setup import Setup
 
 
@@ -27,7 +30,8 @@ class Reporter:
         self._run.project, self._run.every_test = config.rootpath.name, setup.every_test
         self._run.date = datetime.now().astimezone().isoformat(timespec="seconds")
         self._announced: set[str] = set()
-        self._failed_to_collect = False
+        self._failed_to_collect = self._was_told_to_exit = False
+        self.is_quiet = False  # another rank prints the same
         self._finished_tests = 0
         self._expected: list[MeterStatus] = []
         self._header_shown = self._finished = False
@@ -42,7 +46,7 @@ class Reporter:
         if html := setup.html:
             files.require_writable(html, "--gpuleak-html")
             self._outputs[f"HTML report: {html}"] = lambda: html_report.write(html, self._run)
-        if setup.baseline and setup.update_baseline and not ranks.rank():
+        if setup.baseline and setup.update_baseline and not launchers.rank():
             baseline = Baseline(setup.baseline, may_be_missing=True)
             files.require_writable(setup.baseline, "--gpuleak-baseline")
             self._outputs[f"baseline: {setup.baseline}"] = lambda: baseline.update(
@@ -68,9 +72,8 @@ class Reporter:
         if self._header_shown or not self._expected:
             return []
         self._header_shown = True
-        return [
-            text.printable(f"gpuleak {line}") for line in text.meter_lines(self._expected, False)
-        ]
+        lines = text.meter_lines(self._expected, False, self._config.get_verbosity() > 0)
+        return [text.printable(f"gpuleak {line}") for line in lines]
 
     def pytest_report_header(self) -> list[str]:
         return self._header()
@@ -83,14 +86,20 @@ class Reporter:
         self._termination.renew()
         self._finished_tests += report.when == "teardown"
         # Taken off the report, which pytest keeps for the whole session.
-        if payload := vars(report).pop("gpuleak", None):
+        payload = vars(report).pop("gpuleak", {})
+        if "result" in payload:
             result = Result.from_json(payload["result"])
             self._run.add(result)
             for share in result.shares:
-                if not share.accepted and share.id not in self._announced:
+                if not (share.accepted or share.id in self._announced or self.is_quiet):
                     self._announced.add(share.id)
-                    internals.show_line(self._config, terminal.discovery(result, share.id))
+                    internals.show_line(self._config, terminal.discovery(result, share))
             self._run.add_meters(map(MeterStatus.from_json, payload["meters"]))
+        for test, fixture, finding, fails in payload.get("outlived", ()):
+            self._run.note_outlived(test, fixture, finding and Finding.from_json(finding), fails)
+
+    def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
+        self._was_told_to_exit = excinfo.errisinstance(pytest.exit.Exception)
 
     def keep_place(self, result: Result) -> None:
         """For a test that is reported later than it ran."""
@@ -154,8 +163,12 @@ class Reporter:
         most = self._config.getoption("maxfail")
         if self._failed_to_collect:
             return "an error during collection"
+        if self._was_told_to_exit:
+            return "pytest.exit()"
         if most and session.testsfailed >= most and self._finished_tests < session.testscollected:
             return "-x" if most == 1 else "--maxfail"
+        if session.shouldfail and self._finished_tests < session.testscollected:
+            return "a failure"
         endings = {
             pytest.ExitCode.INTERRUPTED: "an interruption",
             pytest.ExitCode.INTERNAL_ERROR: "an internal error",
@@ -175,13 +188,13 @@ class Reporter:
             run.meters[meter.name].groups = meter.groups
         run.problems += requirements.unmet(self._setup.require, list(run.meters.values()))
         self._write()
-        if self._step_summary:
+        if self._step_summary and not self.is_quiet:
             self._append_step_summary(self._step_summary)
         if run.problems and status == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
-        if not self._finished:
+        if not self._finished or self.is_quiet:
             return
         terminalreporter.section("gpuleak")
         for line, colour in terminal.summary(self._run, self._config.get_verbosity()):

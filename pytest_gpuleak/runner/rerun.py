@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from types import FunctionType, ModuleType
 from typing import Any
@@ -21,6 +21,7 @@ from pytest_gpuleak.report.text import printable
 from pytest_gpuleak.runner import internals, naming, other_plugins, random_state
 from pytest_gpuleak.runner.internals import Proceed
 from pytest_gpuleak.runner.item_state import ItemState
+from pytest_gpuleak.runner.recompiles import Recompiles
 from pytest_gpuleak.runner.reports import is_subtest, trouble
 from pytest_gpuleak.runner.temporary_folders import TemporaryFolders
 
@@ -46,6 +47,11 @@ def _cause(report: pytest.TestReport) -> str:
     return lines[0][:200] if lines else "no message"
 
 
+def _setup_of(arguments: Mapping[str, Any]) -> tuple[str, Callable[[Callable[[], None]], None]]:
+    """A fixture's name, and how to be called first at its tear-down."""
+    return arguments["fixturedef"].argname, arguments["fixturedef"].addfinalizer
+
+
 def _ignore(arguments: Mapping[str, Any], proceed: Proceed) -> None:
     pass
 
@@ -64,16 +70,17 @@ class Rerun(Subject):
         setup, call, teardown: the first run's reports that are held back until there is a result.
     """
 
-    def __init__(self, item: pytest.Item, nextitem: pytest.Item | None, lockstep: bool) -> None:
+    def __init__(self, item: pytest.Item, nextitem: pytest.Item | None, has_ranks: bool) -> None:
         self.name, self.file = naming.name(item), str(item.path)
         self.trouble: str | None = None
         self.setup: pytest.TestReport | None = None
         self.call: pytest.TestReport | None = None
         self.teardown: pytest.TestReport | None = None
-        self._item, self._nextitem, self.lockstep = item, nextitem, lockstep
+        self._item, self._nextitem, self._has_ranks = item, nextitem, has_ranks
         self.others_follow = nextitem is not None
         self._state = ItemState(item)
         self._generators: list[Any] = []
+        self._recompiles: Recompiles | None = None
         self._first_reports: list[pytest.TestReport] = []
         self._holds_setup = self._was_set_up = False
         self._folders = TemporaryFolders(item.config)
@@ -85,7 +92,7 @@ class Rerun(Subject):
 
         def down_to(nextitem: Any) -> Any:
             """Its tear-down stops at its own fixtures, whichever test is next."""
-            return item.parent if self.lockstep or not self.trouble else nextitem
+            return item.parent if self._has_ranks or not self.trouble else nextitem
 
         with (
             internals.intercepting(item.config, handlers, filters),
@@ -105,7 +112,7 @@ class Rerun(Subject):
             with ExitStack() as stack:
                 if fixture.scope != "function":
                     with suppress(Exception):  # whatever we rely on may have been patched
-                        stack.enter_context(check.own_run.setting_up(fixture.argname))
+                        stack.enter_context(check.own_run.setting_up(*_setup_of(arguments)))
                 return proceed(arguments)
 
         self._holds_setup = check.judges_first_run
@@ -189,7 +196,10 @@ class Rerun(Subject):
         return [report for report in (self.setup, self.call) if report]
 
     def before_repeats(self) -> None:
-        self._generators = random_state.save()
+        self._generators, self._recompiles = random_state.save(), Recompiles()
+
+    def doubt(self, repeats: int) -> str | None:
+        return self._recompiles.doubt(repeats) if self._recompiles else None
 
     def resume(self) -> None:
         """For more repeats after `close`, when no test is left to run."""
@@ -199,6 +209,8 @@ class Rerun(Subject):
     def close(self) -> None:
         random_state.restore(self._generators)
         self._state.restore()
+        if self._recompiles:
+            self._recompiles.give_back()
 
     def roots(self) -> Iterator[Root]:
         for fixture in internals.wider_fixtures(self._item.session):
@@ -244,7 +256,7 @@ class Rerun(Subject):
         return size + self._state.pytests_share()
 
     def progress(self, runs: int, seconds: float) -> bool:
-        is_due = seconds >= self._next_progress and runs > 3
+        is_due = seconds >= self._next_progress and runs > 1
         if is_due:
             self._next_progress = seconds + _PROGRESS_EVERY
             line = f"gpuleak: still checking {printable(self.name)}: {runs} runs, {seconds:.0f} s"

@@ -11,7 +11,8 @@ from typing import Any, TypeVar
 import pytest
 
 from pytest_gpuleak import options, settings, units
-from pytest_gpuleak.runner import internals, ranks
+from pytest_gpuleak.ranks import launchers
+from pytest_gpuleak.runner import internals
 from pytest_gpuleak.settings import SettingError
 
 _T = TypeVar("_T")
@@ -117,8 +118,8 @@ def read(config: pytest.Config, arguments: object) -> Setup:
         ),
         budget=parsed("budget", _parse_budget, None),
         isolate=switch("isolate"),
-        json=ranks.own_file(file("json")),
-        html=ranks.own_file(file("html")),
+        json=launchers.own_file(file("json")),
+        html=launchers.own_file(file("html")),
         opencl_layer=switch("opencl_layer"),
     )
     if setup.update_baseline and not setup.baseline:

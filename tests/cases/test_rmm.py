@@ -27,3 +27,10 @@ def test_after_setting_the_resource():
     assert not isinstance(pool, rmm.mr.StatisticsResourceAdaptor)
     rmm.mr.set_current_device_resource(pool)
     KEPT.append(rmm.DeviceBuffer(size=2048))  # leaks device 2048
+
+
+def test_logging_does_not_see_the_adaptor(tmp_path):
+    rmm.enable_logging(str(tmp_path / "log.csv"))
+    assert str(tmp_path) in rmm.get_log_filenames()[0]
+    rmm.disable_logging()
+    assert isinstance(rmm.mr.get_current_device_resource(), rmm.mr.PoolMemoryResource)

@@ -11,7 +11,7 @@ import psutil
 
 from pytest_gpuleak.meters.support import process
 
-HOLDER = "a child process that outlives the test; check() inside it would say more"
+HOLDER = "a child process that outlives the test"
 _listdir = os.listdir  # a test's mock may be in place when we sample
 
 
@@ -47,13 +47,11 @@ def descendants() -> list[int]:
 
 
 class Growth:
-    """Adds up what each child gains between two readings. One that starts or ends adds nothing."""
+    """Adds up what each living child has gained since it was first read."""
 
     def __init__(self) -> None:
-        self._sizes: dict[int, int] = {}
-        self._total = 0
+        self._first: dict[int, int] = {}
 
     def add(self, sizes: Mapping[int, int]) -> int:
-        self._total += sum(size - self._sizes.get(pid, size) for pid, size in sizes.items())
-        self._sizes = dict(sizes)
-        return self._total
+        self._first = {pid: self._first.get(pid, size) for pid, size in sizes.items()}
+        return sum(sizes.values()) - sum(self._first.values())

@@ -29,10 +29,13 @@ _QUERIES = (  # in the order of gl_driver, in cuda_ledger.h
 NO_CUPTI = "libcupti was not found: install this plugin with its cuda13 or cuda12 extra"
 
 # A profiler that finds CUPTI taken stays broken, so we let go just before one starts.
-_PROFILERS = {
-    "torch.autograd.profiler": ("torch.profiler", "_prepare_profiler"),
-    "jax._src.profiler": ("jax.profiler", "start_trace"),
-}
+_PROFILERS = (  # its public module, and the module and name of what starts it
+    ("torch.profiler", "torch.autograd.profiler", "_prepare_profiler"),
+    ("jax.profiler", "jax._src.profiler", "start_trace"),
+    ("jax.profiler", "jax._src.profiler", "trace"),
+    ("jax.experimental.mosaic.gpu", "jax.experimental.mosaic.gpu.profiler", "Cupti.measure"),
+    ("tensorflow.profiler.experimental", "tensorflow.python.profiler.profiler_v2", "start"),
+)
 
 
 def candidates() -> list[str]:
@@ -68,7 +71,7 @@ class Subscription:
         self._cupti: ctypes.CDLL | None = None
         self._handle = c_void_p()
         self._users = 0
-        for module, (profiler, function) in _PROFILERS.items():
+        for profiler, module, function in _PROFILERS:
             imports.AfterImport(module, functools.partial(self._guard, profiler, function))
 
     @property
@@ -76,7 +79,9 @@ class Subscription:
         return bool(self._handle)
 
     def _guard(self, profiler: str, name: str, module: Any) -> None:
-        original: Callable[..., object] | None = getattr(module, name, None)
+        *classes, name = name.split(".")
+        owner = getattr(module, classes[0], None) if classes else module
+        original: Callable[..., object] | None = getattr(owner, name, None)
         if original is None:
             return
 
@@ -87,7 +92,7 @@ class Subscription:
             self._unsubscribe()
             return original(*args, **kwargs)
 
-        for home in (module, sys.modules.get(profiler)):
+        for home in (owner, sys.modules.get(profiler)):
             if getattr(home, name, None) is original:
                 setattr(home, name, let_go_first)
 

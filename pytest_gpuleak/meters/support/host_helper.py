@@ -59,6 +59,10 @@ class ThreadCaches:
                 self.size = size
 
 
+def can_poll_heap() -> bool:
+    return bool(_library()) and hasattr(ctypes.CDLL(None), "mallinfo2")  # glibc 2.33 and later
+
+
 def library_changes() -> int | None:
     """A number that changes whenever a shared library is loaded or unloaded."""
     library = _library()
@@ -68,11 +72,10 @@ def library_changes() -> int | None:
 class _Poller:
     """The one thread that polls for all host meters, and for checks inside checks.
 
-    It lives only while a run is watched, so that a test's own run finds no thread of ours.
+    It lives only during a repeat, so that a test's own run finds no thread of ours.
     """
 
     def __init__(self) -> None:
-        self._keepers = 0
         self._thread: int | None = None
         self._reports: list[Callable[[Peaks], None]] = []
         self._peaks = (ctypes.c_int64 * 2)()
@@ -89,20 +92,9 @@ class _Poller:
             self._thread = library.gpuleak_poller_start(mallinfo2)
 
     def _end(self) -> None:
-        if (library := _library()) and not (self._reports or self._keepers):
+        if (library := _library()) and not self._reports:
             library.gpuleak_poller_end(self._thread)
             self._thread = None
-
-    @contextmanager
-    def kept(self) -> Iterator[None]:
-        """Keep the thread from one run to the next, where the tests' own runs are watched too."""
-        self._keepers += 1
-        self._start()
-        try:
-            yield
-        finally:
-            self._keepers -= 1
-            self._end()
 
     @contextmanager
     def polling(self, report: Callable[[Peaks], None]) -> Iterator[None]:

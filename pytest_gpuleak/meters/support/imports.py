@@ -35,6 +35,9 @@ class AfterImport:
         else:
             sys.meta_path.insert(0, self)
 
+    def cancel(self) -> None:
+        sys.meta_path[:] = [finder for finder in sys.meta_path if finder is not self]
+
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:

@@ -19,13 +19,14 @@ class Termination:
     the library, a Python handler stands in, which a test can see and a native call can hold up.
     """
 
-    def __init__(self, last_step: Callable[[], None]) -> None:
+    def __init__(self, last_step: Callable[[], object]) -> None:
         self._last_step, self._pid = last_step, os.getpid()
         self._library = signals.library()
         self._number = signals.TERMINATING if self._library else signal.SIGTERM
         in_main_thread = threading.current_thread() is threading.main_thread()
         if in_main_thread and signal.getsignal(self._number) == signal.SIG_DFL:
             signal.signal(self._number, self._handle)
+        self.is_open = True
         self.renew()
 
     def renew(self) -> None:
@@ -34,6 +35,7 @@ class Termination:
             self._library.gpuleak_catch_termination(signals.TERMINATING, _GRACE_SECONDS)
 
     def close(self) -> None:
+        self.is_open = False
         if self._library:
             self._library.gpuleak_release_termination()
         if signal.getsignal(self._number) == self._handle:

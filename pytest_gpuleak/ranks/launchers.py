@@ -15,14 +15,18 @@ _LAUNCHERS = (
 )
 
 
-def rank() -> int | None:
-    """This process's rank, if there are others."""
+def place() -> tuple[int, int] | None:
+    """This process's rank and the number of ranks, if there are others."""
     sizes = [(os.environ.get(size, ""), os.environ.get(own, "0")) for size, own in _LAUNCHERS]
-    known = [(int(size), int(own)) for size, own in sizes if size.isdigit() and own.isdigit()]
+    known = [(int(own), int(size)) for size, own in sizes if size.isdigit() and own.isdigit()]
     if known:
-        return next((own for size, own in known if size > 1), None)
-    own = os.environ.get("PMIX_RANK", "")  # PMIx alone does not tell the size
-    return int(own) if own.isdigit() else None
+        return next((pair for pair in known if pair[1] > 1), None)
+    own = os.environ.get("PMIX_RANK", "")
+    return (int(own), 0) if own.isdigit() else None  # PMIx alone does not tell the size
+
+
+def rank() -> int | None:
+    return found[0] if (found := place()) else None
 
 
 def own_file(path: Path | None) -> Path | None:

@@ -1,0 +1,70 @@
+"""One more run, to name the lines that held the most at a peak."""
+
+from __future__ import annotations
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing
+
+from pytest_gpuleak.engine.subject import Subject
+from pytest_gpuleak.explain import blocks, frames, lines, source, tally
+from pytest_gpuleak.explain.scene import Suspect
+from pytest_gpuleak.meters.base import Channel, Layer
+from pytest_gpuleak.meters.meter_set import MeterSet
+from pytest_gpuleak.native import heap
+from pytest_gpuleak.units import format_size
+
+_LINES_NAMED, _MARKS = 3, 20
+_Run = Callable[[], Iterator[bool]]
+
+
+def by_counters(
+    channels: Iterable[Channel], rise: int, run: _Run, subject: Subject, meters: MeterSet
+) -> Generator[bool, None, list[str]]:
+    """They are read within each line, so this sees the test's thread and those that it starts."""
+    exact = (
+        c
+        for c in channels
+        if (c.native_heap and c.is_live_heap)
+        or (c.layer in (Layer.LIVE, Layer.ALLOCATOR) and c.api not in ("heap", "children"))
+    )
+    counters = {c: Suspect(c, rise, ()).counter(meters) for c in exact}
+    with lines.following(list(counters.values()), subject.file, subject.caller, opcodes=True):
+        yield from run()
+    tops: list[tuple[bool, int, Channel, list[lines.Change]]] = []
+    for channel, counter in counters.items():
+        if changes := counter.changes:
+            top = max(range(len(changes)), key=lambda index: changes[index].after)
+            height = changes[top].after - changes[0].before
+            tops += [(channel.layer is Layer.LIVE, height, channel, changes[: top + 1])] * (
+                height > rise / 4
+            )
+    # A pool's own figure is better than the ledger's, which also sees its reserve grow.
+    for _, height, channel, changes in sorted(tops, key=lambda top: top[:2])[-1:]:
+        found = tally.from_changes(changes, height, (), subject.file)
+        origins = tally.origins(found, channel, subject.file)[:_LINES_NAMED]
+        return [f"{o.file}:{o.line} ({format_size(o.per_run)})" for o in origins]
+    return []
+
+
+def on_any_thread(rise: int, run: _Run, subject: Subject) -> Generator[bool, None, list[str]]:
+    """For the host: the ledger knows each thread's line as the peak rises."""
+    gains: Counter[str] = Counter()
+    if heap.why_missing():
+        return []
+    with closing(blocks.open_source(may_patch=True)) as ledger:
+        with ledger.recording():
+            heap.start_counting(rise // _MARKS)
+            try:
+                yield from run()
+            finally:
+                level = heap.stop_counting()
+        threads = {thread.ident: thread.name for thread in threading.enumerate()}
+        for mark in level.marks[: level.count]:
+            stack = ledger.stack(mark.site)
+            if line := frames.lead(stack, subject.file):
+                function = "".join(f" in {f.name}" for f in [source.function_at(line)] if f)
+                thread = threads.get(mark.thread, "of its own")
+                gains[f"{frames.place(line)}{function}, on thread {thread}"] += mark.gain
+    return [f"{place} ({format_size(size)})" for place, size in gains.most_common(_LINES_NAMED)]

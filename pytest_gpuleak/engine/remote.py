@@ -1,0 +1,60 @@
+"""Traced runs inside the children that answer, in step with this process's own."""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+from functools import partial
+
+from pytest_gpuleak.explain import survey
+from pytest_gpuleak.explain.holder import MAPPED, Holder
+from pytest_gpuleak.explain.scene import Found, Scene
+from pytest_gpuleak.meters import children
+from pytest_gpuleak.meters.support.workers import Workers
+
+_Trace = Generator[None, None, list[Found]]
+_KEYS = {MAPPED: children.RESIDENT.key} | {place: c.key for place, c in children.LIVE.items()}
+
+
+def _length(workers: Workers, pids: list[int], holder: str) -> int | None:
+    return sum(workers.ask(pid, "length", holder) or 0 for pid in pids) or None
+
+
+def _joined(found: list[tuple[int, Holder]], workers: Workers) -> list[Found]:
+    """The workers of a pool run the same code, so holders with one id are one."""
+    joined: dict[str, tuple[Holder, list[int]]] = {}
+    groups: dict[tuple[int, int], int] = {}
+    for pid, holder in found:
+        holder.per_run = {_KEYS[place]: size for place, size in holder.per_run.items()}
+        holder.group = groups.setdefault((pid, holder.group), next(survey.GROUPS))
+        first, pids = joined.setdefault(holder.id, (holder, []))
+        pids += [pid] * (bool(holder.lengths) and pid not in pids)
+        holder.lengths = []
+        if first is not holder:
+            first.intake += holder.intake
+            first.limit = first.limit and first.limit + (holder.limit or 0)
+            for key, size in holder.per_run.items():
+                first.per_run[key] = first.per_run.get(key, 0) + size
+    return [
+        Found(holder, partial(_length, workers, pids, name) if pids else None)
+        for name, (holder, pids) in joined.items()
+    ]
+
+
+def beside(own: _Trace, workers: Workers, scene: Scene, may_patch: bool) -> _Trace:
+    pids = workers.listening()
+    theirs: list[tuple[int, Holder]] = []
+    try:
+        for pid in pids:
+            workers.ask(pid, "trace", scene.home, scene.runs, may_patch)
+        while True:
+            try:
+                next(own)
+            except StopIteration as end:
+                return [*end.value, *_joined(theirs, workers)]
+            yield
+            for pid in pids:
+                theirs += ((pid, Holder.from_json(h)) for h in workers.ask(pid, "end_run") or ())
+    finally:
+        own.close()
+        for pid in pids:
+            workers.ask(pid, "end_trace")

@@ -1,0 +1,83 @@
+"""How high live memory goes in a run, above where the run began."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from math import inf
+
+from pytest_gpuleak.engine import footprint
+from pytest_gpuleak.engine.footprint import PLACES, Readings
+from pytest_gpuleak.meters.base import Channel, Layer, Peaks
+from pytest_gpuleak.meters.meter_set import MeterSet
+from pytest_gpuleak.meters.support.high_water import HighWater
+from pytest_gpuleak.native import heap
+from pytest_gpuleak.units import KIB
+
+_LEAST_MARK = 256 * KIB
+
+
+class Rises:
+    """The heap is counted in the allocators' hooks where a limit asks for it. Else a thread polls
+    it, which a test's own run must not see.
+
+    Attributes:
+        by_place: the largest so far; None where nothing could tell.
+        unseen: by how much more it may have risen.
+        highs: each channel's high-water mark.
+    """
+
+    def __init__(self, meters: MeterSet, counts_heap: bool) -> None:
+        self._meters, self._counts_heap = meters, counts_heap
+        self._stop: Callable[[], object] | None = None
+        self._is_counting = self._was_polled = self.was_on_another_thread = False
+        self._counted: int | None = None
+        self.by_place: dict[str, int | None] = dict.fromkeys(PLACES)
+        self.unseen: dict[str, float] = dict.fromkeys(PLACES, inf)
+        self.highs = HighWater()
+
+    def observe(self, may_poll: bool, on_device: bool) -> None:
+        """Follow peaks closely, until `stop`."""
+        self._is_counting = self._counts_heap and heap.start_counting(_LEAST_MARK)
+        polls = self._was_polled = may_poll and not self._is_counting
+        wanted = [m for m in self._meters.awake(Peaks) if (on_device if m.on_device else polls)]
+        self._stop = self._meters.observe(wanted) if wanted else None
+
+    def stop(self) -> None:
+        if self._is_counting:
+            level, self._is_counting = heap.stop_counting(), False
+            marks = level.marks[: level.count]
+            theirs = sum(mark.gain for mark in marks if mark.thread != threading.get_ident())
+            self.was_on_another_thread |= 2 * theirs > sum(mark.gain for mark in marks)
+            self._counted = max(self._counted or 0, level.peak)
+        stop, self._stop = self._stop, None
+        if stop:
+            stop()
+
+    def note_run(self, before: Readings, after: Readings, is_repeat: bool = False) -> None:
+        """Take in the marks of the run that has just ended."""
+        meters = self._meters.awake(Peaks)
+        marks: dict[Channel, int] = {}
+        self._meters.each(meters, lambda meter: marks.update(meter.peaks()))
+        heaps = [c for c in before if c.native_heap and c.is_live_heap]
+        is_exact = self._counted is not None or (self._was_polled and marks.keys() & heaps)
+        marks |= {c: before[c] + self._counted for c in heaps if self._counted}
+        highs = self.highs.marks()
+        new = {c: mark for c, mark in marks.items() if mark and mark != highs.get(c)}
+        self.highs.note(dict.fromkeys(after, 0) | new)  # the first run makes room for a repeat's
+        rises = footprint.change(before, {c: max(n, new.get(c, 0)) for c, n in after.items()})
+        live = footprint.live(rises, "host")
+        if is_exact:
+            self._note("host", max(self._counted or 0, (live or 0) * bool(heaps)), 0)
+        elif footprint.own(new, "host", Layer.SYSTEM) and self.unseen["host"]:  # the kernel's mark
+            self._note("host", max(live or 0, footprint.reserved(rises, "host") or 0), inf)
+        elif live is not None and is_repeat:
+            self._note("host", live, inf)
+        if any(c.kind == "device" and c.layer in (Layer.LIVE, Layer.ALLOCATOR) for c in marks):
+            ceilings = (pair for meter in meters for pair in meter.ceilings().items())
+            hidden = sum(max(0, top - before.get(c, 0)) for c, top in ceilings if c not in marks)
+            self._note("device", footprint.live(rises, "device") or 0, hidden)
+
+    def _note(self, place: str, rise: int, unseen: float) -> None:
+        self.by_place[place] = max(rise, self.by_place[place] or 0)
+        self.unseen[place] = min(unseen, self.unseen[place])

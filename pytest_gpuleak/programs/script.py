@@ -1,0 +1,64 @@
+"""Running a script or a module as Python itself would."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import importlib.util
+import os
+import sys
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from pathlib import Path
+from types import ModuleType
+
+from pytest_gpuleak.settings import SettingError
+
+
+class Script:
+    """Creating it sets `sys.argv` and `sys.path`, and runs none of it but its parent packages.
+
+    Attributes:
+        name: as the user gave it, and `module_name` the one by which it could be imported.
+        tree: its code, which may be added to before `run`.
+    """
+
+    def __init__(self, name: str, is_module: bool, arguments: list[str]) -> None:
+        self.name, self._spec = name, self._find(name) if is_module else None
+        self.file = os.path.abspath(self._spec.origin or "" if self._spec else name)
+        self.module_name = self._spec.name if self._spec else Path(name).stem
+        try:
+            self.tree = ast.parse(Path(self.file).read_bytes(), self.file)
+        except OSError as error:
+            raise SettingError(f"cannot read {name}: {error.strerror}") from None
+        except (SyntaxError, ValueError) as error:
+            raise SettingError(f"{name} is not valid Python: {error}") from None
+        sys.argv[:] = [self.file if is_module else name, *arguments]
+        if not is_module and not getattr(sys.flags, "safe_path", False):
+            sys.path[0] = os.path.dirname(os.path.realpath(name))
+
+    @staticmethod
+    def _find(name: str) -> ModuleSpec:
+        try:
+            spec = importlib.util.find_spec(name)
+            if spec and spec.submodule_search_locations is not None:
+                spec = importlib.util.find_spec(name := f"{name}.__main__")
+        except (ImportError, ValueError):
+            spec = None
+        if spec is None:
+            raise SettingError(f"there is no module {name!r}")
+        return spec
+
+    def run(self) -> BaseException | None:
+        """Returns what ended it, if that was an exception. Its traceback starts in the script."""
+        main = ModuleType("__main__")
+        vars(main).update(__file__=self.file, __builtins__=builtins, __cached__=None)
+        main.__loader__ = (
+            self._spec.loader if self._spec else SourceFileLoader("__main__", self.file)
+        )
+        main.__spec__, main.__package__ = self._spec, self._spec.parent if self._spec else None
+        self._ours, sys.modules["__main__"] = sys.modules["__main__"], main
+        try:
+            exec(compile(self.tree, self.file, "exec", dont_inherit=True), vars(main))
+        except BaseException as error:
+            return error.with_traceback(error.__traceback__ and error.__traceback__.tb_next)
+        return None

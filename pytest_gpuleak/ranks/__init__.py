@@ -1,0 +1,1 @@
+"""Jobs of several ranks: finding the others, agreeing with them, and joining their results."""

@@ -1,0 +1,58 @@
+"""One result from those of all ranks. Every rank computes the same."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from pytest_gpuleak.model import VERDICTS, Cause, Finding, Growth, Result
+from pytest_gpuleak.units import ranks_in_words
+
+
+def _causes(results: Sequence[Result]) -> list[Cause]:
+    """A cause has the most that any one rank leaks, so a baseline holds for any number of them."""
+    found: dict[str, Cause] = {}
+    for rank, result in enumerate(results):
+        for share in result.shares:
+            cause = found.setdefault(share.id, replace(share, ranks=[]))
+            kinds = cause.amounts | share.amounts
+            cause.amounts = {
+                k: max(cause.amounts.get(k, 0), share.amounts.get(k, 0)) for k in kinds
+            }
+            cause.names = list(dict.fromkeys(cause.names + share.names))
+            cause.ranks.append(rank)
+    for cause in found.values():
+        cause.ranks = cause.ranks if len(cause.ranks) < len(results) else []
+    return sorted(found.values(), key=Cause.rank)
+
+
+def _findings(results: Sequence[Result]) -> list[Finding]:
+    ranks: dict[tuple[str, str], list[int]] = {}
+    for rank, result in enumerate(results):
+        for finding in result.findings:
+            ranks.setdefault((finding.kind, finding.message), []).append(rank)
+    return [
+        Finding(kind, message + f" ({ranks_in_words(some)})" * (len(some) < len(results)))
+        for (kind, message), some in ranks.items()
+    ]
+
+
+def merged(results: Sequence[Result], own: int) -> Result:
+    """The worst verdict with its evidence, and the highest peak. The timeline stays this rank's."""
+    rank, worst = min(enumerate(results), key=lambda pair: VERDICTS.index(pair[1].verdict))
+    leaks: dict[str, Growth] = {}
+    for growth in sorted((g for result in results for g in result.leaks), key=lambda g: g.per_run):
+        leaks[f"{growth.meter if growth.label != 'heap' else ''}/{growth.label}"] = growth
+    whole = replace(worst, runs=max(result.runs for result in results), after=results[own].after)
+    whole.growth = [*leaks.values(), *(growth for growth in worst.growth if not growth.exceeded)]
+    whole.shares, whole.findings = _causes(results), _findings(results)
+    whole.causes = [cause.id for cause in whole.shares]
+    whole.holders = [cause.path for cause in whole.shares if cause.path]
+    whole.notes = list(dict.fromkeys(note for result in results for note in result.notes))
+    whole.peak = {
+        place: max((r.peak.get(place, {}) for r in results), key=lambda peak: peak.get("rise") or 0)
+        for place in worst.peak
+    }
+    if worst.reason and any(result.reason != worst.reason for result in results):
+        whole.reason = f"on rank {rank}, {worst.reason}"
+    return whole

@@ -1,0 +1,64 @@
+"""How many executions a verdict takes."""
+
+from test_decision import container, decided, growing, holding, steps
+
+from pytest_gpuleak.engine.plan import Step
+
+
+def test_the_own_run_is_one_of_two_still_runs_unless_min_runs_is_set(project):
+    project.write("import pytest\n@pytest.mark.parametrize('n', range(20))\ndef test_it(n): pass")
+
+    def runs(*arguments):
+        return sorted(test["runs"] for test in project.run("--gpuleak", *arguments).report["tests"])
+
+    assert runs()[15] == 2
+    assert runs("--gpuleak-min-runs=2")[0] == 3
+
+
+def test_that_shortcut_loses_no_leak_that_skips_a_run(project):
+    outcome = project.write("""
+        import itertools, pytest
+        KEPT, calls = [], [itertools.count(), itertools.count()]
+        def test_warm_up(): pass
+        @pytest.mark.parametrize("phase", [0, 1])
+        def test_every_other(phase):
+            if next(calls[phase]) % 2 == phase: KEPT.append(bytes(8192))
+        def test_just_over(): KEPT.append(bytes(1200))
+    """).check()
+    assert list(outcome.verdicts.values()) == ["clean", "leak", "leak", "leak"]
+
+
+def test_a_slow_test_that_plainly_leaks_takes_four_executions(project):
+    outcome = project.write("""
+        import ctypes, time
+        KEPT, malloc = [], ctypes.CDLL(None).malloc
+        def test_held(): time.sleep(0.5), KEPT.append(bytes(1 << 20))
+        def test_lost(): time.sleep(0.5), malloc(1 << 20)
+    """).run("--gpuleak", "--gpuleak-max-time=2")
+    found = [(test["verdict"], test["runs"], test["causes"]) for test in outcome.report["tests"]]
+    assert found == [("leak", 4, ["test_it.KEPT"]), ("leak", 4, ["test_it.test_lost"])]
+
+
+def test_a_slow_warm_up_is_no_leak(project):
+    outcome = project.write("""
+        import time
+        KEPT = []
+        def test_it():
+            time.sleep(0.3)
+            if len(KEPT) < 2: KEPT.append(bytes(1 << 20))
+    """).run("--gpuleak", "--gpuleak-max-time=2")
+    assert outcome.verdicts == {"test_it": "clean"}
+
+
+def test_tracing_comes_early_when_time_is_short():
+    slow = {"can_trace": True, "seconds_per_run": 1}
+    assert decided(growing(3, seconds_left=10, **slow)) is Step.RUN
+    assert decided(growing(3, seconds_left=3, **slow)) is Step.TRACE
+    assert decided(steps(4096, 0, seconds_left=10, **slow)) is Step.RUN
+
+
+def test_a_container_longer_than_any_cache_needs_no_confirming():
+    recording = holding(8, seconds_left=10)
+    assert decided(recording) is Step.RUN
+    recording.holders = [container(8, lengths=list(range(10**6, 10**6 + 9)))]
+    assert decided(recording) == "leak"

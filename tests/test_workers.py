@@ -1,0 +1,81 @@
+"""Child processes: those that `multiprocessing` starts, and the others."""
+
+import needs
+import pytest
+from test_run import result, run
+
+POOL = """
+    import multiprocessing, os, psutil, pytest
+    KEPT = []
+    def scratch(): return len(b"x" * (4 << 20))
+    def keep(): KEPT.append(bytes(8192))
+    def looks(): return psutil.Process().num_threads(), psutil.Process().num_fds()
+    @pytest.fixture(scope="module")
+    def pool():
+        with multiprocessing.get_context(os.environ["START"]).Pool(int(os.environ["SIZE"])) as pool:
+            pool.map(int, range(8))
+            yield pool
+    def test_scratch(pool): pool.apply(scratch)
+    def test_keep(pool): pool.apply(keep)
+    def test_looks(pool): print("worker has", pool.apply(looks))
+"""
+
+
+@pytest.mark.parametrize(
+    ("start", "size"), [("fork", "1"), ("spawn", "1"), ("forkserver", "1"), ("fork", "2")]
+)
+def test_a_workers_leak_has_a_holder_and_a_line(project, start, size):
+    project.write(POOL).env |= {"START": start, "SIZE": size}
+    outcome = project.run("--gpuleak", "--gpuleak-max-runs=40", "-s")
+    assert list(outcome.verdicts.values()) == ["clean", "leak", "clean"]
+    (cause,) = outcome.report["causes"]
+    assert (cause["id"], cause["origins"][0]["line"]) == ("test_it.KEPT", 5)
+    assert cause["amounts"]["host"] == pytest.approx(8192, rel=0.05)
+    assert "worker has (1, " in outcome.output
+
+
+def test_it_can_be_turned_off(project):
+    outcome = project.write("""
+        import multiprocessing, signal
+        def test_it():
+            with multiprocessing.get_context("fork").Pool(1) as pool:
+                assert pool.apply(signal.getsignal, [signal.SIGURG]) == signal.SIG_DFL
+    """).check("--gpuleak-meters=-children")
+    assert outcome.status == 0
+
+
+def test_other_children_say_what_was_not_seen(project):
+    outcome = project.write("""
+        import pytest, subprocess, sys
+        def test_ended(): subprocess.run([sys.executable, "-c", "sum(range(10**7))"])
+        @pytest.fixture(scope="module")
+        def server():
+            with subprocess.Popen(["cat"], stdin=subprocess.PIPE): yield
+        def test_lives_on(server): pass
+    """).check()
+    assert "they were not measured" in outcome["test_ended"]["notes"][0]
+    assert "child processes, so only a leak of over" in outcome["test_lives_on"]["reason"]
+
+
+def test_a_data_loaders_workers_under_run(project):
+    needs.python_of("frameworks", project)
+    project.write(
+        """
+        import sys, time, torch
+        SEEN = []
+        class Data(torch.utils.data.Dataset):
+            def __len__(self): return 300
+            def __getitem__(self, index):
+                if sys.argv[1:]: SEEN.append(bytes(100_000))
+                return torch.ones(4)
+        model = torch.nn.Linear(4, 1)
+        optimiser = torch.optim.SGD(model.parameters())
+        for batch in torch.utils.data.DataLoader(Data(), num_workers=2):
+            time.sleep(0.005)
+            model(batch).sum().backward()
+            optimiser.step()
+    """,
+        "train.py",
+    )
+    assert result(run(project, "train.py", "keep")) == ("leak", ["__main__.SEEN"])
+    assert result(run(project, "train.py")) == ("clean", [])
