@@ -10,7 +10,7 @@ from contextlib import closing
 from pytest_gpuleak import settings, units
 from pytest_gpuleak.engine import repeats
 from pytest_gpuleak.engine.check import Check
-from pytest_gpuleak.engine.repeats import RepeatError
+from pytest_gpuleak.engine.repeats import Company, RepeatError
 from pytest_gpuleak.engine.session import Session
 from pytest_gpuleak.engine.subject import Subject
 from pytest_gpuleak.engine.watchdog import Watchdog
@@ -86,7 +86,7 @@ def check(
     ):
         _call_first(fn)
         watchdog = Watchdog(subject.name, _STANDARD_ERROR, "The function must bear being repeated.")
-        return Outcome(**vars(repeats.finish(running, subject.repeat, watchdog)))
+        return Outcome(**vars(repeats.finish(running, subject.repeat, watchdog, Company())))
 
 
 def _call_first(fn: Callable[[], object]) -> None:

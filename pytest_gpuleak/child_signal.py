@@ -11,12 +11,15 @@ import os
 import signal
 import socket
 import struct
+import threading
 from contextlib import suppress
 from functools import partial
 from importlib import import_module
 from typing import Any
 
 _SECONDS = 10  # that a child waits for its parent
+_PAUSE = 0.02
+_ANSWERING = threading.Lock()
 
 
 def _address(parent: int, child: int) -> str:
@@ -38,13 +41,18 @@ def _receive(connection: socket.socket) -> Any:
 
 
 def _answer(parent: int, is_forked: bool, number: int, frame: object) -> None:
-    with suppress(Exception), socket.socket(socket.AF_UNIX) as connection:
-        connection.settimeout(_SECONDS)
-        connection.connect(_address(parent, os.getpid()))
-        if _is_from(connection, parent):
-            agent = import_module("pytest_gpuleak.child_agent").agent(is_forked)
-            question, *arguments = _receive(connection)
-            _send(connection, getattr(agent, question)(*arguments))
+    if not _ANSWERING.acquire(blocking=False):
+        return
+    try:
+        with suppress(Exception), socket.socket(socket.AF_UNIX) as connection:
+            connection.settimeout(_SECONDS)
+            connection.connect(_address(parent, os.getpid()))
+            if _is_from(connection, parent):
+                agent = import_module("pytest_gpuleak.child_agent").agent(is_forked)
+                question, *arguments = _receive(connection)
+                _send(connection, getattr(agent, question)(*arguments))
+    finally:
+        _ANSWERING.release()
 
 
 def listen(parent: int, is_forked: bool) -> None:
@@ -53,16 +61,24 @@ def listen(parent: int, is_forked: bool) -> None:
         signal.signal(signal.SIGURG, partial(_answer, parent, is_forked))
 
 
-def ask(child: int, question: list[object], seconds_to_begin: float, seconds: float) -> Any:
-    """In the parent. Raises OSError or ValueError if there is no answer."""
+def _call(child: int, seconds: float) -> socket.socket:
+    """A signal that comes just before a blocking call is not handled, so it is sent again."""
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(_address(os.getpid(), child))
         listener.listen()
-        listener.settimeout(seconds_to_begin)
-        os.kill(child, signal.SIGURG)
-        with listener.accept()[0] as connection:
-            if not _is_from(connection, child):
-                raise ConnectionError("another process answered")
-            connection.settimeout(seconds)
-            _send(connection, question)
-            return _receive(connection)
+        listener.settimeout(_PAUSE)
+        for _ in range(round(seconds / _PAUSE)):
+            os.kill(child, signal.SIGURG)
+            with suppress(TimeoutError):
+                return listener.accept()[0]
+    raise TimeoutError
+
+
+def ask(child: int, question: list[object], seconds_to_begin: float, seconds: float) -> Any:
+    """In the parent. Raises OSError or ValueError if there is no answer."""
+    with _call(child, seconds_to_begin) as connection:
+        if not _is_from(connection, child):
+            raise ConnectionError("another process answered")
+        connection.settimeout(seconds)
+        _send(connection, question)
+        return _receive(connection)

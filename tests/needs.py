@@ -47,7 +47,8 @@ def cuda_headers():
 def mpi(project):
     """Debian's MPICH lacks the name by which mpi4py's wheels ask for it."""
     library = tool(glob.glob("/usr/lib/*/libmpich.so.12"), "MPICH")[0]
-    (project.path / "libmpi.so.12").symlink_to(library)
+    if not (link := project.path / "libmpi.so.12").exists():
+        link.symlink_to(library)
     project.env["LD_LIBRARY_PATH"] = str(project.path)
 
 

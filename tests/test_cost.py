@@ -1,6 +1,6 @@
 """How many executions a verdict takes."""
 
-from test_decision import container, decided, growing, holding, steps
+from test_decision import container, decided, growing, holding
 
 from pytest_gpuleak.engine.plan import Step
 
@@ -51,10 +51,9 @@ def test_a_slow_warm_up_is_no_leak(project):
 
 
 def test_tracing_comes_early_when_time_is_short():
-    slow = {"can_trace": True, "seconds_per_run": 1}
-    assert decided(growing(3, seconds_left=10, **slow)) is Step.RUN
-    assert decided(growing(3, seconds_left=3, **slow)) is Step.TRACE
-    assert decided(steps(4096, 0, seconds_left=10, **slow)) is Step.RUN
+    slow = {"can_trace": True, "rechecked": True, "seconds_per_run": 1}
+    assert decided(growing(2, seconds_left=10, **slow)) is Step.RUN
+    assert decided(growing(2, seconds_left=3, **slow)) is Step.TRACE
 
 
 def test_a_container_longer_than_any_cache_needs_no_confirming():

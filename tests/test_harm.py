@@ -271,7 +271,8 @@ def test_a_crash_handler_that_runs_once_does_not_spin(project):
         #include <signal.h>
         static void note(int number) {}
         void install(void) {
-            sigaction(SIGSEGV, &(struct sigaction){.sa_handler = note, .sa_flags = SA_RESETHAND}, 0);
+            struct sigaction once = {.sa_handler = note, .sa_flags = SA_RESETHAND};
+            sigaction(SIGSEGV, &once, 0);
         }
     """
     project.write(handler, "once.c").execute(

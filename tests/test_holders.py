@@ -39,7 +39,7 @@ def test_the_largest_first_with_what_only_each_keeps(project):
         "__main__.Registry.latest: 9.0 MiB of host memory that only it keeps",
         "__main__.load: 8.0 MiB of host memory that only it keeps",
         "__main__.lookup.table: 7.0 MiB of host memory that only it keeps",
-        "__main__.LAST_ERROR.tb_next.tb_frame.batch: 6.0 MiB of host memory that only it keeps",
+        "__main__.LAST_ERROR.tb_frame.batch: 6.0 MiB of host memory that only it keeps",
     ]
     assert "__main__.FIRST: 5.0 MiB of host memory that others keep too" in report
 

@@ -172,9 +172,14 @@ def test_a_peak_on_an_older_glibc(project):
         "heap": [*native.glob("heap_*.c"), "ledger.c"],
         "host": ["host.c", "signals.c", "thread_caches.c"],
     }
+    system = [
+        "-nodefaultlibs",
+        *(root / "lib64" / f"lib{n}-2.28.so" for n in ("dl", "rt", "pthread", "c")),
+    ]
+    system.append(root / "usr" / "lib64" / "libc_nonshared.a")
     for name, sources in libraries.items():
         flags = f"--sysroot={root}", f"-L{root}/lib64", "-shared", "-fPIC", "-pthread"
-        command = ["cc", *flags, *sources, "-ldl", "-lrt", "-o", f"libgpuleak_{name}.so"]
+        command = ["cc", *flags, *sources, *system, "-o", f"libgpuleak_{name}.so"]
         subprocess.run(command, cwd=native, check=True)
     project.executable = python
     project.write("import os\nassert '2.28' in os.confstr('CS_GNU_LIBC_VERSION')", "conftest.py")

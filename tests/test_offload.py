@@ -110,7 +110,8 @@ def test_the_users_own_openmp_tool_is_kept(on_the_cpu):
     assert "another OpenMP tool is running" in outcome.meters["openmp"]["reason"]
 
 
-def test_a_second_copy_of_the_runtime_keeps_its_own_frees(on_rocm):
+@pytest.mark.parametrize("on_rocm", ["6.3.3"], indirect=True)
+def test_a_second_copy_of_the_runtime_is_left_alone(on_rocm):
     outcome = on_rocm.write("""
         import ctypes, os, shutil
         path = f"{os.environ['ROCM_PATH']}/lib/libhsa-runtime64.so"

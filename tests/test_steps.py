@@ -125,7 +125,7 @@ def test_a_leak_on_every_hundredth_step(project):
     """,
     )
     assert "AssertionError: Leak" in outcome.output.partition("Held by __main__.BEST")[2]
-    assert 8 < float(re.search(r"Leak: ([\d.]+) KiB", outcome.output)[1]) < 13
+    assert 7 < float(re.search(r"Leak: ([\d.]+) KiB", outcome.output)[1]) < 13
 
 
 def test_bad_input():

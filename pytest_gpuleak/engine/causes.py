@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import replace
+from math import inf
 
 from pytest_gpuleak.engine import trend
 from pytest_gpuleak.engine.accounts import Account, Share, Standing
@@ -140,6 +141,8 @@ def causes(case: Case) -> list[Cause]:
         shares = [s for s in account.shares if s.standing is Standing.LEAK]
         shares = [share for share in shares if share.holder.group in large]
         scale = leaked(account) / sum(share.per_run for share in shares)
+        if inf > account.rest.at_most > 2 * account.rest.per_run:  # the rest may be only noise
+            shares = [share for share in shares if share.is_counted] or shares
         for share in shares:
             groups[share.holder.group].append((account, share, share.per_run * scale))
     for account in case.companions:

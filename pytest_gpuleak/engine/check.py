@@ -154,10 +154,9 @@ class Check:
     def _next_step(self) -> Step | None:
         self._check_limits()
         settings, recording = self._settings, self._recording
-        fewest = (
-            (settings.runs or settings.min_runs) * settings.is_min_runs_given * (not recording.fast)
-        )
-        if self._measured < fewest and self.executions > 1 and not recording.stop:
+        fewest = (settings.runs or settings.min_runs) if settings.is_min_runs_given else 1
+        has_meters = any(channel.is_live_heap for channel in self._recorder.sampler.columns)
+        if self._measured < fewest and has_meters and not (recording.stop or recording.fast):
             return Step.RUN  # as the plan would say, at more cost
         return plan(self._case())
 

@@ -95,6 +95,7 @@ class Inquiry:
             channels,
             self._session.namings,
             self._stopped,
+            subject.is_live,
         )
 
     def _native_caches(self) -> Iterator[tuple[NativeCache, Found]]:

@@ -23,6 +23,7 @@ from pytest_gpuleak.meters.base import CHILDREN, Channel, Pools, Source
 _LATE_FREE_SECONDS = 0.5  # a driver's thread can take this long to unmap a large block
 _LINGER_SECONDS = 3  # that a thread or a process may take to end after its run
 _PAUSE = 0.01
+_TIME_TO_MAKE_GARBAGE = 0.002  # seconds: filling much of the host's memory takes longer
 
 
 class _Watched:
@@ -76,6 +77,7 @@ class Recorder:
     def mark(self) -> None:
         """Sample, after a measured run."""
         self._wait_for_late_frees()
+        self.sampler.weighs_garbage = self.recording.seconds_per_run > _TIME_TO_MAKE_GARBAGE
         self._take(garbage.collect_all if self._thorough else garbage.collect, after_repeat=True)
 
     def _take(self, collect: Callable[[], int], after_repeat: bool = False) -> None:

@@ -44,11 +44,24 @@ class Company:
         return own._replace(veto="")  # the check has drawn its own conclusions
 
 
+def _failure_of(repeat: Callable[[bool], None], vote: Vote, run: int, watchdog: Watchdog) -> str:
+    try:
+        with watchdog.watching(run, vote.seconds):
+            repeat(vote.traced)
+    except RepeatError as error:
+        if not watchdog.fired:
+            return str(error)
+    except BlockedError:
+        if not watchdog.fired:  # an outer check's
+            raise
+    return f"blocked, and was interrupted after {vote.seconds:.3g} s" if watchdog.fired else ""
+
+
 def finish(
-    check: Check, repeat: Callable[[bool], None], watchdog: Watchdog, company: Company | None = None
+    check: Check, repeat: Callable[[bool], None], watchdog: Watchdog, company: Company
 ) -> Result:
     """Make the runs that the check asks for, and then those that its company still does."""
-    company, result, failure = company or Company(), None, ""
+    result, failure = None, ""
     check.end_first_run()
     with watchdog.installed(), closing(check.runs()) as runs:
         while True:
@@ -63,19 +76,9 @@ def finish(
                 check.executions -= not result  # it had counted the run that it asked for
                 return result or check.without_another_run(runs, vote.veto)
             check.executions += bool(result)
-            try:
-                with watchdog.watching(check.executions, vote.seconds):
-                    failure = ""
-                    repeat(vote.traced)
-            except RepeatError as error:
-                failure = str(error)
-            except BlockedError:
-                if not watchdog.fired:  # an outer check's
-                    raise
-            if watchdog.fired:
-                failure = f"blocked, and was interrupted after {vote.seconds:.3g} s"
-            if failure:
+            if failure := _failure_of(repeat, vote, check.executions, watchdog):
                 check.fail(failure)
                 failure = f"run {check.executions} {failure}"
             elif result:
                 garbage.collect()  # as the others do now
+            del vote, seconds  # they would be on the heap at the sample

@@ -96,7 +96,8 @@ def _grouped(every: Iterable[Root]) -> Iterable[list[Root]]:
     groups: dict[Hashable, list[Root]] = defaultdict(list)
     for root in every:
         is_history = "IPython" in sys.modules and _HISTORY_VARIABLE.fullmatch(root.id)
-        groups[HISTORY if is_history or root.id == HISTORY else id(root.value)].append(root)
+        is_shell = names.package_of(type(root.value)) == "IPython"
+        groups[HISTORY if is_history or is_shell else id(root.value)].append(root)
     groups[HISTORY].sort(key=lambda root: (root.id == HISTORY, not root.id.endswith(".Out")))
     return filter(None, groups.values())
 

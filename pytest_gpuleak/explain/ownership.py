@@ -92,7 +92,7 @@ def _piles_and_slots(found: Graph) -> tuple[list[Pile], list[Pile]]:
     piles = sorted(piles, key=lambda pile: -pile.intake)[:_MOST_PILES]
     for pile in piles:
         pile.reach = found.reach(reference.node for reference in pile.entries)
-        pile.kept = found.piled_up(pile.reach)
+        pile.kept = found.entries_of_a_round(pile.reach)
     return [pile for pile in piles if pile.kept], slots
 
 
@@ -125,7 +125,7 @@ def _outgrown(found: Graph, nodes: set[int]) -> Iterator[Survivor]:
 def _take(found: Graph, pile: Pile, owners: dict[int, Pile]) -> None:
     others = Counter(owners[node] for node in pile.reach & owners.keys())
     own = pile.reach - owners.keys()
-    whole, pile.kept = weight(pile.kept), found.piled_up(own)
+    whole, pile.kept = weight(pile.kept), found.entries_of_a_round(own)
     if others and 2 * weight(pile.kept) < whole:
         pile.shares_with = others.most_common(1)[0][0]
     owners.update(dict.fromkeys(own, pile))

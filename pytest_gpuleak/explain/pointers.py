@@ -33,12 +33,13 @@ class Graph:
     Attributes:
         objects: the Python object in a node, where there is one.
         references: from older objects. A container's pointers to its storage are left out.
+        may_lag: the runs are a program's steps, which end wherever its hook is.
     """
 
     def __init__(
         self, source: Source, survivors: list[Survivor], young: list[Any], everything: list[Any]
     ) -> None:
-        self.source = source
+        self.source, self.may_lag = source, False
         self.blocks: list[Survivor] = []
         self.edges: dict[int, list[int]] = defaultdict(list)
         self.objects: dict[int, Any] = {}
@@ -214,6 +215,12 @@ class Graph:
                 added += [block._replace(size=size)] * (size > 0)
             found += min(first, added, key=weight)
         return found
+
+    def entries_of_a_round(self, nodes: Iterable[int]) -> list[Survivor]:
+        """For a container that gains. A program's step may store what the step before it made."""
+        if not self.may_lag:
+            return self.piled_up(nodes)
+        return [block for first, _ in self.by_round(nodes).values() for block in first]
 
     def piled_up(self, nodes: Iterable[int]) -> list[Survivor]:
         """What a round adds to these nodes: for each key, the blocks of the lighter round."""

@@ -46,7 +46,10 @@ class Tools(NamedTuple):
 
 def modules() -> Iterator[tuple[str, dict[Any, Any]]]:
     """In the order in which their imports ended: who defines a name, before who imports it."""
-    for name, module in list(sys.modules.items()):
+    every = dict(sys.modules)
+    every.pop("__mp_main__", None)  # multiprocessing's second name for the script
+    every["__main__"] = every.pop("__main__", None)  # type: ignore[assignment]
+    for name, module in every.items():
         if issubclass(type(module), ModuleType) and (variables := names.attributes_of(module)):
             yield name, variables
 

@@ -25,6 +25,7 @@ class Scene(NamedTuple):
     channels: Mapping[str, Channel]  # by the key that amounts have
     namings: dict[int, Naming]  # from earlier tests, by the container's id
     stopped: frozenset[str]  # the containers that were seen to stop growing
+    is_live: bool = False  # the runs are a program's steps
 
 
 class Found(NamedTuple):

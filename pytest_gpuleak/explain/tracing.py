@@ -68,6 +68,7 @@ def trace(
             survivors += blocks.of_a_meter(key, some, source)
         try:
             found = Graph(source, _without_our_own(survivors, source), young, everything)
+            found.may_lag = scene.is_live
             return Survey(found, everything, scene).holders(exit_handlers)
         finally:  # these hold this frame
             young.clear()

@@ -44,7 +44,7 @@ static void on_termination(int number) {
     if (getpid() == terminating_pid && !is_terminating) {
         is_terminating = 1;
         set_timer(deadline, grace_seconds, 0);
-        set_timer(wake_python, 1e-6, 0);
+        set_timer(wake_python, 1e-3, 0.05); /* one that comes inside this handler interrupts no call */
     } else if (getpid() != terminating_pid || /* a forked child has no reports to write */
                timer_gettime(deadline, &left) || !(left.it_value.tv_sec || left.it_value.tv_nsec)) {
         signal(number, SIG_DFL);

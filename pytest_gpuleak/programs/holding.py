@@ -52,7 +52,9 @@ def holders(obj: object = None) -> Holders:
     It frees nothing, runs none of your code, and keeps nothing alive.
     """
     if obj is None:
-        large = (k for k in keepers.search() if k.total >= _WORTH_SHOWING or k.only["device"])
+        found = keepers.search()
+        least = max([_WORTH_SHOWING, *(keeper.total // 100 for keeper in found[:1])])
+        large = (keeper for keeper in found if keeper.total >= least or keeper.only["device"])
         return Holders(large, f"Nothing holds {format_size(_WORTH_SHOWING)} or more")
     nameless = "No variable leads to it: native code has it, or a cycle that waits for a collection"
     return Holders(keepers.search(obj), nameless)

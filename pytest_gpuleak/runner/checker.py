@@ -145,7 +145,8 @@ class Checker:
         """The result of all ranks, and whether a long run must follow."""
         watchdog = Watchdog(naming.name(item), self._log, _REMEDY, self._ranks.are_several)
         try:
-            return company.one_result(repeat(watchdog, company), is_postponed())
+            own = repeat(watchdog, company)
+            return company.one_result(own, is_postponed())
         except pytest.exit.Exception:
             raise
         except ApartError as error:
@@ -214,7 +215,7 @@ class Checker:
         Run 1 must be called as deep in the stack as they are. Libraries keep the stack of their
         latest call, as `torch.manual_seed` does, and a deeper one would look like growth.
         """
-        internals.call_deeper(partial(runs.first, check))
+        internals.call_deeper(partial(runs.first, check), frames=2)
         test.trouble = company.after_own_run(runs.trouble)
         # With no channel, a rank whose run failed still repeats: the others will wait for it.
         return not test.trouble or runs.lockstep

@@ -28,9 +28,9 @@ def _id_of(item: pytest.Item) -> Any:
     return getattr(item, "id", item.nodeid)  # an object of its own since pytest 9.2
 
 
-def call_deeper(function: Callable[[], None]) -> None:
-    """One frame further down the stack."""
-    function()
+def call_deeper(function: Callable[[], None], frames: int) -> None:
+    """So many frames further down the stack."""
+    return call_deeper(function, frames - 1) if frames > 1 else function()
 
 
 def show_line(config: pytest.Config, line: str) -> None:

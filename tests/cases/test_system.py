@@ -14,7 +14,7 @@ SHARED_POOL = ThreadPoolExecutor(4)
 
 
 def keep(size):
-    KEPT.append(b"x" * size)
+    KEPT.append(b"x" * size)  # leaks host 1048576 in test_worker_that_keeps
 
 
 @pytest.fixture(scope="module")
@@ -24,7 +24,7 @@ def worker():
 
 
 def test_worker_that_keeps(worker):
-    worker.apply(keep, [1 << 20])  # leaks host 1048576
+    worker.apply(keep, [1 << 20])
 
 
 def test_worker_that_does_not(worker):
