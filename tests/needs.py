@@ -2,6 +2,7 @@
 
 import functools
 import glob
+import importlib.util
 import os
 import shutil
 from pathlib import Path
@@ -15,11 +16,22 @@ ROOT = Path(__file__).parent.parent
 
 
 def tool(present, what):
-    """Something that scripts/test installs, so CI must not go without."""
+    """Something that `scripts/test --all` installs, so CI must not go without."""
     if not present:
-        stop = pytest.fail if os.environ.get("GPULEAK_TESTS_REQUIRE_TOOLS") else pytest.skip
-        stop(f"needs {what}")
+        if os.environ.get("GPULEAK_TESTS_REQUIRE_TOOLS"):
+            pytest.fail(f"needs {what}")
+        pytest.skip(f"needs {what}; scripts/test --all installs it", allow_module_level=True)
     return present
+
+
+def packages(*names):
+    for name in names:
+        tool(importlib.util.find_spec(name), f"the package {name}")
+
+
+def module(name):
+    packages(name.partition(".")[0])
+    return importlib.import_module(name)
 
 
 def program(name):
@@ -28,7 +40,7 @@ def program(name):
 
 def toolchain(name):
     folder = ROOT / ".toolchains" / name
-    tool((folder / ".complete").exists(), f"{name}, which scripts/toolchains installs")
+    tool((folder / ".complete").exists(), f"the toolchain {name}")
     return folder
 
 
@@ -46,6 +58,7 @@ def cuda_headers():
 
 def mpi(project):
     """Debian's MPICH lacks the name by which mpi4py's wheels ask for it."""
+    packages("mpi4py")
     library = tool(glob.glob("/usr/lib/*/libmpich.so.12"), "MPICH")[0]
     if not (link := project.path / "libmpi.so.12").exists():
         link.symlink_to(library)
@@ -65,6 +78,7 @@ def has_cuda():
 
 
 def opencl_device():
+    packages("pyopencl")
     tool(_works(opencl.require_device), "an OpenCL device, such as PoCL's")
 
 

@@ -1,6 +1,6 @@
 """How many executions a verdict takes."""
 
-from test_decision import container, decided, growing, holding
+from test_decision import TRACED, container, decided, growing, holding, steps
 
 from pytest_gpuleak.engine.plan import Step
 
@@ -61,3 +61,9 @@ def test_a_container_longer_than_any_cache_needs_no_confirming():
     assert decided(recording) is Step.RUN
     recording.holders = [container(8, lengths=list(range(10**6, 10**6 + 9)))]
     assert decided(recording) == "leak"
+
+
+def test_blocks_that_only_turn_over_need_no_long_wait():
+    swings = 9000, -8000, 12_000, -11_000
+    assert decided(steps(*swings, surveyed_at=4, **TRACED)) == "clean"
+    assert decided(steps(*swings, 30_000, surveyed_at=4, **TRACED)) is Step.RUN

@@ -9,6 +9,7 @@ from pathlib import Path
 import needs
 import pytest
 from expectations import CASES, expected_leaks, mismatches, name_of
+from test_run import result, run
 
 pytestmark = pytest.mark.gpu
 MIB = 1 << 20
@@ -311,3 +312,67 @@ def test_the_abort_is_put_on_its_test(project):
     assert "exit-crash" in outcome.findings("test_leaking")
     assert "exit-crash" not in outcome.findings("test_fixed")
     assert "1 failed, 1 passed" in outcome.output
+
+
+@pytest.mark.parametrize("form", ["keep", "clean"])
+@pytest.mark.parametrize("framework", ["transformers", "lightning", "jax"])
+def test_a_training_run_that_nobody_edits(project, framework, form):
+    need(framework)
+    path = CASES / "programs" / f"train_with_{framework}.py"
+    step = ["--step=__main__.update"] * (framework == "jax")
+    outcome = run(project, "--require=cuda", *step, path, form)
+    if form == "clean":
+        assert (outcome.status, result(outcome)) == (0, ("clean", []))
+        return
+    (cause,) = outcome.report["causes"]
+    assert cause["id"].endswith("activations") and cause["amounts"]["device"] == 64 * 1024
+    assert "# origin" in cause["origins"][0]["source"]
+
+
+def test_holders_on_the_device(project):
+    need("torch", "cupy", "jax")
+    outcome = project.write("""
+        import cupy, jax, torch
+        from pytest_gpuleak import holders
+        A, B = [torch.ones(3 << 20, device="cuda")[:2]], {"b": cupy.ones(2 << 20, "float32")[:2]}
+        C = [jax.numpy.ones(1 << 20)]
+        print([(one.id, one.only["device"] >> 20) for one in holders() if one.only["device"]])
+    """).python("test_it.py")
+    assert outcome.last_line == str([("__main__.A", 12), ("__main__.B", 8), ("__main__.C", 4)])
+
+
+def test_two_ranks_that_share_it(project):
+    need("torch")
+    project.write("""
+        import torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        KEPT = []
+        def test_clean(): dist.all_reduce(torch.ones(1024, device="cuda"))
+        def test_leak():
+            dist.all_reduce(values := torch.ones(1024, device="cuda"))
+            if dist.get_rank(): KEPT.append(values)
+    """)
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--no-python"]
+    torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    env = {"GLOO_SOCKET_IFNAME": "lo"}
+    outcome = project.run("--gpuleak", "--gpuleak-max-time=5", prefix=torchrun, env=env)
+    assert outcome.verdicts == {"test_clean": "clean", "test_leak": "leak"}
+    (cause,) = outcome.report["causes"]
+    assert (cause["id"], cause["ranks"], cause["amounts"]["device"]) == ("test_it.KEPT", [1], 4096)
+
+
+def test_a_spawned_workers_tensors(project):
+    need("torch")
+    outcome = project.write("""
+        import multiprocessing, pytest
+        KEPT = []
+        def keep():
+            import torch
+            KEPT.append(torch.ones(1024, device="cuda"))
+        @pytest.fixture(scope="module")
+        def worker():
+            with multiprocessing.get_context("spawn").Pool(1) as pool: yield pool
+        def test_it(worker): worker.apply(keep)
+    """).check()
+    (cause,) = outcome.report["causes"]
+    assert (cause["id"], cause["amounts"]["device"]) == ("test_it.KEPT", 4096)

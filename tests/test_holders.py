@@ -62,6 +62,7 @@ def test_it_keeps_nothing_alive(project):
 
 
 def test_ipythons_history(project):
+    needs.packages("IPython")
     source = """
         from IPython.core.interactiveshell import InteractiveShell
         shell = InteractiveShell.instance()

@@ -1,20 +1,22 @@
 """The page, in a real browser."""
 
+from dataclasses import replace
+
 import needs
 import pytest
-from playwright.sync_api import expect, sync_playwright
 
 from pytest_gpuleak.model import Cause, Finding, Growth, MeterStatus, Origin, Result
-from pytest_gpuleak.report import html_report
+from pytest_gpuleak.report import html_report, json_report
 from pytest_gpuleak.report.run import Run
 
+expect = needs.module("playwright.sync_api").expect
 NASTY = "t.py::test[</script><img src=x onerror=alert(1)>\"'<!--\x07/*data*/]"
 OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
 
 
 @pytest.fixture(scope="module")
 def browser():
-    with sync_playwright() as playwright:
+    with needs.module("playwright.sync_api").sync_playwright() as playwright:
         path = needs.program("chromium")
         yield playwright.chromium.launch(executable_path=path, args=OFFLINE)
 
@@ -225,3 +227,119 @@ def test_ten_thousand_tests(show, tmp_path, leak_every):
     expect(page.locator("#shown")).to_have_text("200 of 10000 tests shown")
     page.get_by_label("Search").fill("[9999]")
     expect(page.locator("tr.test")).to_have_count(1)
+
+
+def test_the_rise_is_shown_and_sorted_by_and_a_passed_limit_is_red(show):
+    def peaking(name, live, rise, **more):
+        return Result(
+            name, "clean", peak={"host": {"live": live << 20, "rise": rise << 20}}, **more
+        )
+
+    over = peaking("large", 300, 200, findings=[Finding("peak", "a run rose")], failed=True)
+    page = show([peaking("empty", 453, 0), over, peaking("small", 400, 1)])
+    page.get_by_role("button", name="Host rise").click()
+    assert names(page) == ["large", "small", "empty"]
+    expect(page.locator("tr.test td.leak")).to_have_text(["over a limit"])
+    expect(page.locator("#counts.leak")).to_contain_text("1 over a limit")
+    expect(page.locator("#tests")).not_to_contain_text("453")
+
+
+def test_the_timeline_puts_each_step_on_what_kept_it(project, show):
+    project.write("""
+        import pytest
+        KEPT = {}
+        def keep(mib): KEPT.setdefault(mib, bytearray(mib << 20))
+        @pytest.fixture(scope="module")
+        def data(): return bytearray(20 << 20)
+        def test_first(): keep(50)
+        def test_fails(): keep(40); assert False
+        def test_innocent(): pass
+        @pytest.mark.no_leakcheck
+        def test_opted_out(): keep(30)
+        def test_uses(data): pass
+        def test_last(): pass
+    """).run("--gpuleak", "--tb=no")
+    page = show(json_report.read(project.path / "report.json"))
+    listed = [text.partition(": +")[0] for text in page.locator(".kept a").all_inner_texts()]
+    assert [text.replace("test_it.py::", "") for text in listed][:4] == [
+        "test_first",
+        "test_fails",
+        "test_opted_out",
+        "fixture data, in test_uses",
+    ]
+    assert not any("innocent" in text or "last" in text for text in listed)
+
+
+def test_merged_shards_have_a_timeline_each(pair, show):
+    pair.write("def test_a(): pass\ndef test_b(): pass", "test_other.py")
+    for name in ("it", "other"):
+        pair.plain(
+            "--gpuleak", "--gpuleak-max-runs=9", f"--gpuleak-json={name}.json", f"test_{name}.py"
+        )
+    pair.python("-m", "pytest_gpuleak", "merge", "it.json", "other.json", "--json=all.json")
+    titles = show(json_report.read(pair.path / "all.json")).locator("#timeline figure > p")
+    expect(titles).to_have_text(["host memory, shard 1", "host memory, shard 2"])
+
+
+def test_a_run_that_pytest_exit_ended_says_so(project, show):
+    project.write("import pytest\ndef test_a(): pytest.exit('enough', 0)\ndef test_b(): pass")
+    project.run("--gpuleak")
+    run = json_report.read(project.path / "report.json")
+    page = show(run, {"interrupted": run.interrupted, "cut_short_by": run.cut_short_by})
+    expect(page.locator("#warnings")).to_contain_text("cut short by pytest.exit()")
+
+
+def two_causes():
+    both = leak("both", 9000, cause="a.NEW")
+    first = replace(both.shares[0], amounts={"host": 3000}, baseline="new")
+    both.shares = [first, replace(first, id="a.OLD", amounts={"host": 6000}, baseline="known")]
+    both.baseline = "new"
+    return both
+
+
+def test_causes_are_counted_and_filtered_by_their_own_standing(show):
+    ignored = leak("third", cause="a.THEIRS")
+    ignored.shares[0].ignored = True
+    page = show([two_causes(), ignored])
+    expect(page.locator("#standing")).to_have_text("Causes: 1 new, 1 known, 1 ignored")
+    for standing, cause in {"new": "a.NEW", "known": "a.OLD", "ignored": "a.THEIRS"}.items():
+        page.get_by_role("link", name=f"1 {standing}").click()
+        expect(page.locator(".cause h3")).to_have_text([cause])
+
+
+def test_a_causes_plot_shows_its_own_part(show):
+    plots = show([two_causes()]).locator(".cause figure > p")
+    assert [text.rpartition(": ")[2] for text in plots.all_text_contents()] == [
+        "2.9 KiB per run",
+        "5.9 KiB per run",
+    ]
+
+
+def test_a_command_is_copied_by_keyboard_with_its_spaces(show):
+    result = leak("a")
+    result.command = "pytest 'test_it.py::test_it[two  spaces]'"
+    page = show([result])
+    page.get_by_role("button", name="Copy: Check it alone").press("Enter")
+    page.locator("#search").press("Control+V")
+    expect(page.locator("#search")).to_have_value(result.command)
+
+
+def test_links_on_a_phone_and_to_what_is_missing(show):
+    tall = leak("tall", cause="a.TALL")
+    tall.notes = [f"note {n}" for n in range(60)]
+    page = show([tall, leak("other")])
+    page.set_viewport_size({"width": 360, "height": 640})
+    page.evaluate("location.hash = 'cause=a.TALL'")
+    expect(page.locator(".linked h3")).to_be_in_viewport()
+    page.evaluate("location.hash = 'test=gone'")
+    expect(page.locator("#missing")).to_have_text("This report has no test gone")
+
+
+def test_a_program_its_ranks_and_a_cycle(show):
+    result = leak("train.py")
+    links = "Module -> native code -> Hook -> .module -> Module"
+    result.shares[0].holder, result.shares[0].ranks = f"a cycle through native code: {links}", [1]
+    page = show([result], {"is_program": True})
+    expect(page.locator(".cycle li")).to_have_text(links.split(" -> "))
+    expect(page.locator(".tag.rank")).to_have_text("rank 1")
+    expect(page.locator("#subjects")).to_have_text("Programs")

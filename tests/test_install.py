@@ -10,6 +10,7 @@ from pathlib import Path
 
 import needs
 import pytest
+from test_pythons import VERSIONS
 
 ROOT = needs.ROOT
 LIBRARIES = [
@@ -56,6 +57,7 @@ def install(project, source, **env):
 
 
 def test_from_the_wheel_with_no_compiler(pair, checkout):
+    needs.packages("auditwheel", "build", "twine")
     (checkout / "scripts").mkdir()
     shutil.copy(ROOT / "scripts" / "dist", checkout / "scripts")
     # The packages are here already, and installing them again would move the editable install.
@@ -66,6 +68,12 @@ def test_from_the_wheel_with_no_compiler(pair, checkout):
     assert pair.execute([checkout / "scripts" / "dist"]).output.count("PASSED") == 2
     (wheel,) = checkout.glob("dist/*manylinux*.whl")
     assert install(pair, wheel, CC="no-such-compiler")[1] == LIBRARIES
+    (packages,) = pair.path.glob(".env/lib/*/site-packages")
+    load = "from pytest_gpuleak import native; [native.load(n[11:-3]) for n in %r]"
+    for version in VERSIONS:
+        python = needs.toolchain(f"python-{version}") / "bin" / "python"
+        command = [python, "-c", load % LIBRARIES]
+        assert pair.execute(command, {"PYTHONPATH": str(packages)})[:2] == (0, "")
 
 
 @pytest.fixture

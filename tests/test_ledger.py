@@ -107,6 +107,7 @@ for seed in range(int(sys.argv[1]), int(sys.argv[1]) + 6):
 
 @pytest.mark.parametrize("neighbour", NEIGHBOURS)
 def test_a_leak_is_explained_beside(project, neighbour):
+    needs.packages(*{neighbour} & {"memray"})
     project.write(NEIGHBOURS[neighbour], "neighbour.py").write("""
         from neighbour import work
         KEPT = []

@@ -2,14 +2,16 @@
 
 import json
 import resource
+import sys
 from html.parser import HTMLParser
 from pathlib import Path
 from xml.etree import ElementTree
 
+import needs
 import pytest
 
 from pytest_gpuleak.model import Growth, Result
-from pytest_gpuleak.report import ci
+from pytest_gpuleak.report import ci, timeline
 from pytest_gpuleak.report.run import Run
 
 RELEASED = (Path(__file__).with_name("released") / "report.json").read_text()
@@ -195,3 +197,36 @@ def test_ids_stay_text(project):
     properties = [(element.get("name"), element.get("value")) for element in found]
     assert properties.count(("gpuleak.verdict", "leak")) == 1
     assert ("gpuleak.origin", "test_it.py:5") in properties
+
+
+def test_the_terminal_names_only_the_meters_that_matter(pair):
+    needs.no_gpu()
+    assert "not watch" not in pair.check().output
+    assert "not watched: " in pair.check("-v").output
+
+
+def test_a_cause_in_an_installed_package(project):
+    project.write("KEPT = []\ndef keep(): KEPT.append(bytes(8192))", "site-packages/vendor.py")
+    project.write("import vendor\ndef helper(): vendor.keep()\ndef test_it(): helper()")
+    outcome = project.check(env={"PYTHONPATH": str(project.path / "site-packages")})
+    story = outcome.output.partition("Leak: ")[2].partition("Check it alone")[0]
+    assert "inside the installed package vendor" in story
+    assert "in vendor.keep (vendor.py:2)" in story and "called from test_it.py:3" in story
+
+
+def test_the_command_says_python_where_the_tests_need_it(project):
+    project.write("KEPT = []", "app.py")
+    project.write("import app\ndef test_it(): app.KEPT.append(bytes(8192))", "tests/test_it.py")
+    assert project.check()["test_it"]["command"].startswith("python -m pytest --gpuleak")
+
+
+def test_the_first_use_of_a_gpu_is_not_listed_as_kept():
+    run = Run()
+    for name, started in (("starts", True), ("keeps", False)):
+        run.add(Result(name, "clean", kept={"host": 804 << 20}, started_device=started))
+    assert list(timeline.lines(run)) == ["kept 804.0 MiB of host memory: keeps"]
+
+
+def test_the_doctor_survives_a_closed_pipe(project):
+    command = f"set -o pipefail; {sys.executable} -m pytest_gpuleak --no-self-test | true"
+    assert project.execute(["bash", "-c", command])[:2] == (0, "")

@@ -227,3 +227,8 @@ def test_step_never_raises(project):
         "main.py",
     )
     assert project.python("main.py").output.startswith("the check itself failed: TypeError")
+
+
+def test_the_example(project):
+    outcome = run(project, "--step=__main__.answer", needs.ROOT / "examples" / "serve_requests.py")
+    assert result(outcome) == ("leak", ["__main__.ANSWERS"])

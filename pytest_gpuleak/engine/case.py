@@ -225,7 +225,15 @@ class Case:
 
     @cached_property
     def undecided(self) -> list[Account]:
-        return [account for account in self.accounts if not (account.leaks or account.is_settled)]
+        open_ = (account for account in self.accounts if not (account.leaks or account.is_settled))
+        return [account for account in open_ if not self._only_turns_over(account.series)]
+
+    def _only_turns_over(self, series: Series) -> bool:
+        """Nothing piled up in the traced runs, and one fall has been as large as all its gain."""
+        traced = self.recording.traced_per_run
+        is_empty = traced is not None and traced <= series.allowed and series.channel.is_live_heap
+        fall, gain = -min(trend.steps_of(series.own)), series.own[-1] - series.own[0]
+        return is_empty and not series.from_blocks and max(gain, series.allowed) < fall
 
     def shares(self, standing: Standing, among: Iterable[Account]) -> list[Share]:
         """Those large enough to matter by themselves, and the largest of each account."""

@@ -100,14 +100,18 @@ def ranked(origins: list[Origin]) -> list[Origin]:
     return sorted(by_line.values(), key=lambda o: (o.unit != "bytes", -o.per_run))[:_MOST_ORIGINS]
 
 
+def open_members(one: Holder, case: Case) -> list[Holder]:
+    """The holders of its cause that nothing bounds, however little they gain."""
+    members = (h for h in case.recording.holders if h.group == one.group)
+    unbounded = (holder for holder in members if holder.bound in ("none", "guessed"))
+    return [holder for holder in unbounded if not case.courses[id(holder)].stopped_since]
+
+
 def _members(shares: list[Share], case: Case) -> list[Holder]:
     """The one that gives the cause its id comes first: a container, known if any is, and heavy."""
     weights = {id(share.holder): share.per_run for share in reversed(shares)}
     found = {id(share.holder): share.holder for share in shares}
-    for holder in case.recording.holders:
-        is_open = holder.bound in ("none", "guessed") and not case.courses[id(holder)].stopped_since
-        if holder.group == shares[0].holder.group and is_open:
-            found[id(holder)] = holder
+    found |= {id(holder): holder for holder in open_members(shares[0].holder, case)}
 
     def rank(holder: Holder) -> tuple[bool, bool, float]:
         is_known = holder.known_as in case.recording.known

@@ -95,6 +95,7 @@ class Inquiry:
             channels,
             self._session.namings,
             self._stopped,
+            frozenset(name for name, state in self._session.known.items() if state == "leak"),
             subject.is_live,
         )
 

@@ -184,7 +184,9 @@ def result(case: Case, final: Final) -> Result:
 def settled(case: Case, final: Final) -> dict[str, Known]:
     """What later tests need not find out again. That something is bounded is never passed on."""
     if final.verdict == "leak":
-        return {share.holder.known_as: "leak" for share in case.shares(Standing.LEAK, case.leaking)}
+        convicted = [share.holder for share in case.shares(Standing.LEAK, case.leaking)]
+        members = (h for one in convicted for h in causes.open_members(one, case) if h.lengths)
+        return {holder.known_as: "leak" for holder in (*convicted, *members)}
     if case.recording.stop is Stop.POSTPONED:
         return {holder.known_as: "postponed" for holder in case.new_leaks}
     if final.rule == "wait-for-eviction":

@@ -25,6 +25,7 @@ class Scene(NamedTuple):
     channels: Mapping[str, Channel]  # by the key that amounts have
     namings: dict[int, Naming]  # from earlier tests, by the container's id
     stopped: frozenset[str]  # the containers that were seen to stop growing
+    leaks: frozenset[str] = frozenset()  # the containers that earlier tests were convicted of
     is_live: bool = False  # the runs are a program's steps
 
 

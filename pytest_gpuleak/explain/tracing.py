@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import atexit
 import gc
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import ExitStack
+from functools import partial
 from itertools import compress, count, repeat
 from operator import is_
+from typing import Any
 
 from pytest_gpuleak import garbage
 from pytest_gpuleak.explain import blocks, frames
@@ -15,9 +17,10 @@ from pytest_gpuleak.explain.blocks import ELSEWHERE, Source, Survivor
 from pytest_gpuleak.explain.pointers import Graph
 from pytest_gpuleak.explain.scene import Found, Scene
 from pytest_gpuleak.explain.survey import Survey
-from pytest_gpuleak.meters.base import Channel, Trace, Tracer
+from pytest_gpuleak.meters.base import HEAP, Channel, Trace, Tracer
 
 ROUNDS = 2
+_NEGLIGIBLE = 512  # bytes per run
 
 
 class DisturbedError(Exception):
@@ -35,6 +38,36 @@ def _without_our_own(survivors: list[Survivor], source: Source) -> list[Survivor
     sites = {block.site for block in survivors}
     ours = {site for site in sites if frames.made_by_us(source.stack(site))}
     return [block for block in survivors if block.site not in ours or block.type == ELSEWHERE]
+
+
+def _survey(
+    source: Source,
+    survivors: list[Survivor],
+    young: list[Any],
+    exit_handlers: int,
+    objects: list[Any],
+    scene: Scene,
+) -> list[Found]:
+    replaced = source.replaced.copy()
+    found = Graph(source, survivors, young, objects)
+    found.may_lag = scene.is_live
+    holders = Survey(found, objects, scene).holders(exit_handlers)
+    source.replaced = replaced
+    return holders
+
+
+def _among_known_leaks(
+    survey: Callable[[list[Any], Scene], list[Found]], young: list[Any], scene: Scene
+) -> list[Found]:
+    """Nothing, unless earlier tests' leaks hold all that survived. That spares the whole heap."""
+    namings = {key: one for key, one in scene.namings.items() if one.id in scene.leaks}
+    own = list(scene.roots()) if namings else []
+    containers = [one.route.follow(own) for one in namings.values() if one.route]
+    found = survey(containers + young, scene._replace(namings=namings)) if containers else []
+    rest = [h for h, _ in found if h.id not in scene.leaks and h.bound != "tool"]
+    is_all = sum(h.per_run.get(HEAP, 0) for h in rest) < _NEGLIGIBLE
+    is_all &= all(holder.per_run.keys() <= {HEAP} for holder in rest)
+    return found if is_all and any(length for _, length in found) else []
 
 
 def trace(
@@ -67,9 +100,10 @@ def trace(
         for key, some in lists.items():
             survivors += blocks.of_a_meter(key, some, source)
         try:
-            found = Graph(source, _without_our_own(survivors, source), young, everything)
-            found.may_lag = scene.is_live
-            return Survey(found, everything, scene).holders(exit_handlers)
+            survey = partial(
+                _survey, source, _without_our_own(survivors, source), young, exit_handlers
+            )
+            return _among_known_leaks(survey, young, scene) or survey(everything, scene)
         finally:  # these hold this frame
             young.clear()
             everything.clear()

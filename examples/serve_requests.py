@@ -1,0 +1,12 @@
+"""A program that keeps each answer. Its steps are the calls of `__main__.answer`."""
+
+ANSWERS = {}
+
+
+def answer(question):
+    ANSWERS[question] = f"{question} ".encode() * 500
+    return len(ANSWERS[question])
+
+
+for number in range(1000):
+    answer(f"question {number:04}")
