@@ -1,6 +1,7 @@
 """What the check costs on clean tests: on real suites, at start-up, and as a suite grows.
 
-python benchmarks/cost.py [linalg] [optax] [trivial] [startup] [scale]
+python benchmarks/cost.py [linalg] [trivial] [startup] [scale]
+python benchmarks/cost.py suite PYTEST_ARGUMENTS
 python benchmarks/cost.py cuda PYTEST_ARGUMENTS    # a PyTorch project's tests, on a GPU
 """
 
@@ -56,11 +57,6 @@ def linalg():
     compare("numpy.linalg", ["--pyargs", "numpy.linalg"], tools)
 
 
-def optax():
-    tools = {"default": DEFAULT, "fast": FAST}
-    compare("optax", ["--pyargs", "optax.schedules"], tools, rounds=1)
-
-
 def trivial():
     with tempfile.TemporaryDirectory() as folder:
         compare("trivial", [suite_of(folder, 3000)], {"default": DEFAULT, "fast": FAST})
@@ -69,11 +65,14 @@ def trivial():
 def cuda(target):
     tools = {
         "fast, device meters": ([*FAST[0], "--gpuleak-meters=cuda"], [GPULEAK]),
-        "fast": FAST,
+        "default": DEFAULT,
         "PyTorch's leak check": (["--torch-leak-check"], ["adapters"]),
     }
-    pytest_run(*target)  # fills the caches of compiled kernels
     compare("on the GPU", target, tools, rounds=1)
+
+
+def suite(target):
+    compare(" ".join(target), target, {"default": DEFAULT, "fast": FAST}, rounds=1)
 
 
 def suite_of(folder, count):
@@ -138,9 +137,9 @@ def scale():
 
 if __name__ == "__main__":
     sys.stdout.reconfigure(line_buffering=True)
-    if sys.argv[1:2] == ["cuda"]:
-        cuda(sys.argv[2:])
+    if sys.argv[1:2] in (["cuda"], ["suite"]):
+        globals()[sys.argv[1]](sys.argv[2:])
     else:
-        for part in (linalg, optax, trivial, startup, scale):
+        for part in (linalg, trivial, startup, scale):
             if part.__name__ in (sys.argv[1:] or [part.__name__]):
                 part()

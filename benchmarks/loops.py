@@ -1,6 +1,12 @@
-"""What steps() costs: in time for steps of 10 ms, and in memory as a loop goes on."""
+"""What watching a clean program costs: in time, in its longest step, and in memory as it goes on.
 
+python benchmarks/loops.py [MODULE_TO_IMPORT ...]    # such as torch, for a large heap
+"""
+
+import importlib
+import sys
 import time
+from itertools import pairwise
 
 from pytest_gpuleak import steps
 from pytest_gpuleak.meters.malloc import Malloc
@@ -9,17 +15,24 @@ from pytest_gpuleak.meters.pymalloc import Pymalloc
 STEPS = 1000
 
 
-def seconds(wrap):
-    began = time.perf_counter()
+def moments(wrap):
+    found = []
     for _ in wrap(range(STEPS)):
-        until = time.perf_counter() + 0.01
-        while time.perf_counter() < until:
+        found.append(began := time.perf_counter())
+        while time.perf_counter() < began + 0.01:
             pass
-    return time.perf_counter() - began
+    return found
 
 
 def main():
-    print(f"{STEPS} steps of 10 ms: {seconds(steps) / seconds(iter):.3f} times a plain loop")
+    for module in sys.argv[1:]:
+        importlib.import_module(module)
+    plain, watched = moments(iter), moments(steps)
+    ratio = (watched[-1] - watched[0]) / (plain[-1] - plain[0])
+    longest = max(after - before for before, after in pairwise(watched)) / 0.01
+    print(
+        f"{STEPS} steps of 10 ms: {ratio:.3f} times a plain loop; the longest {longest:.1f} times"
+    )
     meters, heap = (Malloc(), Pymalloc()), {1000: 0, 1_000_000: 0}
     for meter in meters:
         meter.open()

@@ -2,10 +2,10 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 from typing import NamedTuple
 from xml.etree import ElementTree
@@ -15,7 +15,7 @@ CASES = Path(__file__).resolve().parent.parent / "tests" / "cases"
 
 
 class Run(NamedTuple):
-    seconds: float
+    seconds: float  # without start-up and collection
     outcomes: dict  # by (class, name): passed, skipped, failure or error
     results: list  # our JSON report's tests
     output: str
@@ -31,13 +31,14 @@ def pytest_run(*arguments, plugins=(), prefix=(), timeout=None):
     with tempfile.TemporaryDirectory() as folder:
         xml, report = Path(folder, "junit.xml"), Path(folder, "report.json")
         command = [*prefix, sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"]
-        command += [f"-p{plugin}" for plugin in plugins] + [f"--junitxml={xml}", *arguments]
+        command += [f"-p{plugin}" for plugin in ("stopwatch", *plugins)] + [
+            f"--junitxml={xml}",
+            *arguments,
+        ]
         command += [f"--gpuleak-json={report}"] if "--gpuleak" in arguments else []
-        began = time.perf_counter()
         done = subprocess.run(
             command, cwd=folder, env=environment, capture_output=True, text=True, timeout=timeout
         )
-        seconds = time.perf_counter() - began
         output = done.stdout + done.stderr
         if not xml.exists():
             raise SystemExit(f"pytest did not finish:\n{output[-3000:]}")
@@ -48,4 +49,5 @@ def pytest_run(*arguments, plugins=(), prefix=(), timeout=None):
             for case in ElementTree.parse(xml).iter("testcase")
         }
         results = json.loads(report.read_text())["tests"] if report.exists() else []
+    seconds = float(re.findall(r"tests took ([\d.]+) s", output)[-1])
     return Run(seconds, outcomes, results, output)

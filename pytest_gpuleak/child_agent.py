@@ -56,7 +56,7 @@ class Agent:
             sizes.pop("host", None)
         return sizes
 
-    def trace(self, home: str | None, runs: int, may_patch: bool) -> None:
+    def trace(self, home: str | None, runs: int, may_patch: bool, is_live: bool) -> None:
         live = [channel for channel in self._readings() if _place(channel)]
         self._channels = {channel.key: channel for channel in live}
         self._channels[MAPPED] = self._channels[HEAP]
@@ -71,6 +71,7 @@ class Agent:
             self._channels,
             {},
             frozenset(),
+            is_live=is_live,
         )
         self._trace = tracing.trace(scene, [c for c in live if c.kind == "device"], may_patch)
         next(self._trace)

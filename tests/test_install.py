@@ -73,7 +73,7 @@ def test_from_the_wheel_with_no_compiler(pair, checkout):
     for version in VERSIONS:
         python = needs.toolchain(f"python-{version}") / "bin" / "python"
         command = [python, "-c", load % LIBRARIES]
-        assert pair.execute(command, {"PYTHONPATH": str(packages)})[:2] == (0, "")
+        assert pair.execute(command, {"PYTHONPATH": str(packages)}) == (0, "", None)
 
 
 @pytest.fixture

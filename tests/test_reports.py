@@ -229,4 +229,4 @@ def test_the_first_use_of_a_gpu_is_not_listed_as_kept():
 
 def test_the_doctor_survives_a_closed_pipe(project):
     command = f"set -o pipefail; {sys.executable} -m pytest_gpuleak --no-self-test | true"
-    assert project.execute(["bash", "-c", command])[:2] == (0, "")
+    assert project.execute(["bash", "-c", command]) == (0, "", None)

@@ -13,6 +13,7 @@ from pytest_gpuleak.engine.lengths import Course
 from pytest_gpuleak.engine.recording import Recording
 from pytest_gpuleak.engine.trend import Shape, Trend
 from pytest_gpuleak.explain.holder import Holder
+from pytest_gpuleak.meters.base import CHILDREN
 
 _ERROR = 0.15  # by which later entries may outweigh those of the traced runs
 _SCATTERS = 3  # the same in standard deviations, where entries vary in size
@@ -185,6 +186,9 @@ def open_account(
         account.rest = _fit(samples, start, series.allowed, final)
     if account.rest.shape is not Shape.LEVEL:
         _share_rest(account, others, courses)
+    if series.channel.api == CHILDREN:  # a pool's workers take turns, so a trace sees only some
+        for share in [share for share in account.shares if share.holder.bound == "none"][:1]:
+            share.per_run, account.unseen = share.per_run + account.unseen, 0
     if account.unseen and account.rest.shape is Shape.STEADY:
         account.shares.append(Share(Holder(recording.name, "unseen"), account.unseen))
     return account

@@ -58,7 +58,7 @@ class Inquiry:
         self._workers = children.workers if is_theirs and isinstance(children, Children) else None
         if self._workers and (count := len(self._workers.listening())) > 1:  # they take turns
             self._period = max(self._period, min(2 * count, _MOST_RUNS_IN_A_ROUND))
-        self.runs = self._period * (tracing.ROUNDS if step is Step.TRACE else 1)
+        self.runs = self._period * (tracing.ROUNDS + subject.is_live if step is Step.TRACE else 1)
         self.rates = {resource_of(a.series.channel) or "host": a.trend.per_run for a in accounts}
         self._moving = [s.channel for s in case.moving if s.channel.layer is not Layer.RESERVED]
         unseen = (account for account in accounts if account.unseen > account.series.allowed)

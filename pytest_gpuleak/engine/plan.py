@@ -45,8 +45,9 @@ def _is_warming_up(case: Case) -> bool:
     settling = all(trend.is_still(s.own[-runs:], s.allowed, runs) for s in suspects)
     has_buffer = bool(case.recording.holders)
     is_last_chance = case.recording.seconds_left < _RUNS_TO_TRACE * case.recording.seconds_per_run
-    is_early = case.measured < runs and not is_last_chance
-    return is_early or ((settling or max(rises) < 2) and not has_buffer)
+    if is_last_chance and _plainly_grows(case):
+        return False
+    return case.measured < runs or ((settling or max(rises) < 2) and not has_buffer)
 
 
 def _drifts(case: Case) -> bool:

@@ -45,7 +45,7 @@ def beside(own: _Trace, workers: Workers, scene: Scene, may_patch: bool) -> _Tra
     theirs: list[tuple[int, Holder]] = []
     try:
         for pid in pids:
-            workers.ask(pid, "trace", scene.home, scene.runs, may_patch)
+            workers.ask(pid, "trace", scene.home, scene.runs, may_patch, scene.is_live)
         while True:
             try:
                 next(own)

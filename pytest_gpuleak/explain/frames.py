@@ -67,7 +67,7 @@ def installed_package(cause: str) -> str | None:
 
 def past_our_hooks(stack: Iterable[Frame]) -> Stack:
     """Without the frames through which `run` calls a program's step."""
-    return tuple(frame for depth, frame in enumerate(stack) if not depth or frame.file != _HOOKS)
+    return tuple(frame for frame in stack if frame.file != _HOOKS)
 
 
 def trim(stack: Stack) -> Stack:

@@ -56,6 +56,8 @@ def _intake(found: Graph, holder: Any, entries: list[Reference]) -> float:
     else:
         counted = [reference.node for reference in entries]
     rounds = Counter(found.blocks[node].round for node in counted if node is not None)
+    if found.may_lag and (both := min(rounds[0], rounds[1])):  # the rest came after the rounds
+        return both
     return min(rounds.total() / 2, min(rounds[0], rounds[1]) + rounds[UNKNOWN_ROUND])
 
 

@@ -86,6 +86,8 @@ def trace(
             for _ in range(scene.runs):
                 with source.recording():
                     yield
+            if round_ and scene.is_live:  # so that steps in flight end, and store what they made
+                yield from repeat(None, scene.runs)
             scene.settle()
             if not round_:
                 source.end_first_round()

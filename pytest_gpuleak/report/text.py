@@ -25,7 +25,7 @@ _NO_MEMORY = re.compile(
     r"MemoryError|out.?of.?memory|RESOURCE_EXHAUSTED|ALLOCATION_FAIL|can(no|.)?t allocate",
     re.IGNORECASE,
 )
-_INSTALLED = re.compile(r"[^(]*[\\/]((site|dist)-packages|lib[\\/]python3[.\w]*)[\\/]")
+_INSTALLED = re.compile(r"([^(]*[\\/])?((site|dist)-packages|lib[\\/]python3[.\w]*)[\\/]")
 _ORIGINS_SHOWN = 3
 _LEDGERS = {"cupti": "cuda", "rocr": "rocm", "opencl-layer": "opencl"}
 _SAME_AMOUNT = 1.1  # tests whose amounts differ by less leak the same

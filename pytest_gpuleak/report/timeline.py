@@ -54,6 +54,8 @@ def _curve(name: str, place: str, tests: list[tuple[int, Result]]) -> dict[str, 
         if live is None and not after.get("reserved"):
             continue
         taken = {f"fixture {n}": sizes.get(place, 0) for n, sizes in result.fixtures.items()}
+        if kept is None and live and points:  # an older report has only the levels
+            kept = live - (points[-1][1] or live)
         if not points:
             start = (live or 0) - (kept or 0) - sum(taken.values()) if before is None else before
             points.append([number, max(start, 0), None])

@@ -108,7 +108,7 @@ class Checker:
                     self._check(test, nextitem, test.plan.settings)
                 elif test:
                     readings = self.meters.read(self.meters.awake(Source))
-                    test.levels_before = self._session.timeline.live(readings)
+                    test.levels_before = partial(self._session.timeline.live, readings)
                 outcome = yield
             if nextitem is None:
                 self._finish_postponed(may_run=True)
@@ -183,14 +183,12 @@ class Checker:
         except Exception as error:  # pytest goes on to run the test as usual
             test.result = own_failure(item, error)
             return
-        waits = False
+        waits, test.levels_before = False, check.own_run.levels_before
         try:
             if self._run_first(test, runs, check, company):
                 finish = partial(repeats.finish, check, runs.repeat)
                 result, waits = self._concluded(item, finish, company, lambda: check.is_postponed)
                 test.result = None if runs.trouble else result
-            else:
-                test.levels_before = check.own_run.levels_before()
         except BaseException:
             if runs.call:  # interrupted in a repeat: the test itself has passed
                 test.result = Result(runs.name, "inconclusive", "the run was interrupted")

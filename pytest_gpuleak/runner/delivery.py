@@ -32,7 +32,7 @@ class Test:
         self.delivered = self.is_isolated = False
         self.meters: list[dict[str, Any]] = []  # an isolated process's
         self.replay: Callable[[], None] | None = None
-        self.levels_before: dict[str, int | None] = {}  # for the timeline, if it gets no check
+        self.levels_before: Callable[[], dict[str, int | None]] = dict  # if it gets no result
 
 
 def own_failure(item: pytest.Item, error: Exception) -> Result:
@@ -67,7 +67,9 @@ class Delivery:
         if test.result is None:
             never_ran = (test.trouble or "").startswith(_EXCUSED) and not plan.opted_out
             reason = (None if never_ran else plan.reason) or f"it {_tense(test.trouble)}"
-            test.result = Result(naming.name(item), "unmeasured", reason, before=test.levels_before)
+            test.result = Result(
+                naming.name(item), "unmeasured", reason, before=test.levels_before()
+            )
         result, test.delivered = test.result, True
         result.file, line, _ = item.location
         result.worker = getattr(item.config, "workerinput", {}).get("workerid")
