@@ -187,7 +187,7 @@ def test_a_step_of_the_timeline_leads_to_its_test(show):
 
 def test_a_phone_shows_peaks_and_breaks_names_between_words(show):
     name = "tests/solvers/test_multigrid.py::TestConvergence::test_residual_falls[float64]"
-    peak = {"host": {"live": 1 << 20}, "device": {"live": 1 << 30}}
+    peak = {"host": {"rise": 1 << 20}, "device": {"rise": 1 << 30}}
     page = show([leak(name, peak=peak)], viewport={"width": 360, "height": 700})
     expect(page.get_by_text("1.0 GiB")).to_be_visible()
     lines_of_each_part = """name => [...name.childNodes].filter(n => n.data).map(part => {

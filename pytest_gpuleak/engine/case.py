@@ -18,7 +18,7 @@ from pytest_gpuleak.units import KIB, MIB
 SLOW_SECONDS = 0.25  # a run that takes longer is worth saving
 RUNS_TO_FILL = 400  # a cache that fills within so many runs is no leak, however large
 _PATIENCE, _PATIENCE_IF_SLOW = 6, 3  # still runs asked for after a move
-_RUNS_WORTH_WAITING_FOR = 10  # fewer would outlast hardly any cache
+_RUNS_WORTH_WAITING_FOR = 4  # within max_time: fewer would outlast hardly any cache
 _RUNS_FOR_RSS = 48  # a leak first fills memory that is resident already
 # Host bytes that come with a leak on a device: as many as it has, but within these bounds.
 _LEAST_ON_HOST, _MOST_ON_HOST = 16 * KIB, 256 * KIB
@@ -80,7 +80,7 @@ class Case:
     def is_hurried(self) -> bool:
         """Whether runs are so dear that the traced ones must count among the fewest."""
         recording = self.recording
-        is_dear = recording.seconds_per_run * _RUNS_WORTH_WAITING_FOR > self.settings.max_time
+        is_dear = recording.seconds_per_run * _RUNS_WORTH_WAITING_FOR >= self.settings.max_time
         return (is_dear or recording.is_suspected) and not self.settings.is_min_runs_given
 
     @property

@@ -20,6 +20,7 @@ from pytest_gpuleak.native.ledger import Callers
 
 UNKNOWN_ROUND = -1
 _ALIGNMENT = 16
+_LEAST_UNREACHED = 512  # bytes: objects' own sizes are known only so well
 ELSEWHERE, OBJECT = 0, 4  # beside the types of `heap`: a meter's block, and a Python object
 
 
@@ -131,6 +132,7 @@ class Objects(Source):
         super().__init__()
         if tracemalloc.is_tracing():
             raise RuntimeError("tracemalloc is in use, and there is no ledger for the host")
+        self._unreached: list[Survivor] = []
         tracemalloc.start(DEPTH)
 
     @staticmethod
@@ -154,16 +156,32 @@ class Objects(Source):
             found[id(item)] = Survivor(id(item), size, round_, HEAP, OBJECT, stacks[birth])
         return found
 
+    def _note_unreached(self, traces: list[Any], found: dict[int, Survivor], round_: int) -> None:
+        """What a line allocated beyond the objects that can be found, such as a lost reference."""
+        sizes_by_stack: Counter[Any] = Counter()
+        for _, size, stack, _ in traces:
+            sizes_by_stack[stack] += size
+        for block in found.values():
+            sizes_by_stack[block.site] -= int(block.size)
+        for raw, size in sizes_by_stack.items():
+            stack = tuple(map(Frame._make, raw))
+            if size >= _LEAST_UNREACHED and not frames.made_by_us(stack):
+                self._unreached.append(Survivor(0, size, round_, HEAP, ELSEWHERE, stack))
+
     def end_first_round(self) -> None:
+        traces = tracemalloc._get_traces()  # type: ignore[attr-defined]
         self._first = self._survivors(garbage.everything(), 0)
+        self._note_unreached(traces, self._first, 0)
         tracemalloc.clear_traces()  # what has a traceback from now on is of the second round
 
     def end(self, young: list[Any]) -> list[Survivor]:
         if not tracemalloc.is_tracing():
             self.doubt = "the test stopped tracemalloc"
         tracked = garbage.everything()
+        traces = tracemalloc._get_traces()  # type: ignore[attr-defined]
         second = self._survivors(tracked, 1)
         tracemalloc.stop()
+        self._note_unreached(traces, second, 1)
         alive = set(filter(self._first.__contains__, map(id, tracked)))
         level = tracked + graph.untracked_containers(tracked)
         while level:
@@ -173,7 +191,7 @@ class Objects(Source):
         alive -= second.keys()
         for key in self._first.keys() - alive:
             self.replaced[self._first[key].site, HEAP] += int(self._first[key].size)
-        return [*(self._first[key] for key in alive), *second.values()]
+        return [*(self._first[key] for key in alive), *second.values(), *self._unreached]
 
     def close(self) -> None:
         tracemalloc.stop()

@@ -110,7 +110,8 @@ class Graph:
         rounds: dict[int, set[int]] = defaultdict(set)
         holders = {}
         for around, holder, address, _ in rows:
-            if holder is not around and self.node_at(id(holder)) is None:
+            is_plain = holder is not around and type(holder) in (tuple, dict)
+            if is_plain and self.node_at(id(holder)) is None:
                 holders[id(holder)] = holder
                 rounds[id(holder)].add(self.blocks[self.node_at(address) or 0].round)
         return [holder for key, holder in holders.items() if len(rounds[key]) == 1]
