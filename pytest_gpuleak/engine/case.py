@@ -200,6 +200,7 @@ class Case:
             other
             for other in self.recording.holders
             if other.limit and self.courses[id(other)].gains and self.runs_to_go(other) > 0
+            if other.lengths == sorted(other.lengths)  # once it has let go, it has been full
             if set(holder.lines) <= set(other.lines) and other.lines and holder.state != "held"
         )
         return min(caches, key=self.runs_to_go, default=None)

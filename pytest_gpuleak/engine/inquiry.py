@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Generator, Iterator
 from functools import partial
+from time import sleep
 
 from pytest_gpuleak import garbage
 from pytest_gpuleak.engine import layers, remote, trend
@@ -23,6 +25,7 @@ from pytest_gpuleak.meters.children import LIVE, Children
 
 _MOST_RUNS_IN_A_ROUND = 8  # for a leak on every few calls
 _RUNS_FOR_BLOCKS = 3  # in a round: a count of blocks wavers too much to show which calls leak
+_PAUSES, _PAUSE = 4, 0.02  # seconds
 _TOKEN_BYTES = 256  # per run: entries this small may be mere numbers that stand for handles
 
 
@@ -32,6 +35,17 @@ def _may_own(holder: Holder, unseen: Holder) -> bool:
     has_tokens = bool(holder.lengths) and holder.per_run.get(HEAP, 0) < _TOKEN_BYTES
     shares_a_line = not set(holder.lines).isdisjoint(unseen.lines)
     return shares_a_line or (has_tokens and not functions[0].isdisjoint(functions[1]))
+
+
+def _excuse_bystanders(found: list[Found]) -> None:
+    """A container that keeps changing while no test runs is filled by some other thread."""
+    changing = {id(holder): (holder, length) for holder, length in found if length}
+    for _ in range(_PAUSES):
+        before = {key: length() for key, (_, length) in changing.items()}
+        sleep(_PAUSE * bool(changing))
+        changing = {key: pair for key, pair in changing.items() if pair[1]() != before[key]}
+    for holder, _ in changing.values():
+        holder.bound, holder.group = "tool", next(survey.GROUPS)
 
 
 class Inquiry:
@@ -130,6 +144,8 @@ class Inquiry:
                 for key, amount in part.holder.per_run.items():
                     holder.per_run[key] = holder.per_run.get(key, 0) + amount
             found += [Found(holder, length)] * (holder.intake > 0)
+        if not self._subject.is_live and threading.active_count() > 1:
+            _excuse_bystanders(found)
         self._recorder.forget()
         recording = self._recorder.recording
         recording.located = False

@@ -156,9 +156,10 @@ def _runs_wanted(case: Case) -> int:
         is_even = case.is_slow or all(a.trend.shape is Shape.STEADY for a in case.leaking)
         spent = recording.runs_before + recording.traced_runs
         return 0 if is_even else min(usual, _RUNS_FOR_A_KNOWN_CAUSE - spent)
-    unsure = (share.holder for share in case.shares(Standing.LEAK, case.undecided))
+    unsure = [share.holder for share in case.shares(Standing.LEAK, case.undecided)]
     if not (open_ := open_ or filling or [h for h in unsure if case.at_limit]):
-        return usual if case.growing_pools or (case.undecided and not case.pending) else 0
+        is_open = unsure or case.growing_pools or (case.undecided and not case.pending)
+        return usual if is_open else 0
     if not settings.may_run_long or case.grown > settings.max_cache:
         return usual
     return max(usual, *(_runs_to_outlast(case, holder) for holder in open_))

@@ -60,13 +60,14 @@ class Graph:
 
     def _lay_out(self, survivors: list[Survivor], young: list[Any]) -> None:
         """Blocks with a range of addresses come first, in order."""
-        on_host = sorted((b for b in survivors if b.type != ELSEWHERE), key=lambda b: b.address)
-        spans = [1 if b.type == OBJECT else int(b.size) for b in on_host]
-        # One that surrounds the next is an arena, or was freed unseen.
-        ends = [block.address for block in on_host[1:]] + [1 << 64]
-        rows = [
-            (b, n) for b, n, end in zip(on_host, spans, ends, strict=False) if b.address + n <= end
-        ]
+        rows: list[tuple[Survivor, int]] = []
+        for block in sorted((b for b in survivors if b.type != ELSEWHERE), key=lambda b: b.address):
+            # Of two that overlap, the older is an arena, or was freed unseen.
+            if rows and rows[-1][0].address + rows[-1][1] > block.address:
+                if rows[-1][0].serial > block.serial:
+                    continue
+                rows.pop()
+            rows.append((block, 1 if block.type == OBJECT else int(block.size)))
         self._set_ranges(rows)
         elsewhere = [block for block in survivors if block.type == ELSEWHERE]
         # An object from a free list has no block, and a device's address is in none.
