@@ -8,10 +8,12 @@ from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from statistics import median_low
 from time import sleep
 from types import FrameType
 
 from pytest_gpuleak import garbage
+from pytest_gpuleak.engine import trend
 from pytest_gpuleak.engine.recording import Recording
 from pytest_gpuleak.engine.sampler import Column, Sampler
 from pytest_gpuleak.engine.session import Session
@@ -156,11 +158,17 @@ class Recorder:
         self.sampler.retake(garbage.collect_all, hide_change=False)
         after = self.sampler.samples(self.first)
 
-        def grown(samples: dict[Channel, list[int]], channel: Channel) -> int:
+        def total(samples: dict[Channel, list[int]], channel: Channel) -> list[int]:
             same = (values for other, values in samples.items() if other.key == channel.key)
-            return sum(values[-1] - values[0] for values in same)
+            return list(map(sum, zip(*same, strict=True)))
 
-        went = all(grown(after, c) < grown(before, c) / 2 for c in channels)
+        def has_gone(channel: Channel) -> bool:
+            """A warm-up's part stays, so the usual step counts too."""
+            steps = trend.steps_of(levels := total(before, channel))
+            grown = min(sum(steps), max(median_low(steps), 0) * len(steps) or sum(steps))
+            return 2 * (levels[-1] - total(after, channel)[-1]) > grown
+
+        went = all(map(has_gone, channels))
         self._frees_are_late &= went
         # The first time, the garbage may have been an earlier test's.
         self._thorough = went and (self._collected or self._frees_are_late)
