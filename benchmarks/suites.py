@@ -41,7 +41,7 @@ def compare(suite, extra):
             growth = [(g["label"], g["per_run"]) for g in test["growth"] if g["exceeded"]]
             origin = [f"{o['file']}:{o['line']}" for o in test["origins"][:1]]
             details = test["verdict"], test["nodeid"], test["runs"], growth or test["reason"]
-            print(*details, *origin, *test["holders"], file=sys.stderr, flush=True)
+            print(*details, *origin, *test["causes"], file=sys.stderr, flush=True)
     for key in changed:
         print("changed", *key, plain.outcomes[key], checked.outcomes.get(key), file=sys.stderr)
 

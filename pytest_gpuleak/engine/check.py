@@ -27,6 +27,7 @@ from pytest_gpuleak.settings import Settings
 _RUNS_PER_LOOK = 16  # planning costs more as runs add up, so it is done after a 16th more
 _RUNS_BEFORE_DISKS = 4  # a test that is clean sooner has written little
 _LONGEST_RUN = 10  # times the first
+_MUCH_LATER = 16  # times as many runs, when garbage that was lost in the noise would stand out
 _LATEST = 8  # samples that the allowance looks at
 BUDGET_SPENT = "the time budget for repeats (--gpuleak-budget) was spent"
 
@@ -58,6 +59,7 @@ class Check:
         self._failure: str | None = None
         self._disks: dict[str, array[int]] = {}
         self._began = self._confirming_since = 0.0
+        self._recheck_is_good_until = 0
         self._moved_the_meters = True  # by work of ours, which is not the next run's growth
         self.judges_first_run = recording.fast or not settings.warmup
         self._meters.begin()
@@ -154,6 +156,7 @@ class Check:
     def _next_step(self) -> Step | None:
         self._check_limits()
         settings, recording = self._settings, self._recording
+        recording.rechecked &= self._measured < self._recheck_is_good_until
         fewest = (settings.runs or settings.min_runs) if settings.is_min_runs_given else 1
         has_meters = any(channel.is_live_heap for channel in self._recorder.sampler.columns)
         if self._measured < fewest and has_meters and not (recording.stop or recording.fast):
@@ -267,6 +270,7 @@ class Check:
         is_sudden = case.recording.stop is Stop.SAFETY and case.recording.surveyed_at is None
         del case
         self._recording.rechecked = True
+        self._recheck_is_good_until = _MUCH_LATER * max(self._measured, 1)
         if recorder.growth_goes_away(leaks, is_sudden) or (
             recorder.finds_new_pools(everywhere=True) and not is_sudden
         ):
