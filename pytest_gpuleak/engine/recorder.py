@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import sys
 from array import array
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -141,6 +142,12 @@ class Recorder:
                 return
             sleep(_PAUSE)
 
+    def _usual_growth(self, key: str) -> int:
+        """Of the channels with this key, without a warm-up's part."""
+        same = (values for c, values in self.sampler.samples(self.first).items() if c.key == key)
+        steps = trend.steps_of(list(map(sum, zip(*same, strict=True))))
+        return min(sum(steps), max(median_low(steps), 0) * len(steps) or sum(steps))
+
     def growth_goes_away(self, channels: Sequence[Channel], after_a_pause: bool) -> bool:
         """Whether a full collection, or a pause, frees most of what these channels have gained.
 
@@ -154,29 +161,20 @@ class Recorder:
         columns = self.sampler.columns
         self._levels_before = {channel: columns[channel].values[1] for channel in channels}
         self._wait_for_late_frees()
-        before = self.sampler.samples(self.first)
+        grown = {channel.key: self._usual_growth(channel.key) for channel in channels}
         self.sampler.retake(garbage.collect_all, hide_change=False)
-        after = self.sampler.samples(self.first)
-
-        def total(samples: dict[Channel, list[int]], channel: Channel) -> list[int]:
-            same = (values for other, values in samples.items() if other.key == channel.key)
-            return list(map(sum, zip(*same, strict=True)))
-
-        def has_gone(channel: Channel) -> bool:
-            """A warm-up's part stays, so the usual step counts too."""
-            steps = trend.steps_of(levels := total(before, channel))
-            grown = min(sum(steps), max(median_low(steps), 0) * len(steps) or sum(steps))
-            return 2 * (levels[-1] - total(after, channel)[-1]) > grown
-
-        went = all(map(has_gone, channels))
+        last, freed = self.sampler.count - 1, Counter[str]()
+        for channel, column in columns.items():
+            freed[channel.key] += column.figures[Column.SAVED] - column.values[last]
+        went = all(2 * freed[key] > size for key, size in grown.items())
         self._frees_are_late &= went
         # The first time, the garbage may have been an earlier test's.
         self._thorough = went and (self._collected or self._frees_are_late)
         self._collected, self.recording.rechecked = True, self._thorough or not went
         if not went:  # what the collection did free belongs to earlier tests
-            for channel, column in self.sampler.columns.items():
-                column.shift(self.sampler.count - 1, before.get(channel, after[channel])[-1])
-        del before, after
+            for column in columns.values():
+                column.shift(last, column.figures[Column.SAVED])
+        del grown, freed
         if not self._thorough:
             self.sampler.retake(garbage.freeze, hide_change=True)
         return went
