@@ -31,7 +31,9 @@ class Case:
         self.recording, self.settings = recording, settings
         self.measured = recording.measured
         self.is_slow = recording.seconds_per_run > SLOW_SECONDS
-        self.patience = _PATIENCE_IF_SLOW if self.is_slow else _PATIENCE
+        self.patience = max(
+            _PATIENCE_IF_SLOW if self.is_slow else _PATIENCE, recording.runs_to_drain
+        )
         self.at_limit = self.measured >= (settings.runs or settings.max_runs)
         self.ended = self.at_limit or recording.stop is not None
         self.courses = {id(h): lengths.course(h, self.patience) for h in recording.holders}

@@ -67,6 +67,7 @@ class Inquiry:
         self._period = min(trend.runs_per_rise(most_exact), _MOST_RUNS_IN_A_ROUND)
         if any(account.series.from_blocks and not account.leaks for account in accounts):
             self._period = max(self._period, _RUNS_FOR_BLOCKS)
+        self._period = max(self._period, case.recording.runs_to_drain)
         children = session.meters.sources.get(CHILDREN)
         is_theirs = any(series.channel in LIVE.values() for series in case.moving)
         self._workers = children.workers if is_theirs and isinstance(children, Children) else None

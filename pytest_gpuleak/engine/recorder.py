@@ -115,6 +115,7 @@ class Recorder:
             self.recording,
             samples=self.sampler.samples(first),
             holders=holders,
+            runs_to_drain=self._subject.steps_to_drain // self._subject.steps_per_run,
             known=self._session.known_among([Holder(self._subject.name, "unseen"), *holders]),
             doubt=self.sampler.unsettled or self._subject.doubt(count + self.recording.traced_runs),
             coarse_bytes=getattr(self._meters.sources.get(CHILDREN), "coarse_bytes", 0),

@@ -48,6 +48,7 @@ class Recording:
         lockstep: other processes repeat along with this one, so no run may be added or left out.
         has_idle_meters: whether a library's meter may yet wake.
         others_follow, is_live, is_suspected, steps_per_run: as `Subject` has them.
+        runs_to_drain: after so many, a program's steps that are in flight have ended.
         coarse_bytes: resident in child processes that no exact meter reads.
     """
 
@@ -76,6 +77,7 @@ class Recording:
     is_live: bool = False
     is_suspected: bool = False
     steps_per_run: int = 1
+    runs_to_drain: int = 1
     coarse_bytes: int = 0
 
     @property

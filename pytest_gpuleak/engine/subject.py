@@ -19,6 +19,7 @@ class Subject:
     is_live = False  # its runs are a program's own steps, which must not be held up
     is_suspected = False  # it was seen to grow before this check began
     steps_per_run = 1
+    steps_to_drain = 1  # after so many, the steps that are in flight now have ended
 
     def roots(self) -> Iterable[Root]:
         """Named objects, beside modules and threads, that may hold what leaked."""

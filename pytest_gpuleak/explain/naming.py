@@ -14,7 +14,7 @@ from pytest_gpuleak.explain.roots import Named, Route
 
 _MOST_NAMES = 24
 _EVICTS = (
-    r"len\([\w.]*\b{0}\)\s*(?:[<>=]=?|%)\s*[^\s0=]"  # len(x) > n
+    r"len\([\w.]*\b{0}\)\s*(?:[<>]=?|==|%)\s*[^\s0=]"  # len(x) > n
     r"|\b{0}\[(?::-|-[\w.]+:)"  # x[:-n], x[-n:]
     r"|\b{0}\.pop(?:left\(|item\(|\(0\)|\(next\()"  # the oldest goes
 )

@@ -26,6 +26,7 @@ from pytest_gpuleak.report import text
 from pytest_gpuleak.settings import Settings
 
 _STEPS_TO_JUDGE = 32  # by the screen alone
+_IN_FLIGHT_IF_UNKNOWN = 8
 _STEPS_FOR_EACH_IN_FLIGHT = 4  # in a run, so that those of one run have ended by the next
 
 
@@ -89,7 +90,7 @@ class Watch:
         self._settings = replace(given, may_run_long=False)
         self._screen = Screen(session.meters, given)
         self._lock, self._pid = threading.Lock(), os.getpid()
-        self._steps = self._next_run = self.in_flight = 0
+        self._steps = self._next_run = self.in_flight = self._thread = 0
         self._is_open, self.is_unsafe = True, False
         self._check: Check | None = None
         self._suspicion: Suspicion | None = None
@@ -123,7 +124,17 @@ class Watch:
             finally:
                 self._lock.release()
 
+    def _note_overlap(self) -> None:
+        """Steps that come from several threads, or from an event loop, may be in flight together."""
+        asyncio, thread = sys.modules.get("asyncio"), threading.get_ident()
+        self._thread = self._thread or thread
+        may_overlap = thread != self._thread or (asyncio and asyncio._get_running_loop())
+        in_flight = self.in_flight or (_IN_FLIGHT_IF_UNKNOWN if may_overlap else 1)
+        if in_flight > 1:
+            self._program.steps_to_drain = _STEPS_FOR_EACH_IN_FLIGHT * in_flight
+
     def _advance(self) -> None:
+        self._note_overlap()
         if not self._next_run:
             self.begin()
         elif self._check:
@@ -137,7 +148,7 @@ class Watch:
                 self._conclude(end.value)
         elif suspicion := self._screen.look(self._steps):
             self._suspicion, given = suspicion, self._settings
-            steps = max(suspicion.steps, _STEPS_FOR_EACH_IN_FLIGHT * self.in_flight)
+            steps = max(suspicion.steps, self._program.steps_to_drain)
             changes: dict[str, Any] = {"warmup": 0, "min_runs": Settings.min_runs, "runs": None}
             changes |= {"is_marked": False, "is_min_runs_given": False}
             changes |= {
