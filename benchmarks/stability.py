@@ -14,7 +14,7 @@ from contextlib import ExitStack, contextmanager
 from running import CASES, GPULEAK, pytest_run
 
 sys.path.append(str(CASES.parent))
-from expectations import expected_leaks, name_of  # noqa: E402
+from expectations import expected_leaks, name_of
 
 RUNS, BUSY = 10, 4  # busy processes for each processor
 

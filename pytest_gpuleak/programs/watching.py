@@ -16,12 +16,12 @@ from pytest_gpuleak import api, settings
 from pytest_gpuleak.engine.allowance import rates_of
 from pytest_gpuleak.engine.check import Check
 from pytest_gpuleak.engine.recording import Stop
-from pytest_gpuleak.engine.screen import Screen, Suspicion
 from pytest_gpuleak.engine.session import Session
 from pytest_gpuleak.engine.subject import Subject
 from pytest_gpuleak.explain import frames
 from pytest_gpuleak.meters.custom import Meter
 from pytest_gpuleak.model import Cause, Origin, Result
+from pytest_gpuleak.programs.screen import Screen, Suspicion
 from pytest_gpuleak.report import text
 from pytest_gpuleak.settings import Settings
 
