@@ -84,7 +84,7 @@ class Agent:
             self._trace, self._found = None, end.value
             gc.freeze()
             for holder, length in self._found:
-                holder.lengths = [0] * bool(length)
+                holder.lengths = [0] if length else []
                 amounts = holder.per_run.items()
                 holder.per_run = {
                     k if k == MAPPED else self._channels[k].kind: n for k, n in amounts

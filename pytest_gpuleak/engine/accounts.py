@@ -176,8 +176,8 @@ def open_account(
             entries = holder.intake if holder.in_place else max(holder.intake, course.gain)
             samples = _less_entries(samples, holder, per_run / entries, course.gain)
         if course.stopped_since is not None and course.gain:
-            counts = per_run > series.allowed / 4 or series.channel.key in holder.fills
-            start = max(start, (len(samples) - 1 - course.stopped_since) * counts)
+            matters = per_run > series.allowed / 4 or series.channel.key in holder.fills
+            start = max(start, len(samples) - 1 - course.stopped_since) if matters else start
         if holder.lengths and per_run and course.gains:
             account.shares.append(Share(holder, per_run * course.gain / entries, True))
         elif not holder.in_place:

@@ -89,7 +89,7 @@ class Case:
     def runs_seen(self) -> int:
         """The measured ones, and the traced ones in which as much survived as in those."""
         agree = any(accounts.traced_alike(a.series, self.recording) for a in self.leaking)
-        return self.measured + 2 * agree
+        return self.measured + 2 if agree else self.measured
 
     @property
     def has_too_few_runs(self) -> bool:

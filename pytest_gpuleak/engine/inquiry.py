@@ -144,7 +144,8 @@ class Inquiry:
                 holder.intake = holder.intake or part.holder.intake
                 for key, amount in part.holder.per_run.items():
                     holder.per_run[key] = holder.per_run.get(key, 0) + amount
-            found += [Found(holder, length)] * (holder.intake > 0)
+            if holder.intake > 0:
+                found.append(Found(holder, length))
         if not self._subject.is_live and threading.active_count() > 1:
             _excuse_bystanders(found)
         self._recorder.forget()

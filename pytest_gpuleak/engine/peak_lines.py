@@ -37,9 +37,8 @@ def by_counters(
         if changes := counter.changes:
             top = max(range(len(changes)), key=lambda index: changes[index].after)
             height = changes[top].after - changes[0].before
-            tops += [(channel.layer is Layer.LIVE, height, channel, changes[: top + 1])] * (
-                height > rise / 4
-            )
+            if height > rise / 4:
+                tops.append((channel.layer is Layer.LIVE, height, channel, changes[: top + 1]))
     # A pool's own figure is better than the ledger's, which also sees its reserve grow.
     for _, height, channel, changes in sorted(tops, key=lambda top: top[:2])[-1:]:
         found = tally.from_changes(changes, height, (), subject.file)

@@ -131,7 +131,7 @@ def _runs_to_outlast(case: Case, holder: Holder) -> int:
         return _LONG_RUN
     on_host = (account for account in case.accounts if account.series.channel.api == HEAP)
     is_on_host = any(share.holder is holder for account in on_host for share in account.shares)
-    return _LONG_RUN_IF_NATIVE * is_on_host
+    return _LONG_RUN_IF_NATIVE if is_on_host else 0
 
 
 def _is_past_doubt(case: Case, holder: Holder) -> bool:

@@ -27,7 +27,8 @@ def _joined(found: list[tuple[int, Holder]], workers: Workers) -> list[Found]:
         holder.per_run = {_KEYS[place]: size for place, size in holder.per_run.items()}
         holder.group = groups.setdefault((pid, holder.group), next(survey.GROUPS))
         first, pids = joined.setdefault(holder.id, (holder, []))
-        pids += [pid] * (bool(holder.lengths) and pid not in pids)
+        if holder.lengths and pid not in pids:
+            pids.append(pid)
         holder.lengths = []
         if first is not holder:
             first.intake += holder.intake

@@ -36,7 +36,7 @@ def _cut_short(case: Case, rule: str) -> Final:
 
 def _still_growing(case: Case, account: Account) -> str:
     series, found = account.series, account.trend
-    how = ", unevenly," * (case.measured > _FEWEST_ALIKE)
+    how = ", unevenly," if case.measured > _FEWEST_ALIKE else ""
     how = ", more and more slowly," if found.shape is Shape.FADING else how
     overall = (series.raw[-1] - series.raw[0]) / case.measured  # rare steps leave no fitted rate
     rate = format_amount(found.per_run if found.per_run > 0 else overall, series.channel.unit)

@@ -68,7 +68,8 @@ class _Climb:
         for path in paths:
             found, goes_on = known.at(path)
             self.found += found
-            self.paths += [path] * (goes_on and self._levels_left > 0)
+            if goes_on and self._levels_left > 0:
+                self.paths.append(path)
             if found:  # another tool's records must not end the search for a user's variable
                 most = _LEVELS_PAST_A_ROOT * (1 + found[0].is_tools)
                 self._levels_left = min(self._levels_left, most)

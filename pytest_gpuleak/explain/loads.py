@@ -42,7 +42,7 @@ def of(item: Any, weigh: bool = True) -> list[Load]:
         return list(map(Load._make, found))
     if issubclass(type(item), _PLAIN):
         size = sizes.length(item) or sizes.own_bytes(item)
-        return [Load(id(item), "host", size)] * (size >= _LEAST_BYTES)
+        return [Load(id(item), "host", size)] if size >= _LEAST_BYTES else []
     if (sizes.length(item) or 0) >= _LEAST_ENTRIES:
         return [Load(id(item), "host", _long_container(item) if weigh else 0)]
     return []

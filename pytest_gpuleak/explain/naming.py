@@ -84,7 +84,7 @@ def _may_be_trimmed(named: Named, files: Iterable[str]) -> bool:
     classes = (*own, *names.of_type(type(_owner(named)), "__mro__"))
     homes = map(names.file_of, (named.root.module, *map(names.module_of, classes)))
     is_subclass = names.package_of(own[0]) not in ("builtins", "collections")
-    spelled = "|".join(map(re.escape, filter(None, [name, "self" * is_subclass])))
+    spelled = "|".join(map(re.escape, filter(None, [name, "self" if is_subclass else None])))
     texts = ("".join(linecache.getlines(file)) for file in {*homes, *files})
     return bool(spelled) and any(map(re.compile(_EVICTS.format(f"(?:{spelled})")).search, texts))
 

@@ -214,7 +214,8 @@ class Graph:
             for block in second:
                 size = block.size - min(block.size, replaced[block.site, key])
                 replaced[block.site, key] -= int(block.size - size)
-                added += [block._replace(size=size)] * (size > 0)
+                if size > 0:
+                    added.append(block._replace(size=size))
             found += min(first, added, key=weight)
         return found
 

@@ -46,9 +46,9 @@ class Tools(NamedTuple):
 
 def modules() -> Iterator[tuple[str, dict[Any, Any]]]:
     """In the order in which their imports ended: who defines a name, before who imports it."""
-    every = dict(sys.modules)
+    every: dict[str, Any] = dict(sys.modules)
     every.pop("__mp_main__", None)  # multiprocessing's second name for the script
-    every["__main__"] = every.pop("__main__", None)  # type: ignore[assignment]
+    every["__main__"] = every.pop("__main__", None)
     for name, module in every.items():
         if issubclass(type(module), ModuleType) and (variables := names.attributes_of(module)):
             yield name, variables

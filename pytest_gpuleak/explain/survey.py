@@ -60,8 +60,8 @@ def name_containers(
             new.append((item, start, files))
     ways = climbing.ways([start for _, start, _ in new], everything, own, scene.tools())
     for item, start, files in new:
-        longer = [w._replace(path=w.path + [item] * (item is not start)) for w in ways[id(start)]]
-        if longer:
+        last = [] if item is start else [item]
+        if longer := [way._replace(path=way.path + last) for way in ways[id(start)]]:
             found[id(item)] = naming.name(longer, files, scene.home)
             if item is start:
                 scene.namings[id(item)] = found[id(item)]
@@ -180,7 +180,7 @@ class Survey:
         is_users = inner is not None and frames.is_users(inner.file, self._scene.home)
         near: list[Hashable] = [(stack, is_users), (stack, not is_users), *dict(served)]
         ties = [tie for tie in near if tie in self._groups]
-        self._add(Found(holder), some.kept, ties[:1] or [(stack, None)] * bool(stack))
+        self._add(Found(holder), some.kept, ties[:1] or ([(stack, None)] if stack else []))
 
     def holders(self, exit_handlers: int) -> list[Found]:
         """`exit_handlers` is how many there were before the runs."""

@@ -16,14 +16,9 @@ from pytest_gpuleak.meters.base import Stack
 
 RUNTIME, AT_EXIT = "runtime", "atexit"
 _MOST_TRIES = 50
-# glibc keeps each value that setenv was given. Python 3.12 keeps each part of a path.
-_NEVER_FREE = ("<frozen os>", os.__file__)
-_NEVER_FREE += (
-    (os.path.join(os.path.dirname(os.__file__), "pathlib.py"),)
-    * (  # type: ignore[assignment]
-        sys.version_info[:2] == (3, 12)
-    )
-)
+_NEVER_FREE = ["<frozen os>", os.__file__]  # glibc keeps each value that setenv was given
+if sys.version_info[:2] == (3, 12):  # it keeps each part of a path
+    _NEVER_FREE.append(os.path.join(os.path.dirname(os.__file__), "pathlib.py"))
 
 
 class Unheld(NamedTuple):
@@ -57,7 +52,8 @@ def _paths(found: Graph, start: int, through: Callable[[int], bool]) -> Iterator
             if node not in seen:
                 seen.add(node)
                 yield [*path, node]
-                waiting += [[*path, node]] * through(node)
+                if through(node):
+                    waiting.append([*path, node])
 
 
 def _cycle(found: Graph, nodes: set[int]) -> str:

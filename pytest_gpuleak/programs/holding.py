@@ -30,8 +30,9 @@ class Holders(list[Keeper]):
     def _lines(self) -> Iterator[str]:
         for keeper in self[:_MOST_SHOWN]:
             only, shared = _amounts(keeper.only), _amounts(keeper.shared)
-            parts = [f"{only} that only it keeps"] * bool(only)
-            parts += [f"{shared} that others keep too"] * bool(shared)
+            parts = [f"{only} that only it keeps"] if only else []
+            if shared:
+                parts.append(f"{shared} that others keep too")
             yield ": ".join(filter(None, [keeper.id, "; ".join(parts)]))
             yield f"    {keeper.path}"
         if more := self[_MOST_SHOWN:]:

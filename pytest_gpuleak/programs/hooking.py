@@ -76,9 +76,8 @@ class Stepper:
         vars(original).clear()
         vars(original).update(vars(function))
         waits, cells = bool(code.co_flags & inspect.CO_COROUTINE), ", ".join(code.co_freevars)
-        source = _FORWARDER.format(
-            cells=cells, kind="async " * waits, wait="await " * waits, target=_TARGET
-        )
+        kind, wait = ("async ", "await ") if waits else ("", "")
+        source = _FORWARDER.format(cells=cells, kind=kind, wait=wait, target=_TARGET)
         forward = compile(source, __file__, "exec")
         for _ in ("outer", "forward"):
             forward = next(part for part in forward.co_consts if type(part) is CodeType)

@@ -62,7 +62,8 @@ def _per_step(result: Result, steps: int) -> Result:
         cause.amounts = {what: round(size / steps, 3) for what, size in cause.amounts.items()}
         cause.origins = origins(cause.origins)
     result.origins = origins(result.origins)
-    result.notes += [f"A run is one step; each sample is the mean of {steps:,}"] * (steps > 1)
+    if steps > 1:
+        result.notes.append(f"A run is one step; each sample is the mean of {steps:,}")
     return result
 
 
@@ -125,7 +126,7 @@ class Watch:
                 self._lock.release()
 
     def _note_overlap(self) -> None:
-        """Steps that come from several threads, or from an event loop, may be in flight together."""
+        """Steps from several threads, or from an event loop, may be in flight together."""
         asyncio, thread = sys.modules.get("asyncio"), threading.get_ident()
         self._thread = self._thread or thread
         may_overlap = thread != self._thread or (asyncio and asyncio._get_running_loop())

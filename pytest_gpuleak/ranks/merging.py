@@ -32,7 +32,9 @@ def _findings(results: Sequence[Result]) -> list[Finding]:
         for finding in result.findings:
             ranks.setdefault((finding.kind, finding.message), []).append(rank)
     return [
-        Finding(kind, message + f" ({ranks_in_words(some)})" * (len(some) < len(results)))
+        Finding(
+            kind, f"{message} ({ranks_in_words(some)})" if len(some) < len(results) else message
+        )
         for (kind, message), some in ranks.items()
     ]
 

@@ -85,7 +85,7 @@ class Run:
             f"fixture {n}": s for n, s in result.fixtures.items()
         }
         for name, by_place in sizes.items():
-            holder = "held until its tear-down" * (name != result.nodeid)
+            holder = "" if name == result.nodeid else "held until its tear-down"
             for place, size in by_place.items():
                 is_the_drivers = result.started_device and place == "host"
                 if size and size >= _LEAST_KEPT and not is_the_drivers:

@@ -107,7 +107,8 @@ def _evidence(growth: Growth) -> str:
     runs = len(growth.samples) - 1
     same = len({after - before for before, after in pairwise(growth.samples)}) == 1
     figure = f"{growth.per_run:+,.0f} B" if growth.unit == "bytes" else f"{growth.per_run:+g}"
-    figure += f" {growth.what}" * (growth.kind == "handles")
+    if growth.kind == "handles":
+        figure += f" {growth.what}"
     how = f"in each of {plural(runs, 'run')}" if same else f"per run over {plural(runs, 'run')}"
     allowed = "" if growth.kind == "handles" else f" (allowed: {format_size(growth.threshold)})"
     return f"  {where}   {sparkline(growth.samples)}   {figure} {how}{allowed}"

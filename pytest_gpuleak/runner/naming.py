@@ -82,4 +82,5 @@ def command(item: pytest.Item) -> str:
     for setting in (*_DECISIVE, "meters"):
         if (value := config.getoption(options.ini_key(setting))) is not None:
             words.append(f"{options.flag(setting)}={value}")
-    return shlex.join([*["python", "-m"] * _needs_python(item), "pytest", "--gpuleak", *words])
+    command = ["python", "-m", "pytest"] if _needs_python(item) else ["pytest"]
+    return shlex.join([*command, "--gpuleak", *words])

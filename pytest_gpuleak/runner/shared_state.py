@@ -59,11 +59,12 @@ def of(item: pytest.Item) -> State:
                 cls = value if issubclass(type(value), type) else type(value)
                 is_users = _is_users(names.module_of(cls), home)
                 if type(value) is FunctionType:
-                    is_new = value not in functions and _is_users(value.__module__, home)
-                    functions += [value] * is_new
+                    if value not in functions and _is_users(value.__module__, home):
+                        functions.append(value)
                 elif type(value) is ModuleType or is_users:
                     inner = names.attributes_of(value if cls is ModuleType else cls) or {}
-                    tables += [inner] * all(inner is not other for other in tables)
+                    if all(inner is not other for other in tables):
+                        tables.append(inner)
                 if cls is not value and (is_users or issubclass(cls, _MUTABLE)):
                     found[id(value), ""] = name, True
                 elif not callable(value):
