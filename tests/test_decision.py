@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from series import HEAP, LIVE, MIB, RESERVED, SHARED, STREAMS, judged, series
+from series import HEAP, LIVE, MIB, NVML, RESERVED, SHARED, STREAMS, judged, series
 
 from pytest_gpuleak.engine import replay
 from pytest_gpuleak.engine.case import Case
@@ -162,6 +162,22 @@ def test_events_that_come_with_cached_arrays_are_no_leak():
     recording = traced(400, 0, container(400, 0, "enforced", 2048, per_run={LIVE.key: 4096}))
     recording.samples = {LIVE: series(lambda run: 4096), events: series(lambda run: 2)}
     assert decided(recording) == "clean"
+
+
+def test_the_drivers_figure_stands_with_the_handles_that_take_it():
+    modules = STREAMS._replace(label="cuda.module")
+    recording = traced(400, 0, container(400, per_run={modules.key: 2}))
+    recording.samples = {modules: series(lambda run: 2), NVML: series(lambda run: 4 * MIB)}
+    (cause,) = judged(recording).shares
+    assert (cause.id, cause.amounts) == ("m.held", {"cuda.module": 2, "device": 4 * MIB})
+
+
+@pytest.mark.parametrize(("runs", "wanted"), [(10, Step.RUN), (20, "leak")])
+def test_a_known_leak_does_not_end_the_runs_while_a_pool_grows(runs, wanted):
+    recording = holding(runs, 200_000, known={"m.held": "leak"})
+    recording.samples |= {LIVE: [0] * (runs + 1), RESERVED: series(lambda run: 20 * MIB, runs)}
+    assert decided(recording, Settings(max_runs=20)) == wanted
+    assert judged(recording).amounts().get("device") == (20 * MIB if wanted == "leak" else None)
 
 
 BLOCKS = HEAP._replace(meter="mimalloc", native_heap=False, counts_blocks=True)

@@ -137,6 +137,13 @@ def _cause(parts: list[tuple[Account, Share, float]], case: Case) -> Cause:
     return cause
 
 
+def _taken_by_handles(case: Case) -> float:
+    """Device bytes per run that only the driver's figure shows, such as a module's constants."""
+    on_device = (series for series in case.moving if series.channel.kind == "device")
+    fits = (trend.fit(s.own, s.allowed, final=True) for s in on_device if s.role is Role.COARSE)
+    return max((fit.per_run for fit in fits if fit.shape is Shape.STEADY), default=0)
+
+
 def causes(case: Case) -> list[Cause]:
     """What is too small to be a cause by itself is shared out among those that are."""
     groups: dict[int, list[tuple[Account, Share, float]]] = defaultdict(list)
@@ -153,4 +160,8 @@ def causes(case: Case) -> list[Cause]:
         for share in account.shares if account.series.role is Role.EXACT else ():
             if share.holder.group in groups and account.series.channel.kind == "host":
                 groups[share.holder.group].append((account, share, share.per_run))
-    return sorted((_cause(parts, case) for parts in groups.values()), key=Cause.rank)
+    found = [_cause(parts, case) for parts in groups.values()]
+    # The most exact account comes first, so no device memory leaks if that one counts handles.
+    if case.leaking[0].series.channel.kind == "handles" and (size := _taken_by_handles(case)):
+        found[0].amounts.setdefault("device", round(size, 3))
+    return sorted(found, key=Cause.rank)

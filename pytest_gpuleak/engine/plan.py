@@ -152,7 +152,8 @@ def _runs_wanted(case: Case) -> int:
     # Until a cache is full it may hide a leak, and only then is its limit seen to hold.
     filling = [h for h in bounded if h.limit and h.bound != "tool" and _is_within_reach(case, h)]
     open_ = case.new_leaks or [h for h in case.pending if _is_worth_waiting_for(case, h)]
-    if case.leaking and not case.new_leaks:  # more runs give a better figure
+    pools = {pool.trend.shape for pool in case.growing_pools if pool not in case.leaking}
+    if case.leaking and not case.new_leaks and Shape.STEADY not in pools:  # for a better figure
         is_even = case.is_slow or all(a.trend.shape is Shape.STEADY for a in case.leaking)
         spent = recording.runs_before + recording.traced_runs
         return 0 if is_even else min(usual, _RUNS_FOR_A_KNOWN_CAUSE - spent)

@@ -154,7 +154,8 @@ def headline(shared: Shared) -> str:
     own = next(share for share in causes.shares_of(example) if share.id == cause.id).amounts
     varies = any(size > own.get(what, 0) * _SAME_AMOUNT for what, size in cause.amounts.items())
     tests = plural(len(shared.tests), "test")
-    return f"{'up to ' * varies}{amounts(cause, example)} per run{on_ranks(cause)}, in {tests}"
+    size = f"up to {amounts(cause, example)}" if varies else amounts(cause, example)
+    return f"{size} per run{on_ranks(cause)}, in {tests}"
 
 
 def cause_report(shared: Shared, most_origins: int | None = _ORIGINS_SHOWN) -> str:
