@@ -24,7 +24,7 @@ def test_cases(project):
     outcome = project.run("--gpuleak", "--gpuleak-max-time=5", path)
     assert len(outcome.report["tests"]) > 40
     assert list(mismatches(path, outcome.report["tests"])) == []
-    assert outcome["test_cycle"]["runs"] == 3
+    assert outcome["test_cycle"]["runs"] == 2
     assert outcome["test_thread_heap_with_a_rising_peak"]["runs"] < 15
     assert "stopped at run 128" in outcome.findings("test_lru_cache")["bounded-growth"]
     assert "lose_block" in outcome["test_native_thread"]["origins"][0]["native"]

@@ -51,7 +51,8 @@ def test_the_hosts_ledger_from_many_threads(tmp_path, sanitizer):
     library, sources = tmp_path / "libheap.so", [*SOURCES.glob("heap_*.c"), SOURCES / "ledger.c"]
     cc(*flags, "-shared", "-fPIC", *sources, "-o", library)
     cc(*flags, HERE / "heap_stress.c", library, "-o", tmp_path / "stress")
-    done = subprocess.run(["setarch", "-R", tmp_path / "stress"], capture_output=True, text=True)
+    command = "setarch", "-R", tmp_path / "stress"  # a sanitizer's report can deadlock with a fork
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert (done.returncode, done.stderr) == (0, "")
 
 

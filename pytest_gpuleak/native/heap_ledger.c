@@ -20,7 +20,7 @@ enum { MALLOC, CALLOC, REALLOC, FREE, POSIX_MEMALIGN, ALIGNED_ALLOC, MEMALIGN, M
        NEW, FFI_CALL, HOOKS };
 
 static gl_hook hooks[HOOKS];
-static size_t (*usable_size)(void *);
+static size_t (*size_function)(void *);
 static int installed, recording;
 
 static __thread struct {
@@ -31,6 +31,8 @@ static __thread struct {
 } here;
 
 #define REAL(index, type) ((type)LOAD(hooks[index].real))
+
+static size_t usable_size(void *block) { return LOAD(size_function)(block); }
 
 static void forget(uint32_t space, void *block) {
     if (!block || here.is_busy || !LOAD(installed)) return;
@@ -135,7 +137,7 @@ static void *hook_new(size_t size) {
 /* ctypes calls a function by its address, past every table. */
 static void hook_ffi_call(void *signature, void *function, void *result, void **arguments) {
     for (int index = 0; index < NEW; index++)
-        if (function == hooks[index].real) function = hooks[index].hook;
+        if (function == LOAD(hooks[index].real)) function = hooks[index].hook;
     REAL(FFI_CALL, void (*)(void *, void *, void *, void **))(signature, function, result, arguments);
 }
 
@@ -173,8 +175,8 @@ int gl_hook_allocators(void) {
     pthread_once(&once, guard_forks);
     for (gl_hook *h = hooks; h < hooks + HOOKS; h++)
         if (!h->real) STORE(h->real, gl_definition(h->name));
-    if (!usable_size) usable_size = (size_t (*)(void *))gl_definition("malloc_usable_size");
-    return usable_size && (gl_redirect(hooks, HOOKS, 1) > 0 || LOAD(installed) || gl_counts());
+    if (!size_function) STORE(size_function, (size_t (*)(void *))gl_definition("malloc_usable_size"));
+    return size_function && (gl_redirect(hooks, HOOKS, 1) > 0 || LOAD(installed) || gl_counts());
 }
 
 void gl_unhook_allocators(void) {
