@@ -154,6 +154,23 @@ def test_a_killed_job_has_told_its_leak(project):
     assert (outcome.status, "Held by app.KEPT" in outcome.output) == (-signal.SIGKILL, True)
 
 
+def test_sigterm_in_the_middle_of_the_check(project):
+    project.write(
+        """
+        import gc, signal, time
+        def terminate(*_):
+            gc.callbacks.clear(), signal.raise_signal(signal.SIGTERM), time.sleep(0.2)
+        def step(): pass
+        gc.disable()  # so that only a sample collects
+        step(), step(), gc.callbacks.append(terminate)
+        for _ in range(50): step()
+    """,
+        "main.py",
+    )
+    outcome = run(project, "--step=__main__.step", "main.py")
+    assert (outcome.status, outcome.report["tests"][0]["runs"]) == (-signal.SIGTERM, 3)
+
+
 def test_lack_of_memory_shows_the_holders(project):
     project.write("BATCHES = [bytes(30 << 20)]\nbytes(1 << 60)", "main.py")
     outcome = run(project, "main.py")

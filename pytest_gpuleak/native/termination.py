@@ -17,6 +17,8 @@ class Termination:
 
     The C library catches SIGTERM unseen by Python, and passes it on as another signal. Without
     the library, a Python handler stands in, which a test can see and a native call can hold up.
+
+    Within `with`, the last step is put off: it cannot be taken in the middle of its own work.
     """
 
     def __init__(self, last_step: Callable[[], object]) -> None:
@@ -26,8 +28,19 @@ class Termination:
         in_main_thread = threading.current_thread() is threading.main_thread()
         if in_main_thread and signal.getsignal(self._number) == signal.SIG_DFL:
             signal.signal(self._number, self._handle)
+        self._thread, self._is_busy, self._has_come = threading.get_ident(), False, False
         self.is_open = True
         self.renew()
+
+    def __enter__(self) -> None:
+        if threading.get_ident() == self._thread:
+            self._is_busy = True
+
+    def __exit__(self, *error: object) -> None:
+        if threading.get_ident() == self._thread:
+            self._is_busy = False
+            if self._has_come:
+                self._handle(self._number, None)
 
     def renew(self) -> None:
         """A test that swaps the handler, and puts the default back, has removed ours."""
@@ -42,10 +55,14 @@ class Termination:
             signal.signal(self._number, signal.SIG_DFL)
 
     def _handle(self, number: int, frame: object) -> None:
+        self._has_come = self._is_busy
+        if self._is_busy:
+            return
         signal.signal(self._number, signal.SIG_IGN)  # it often comes twice
         try:
             if os.getpid() == self._pid:
                 self._last_step()
         finally:
+            self.is_open = False
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             signal.raise_signal(signal.SIGTERM)

@@ -86,6 +86,7 @@ class _Job:
         program = Program(name, self._script.file)
         self._watch = Watch(self._session, self._settings, program, self._announce)
         self._meters.each(self._meters.working(Leftovers), lambda meter: meter.owner(name))
+        self._termination, self._has_reported = self._catch_termination(), False
 
     def _say(self, story: str) -> None:
         rank = launchers.rank()
@@ -103,12 +104,14 @@ class _Job:
 
     def _step(self) -> None:
         self._watch.in_flight = self._stepper.most_in_flight
-        self._watch.step()
+        with self._termination:
+            self._watch.step()
 
     def _announce(self, result: Result, cause: Cause) -> None:
         if not any(map(self._accepts, cause.all_names)):
             self._say(text.report(replace(result, shares=[cause], findings=[])))
 
+    @functools.cached_property
     def _result(self) -> Result:
         meters, allowed = self._meters, self._settings.allow
         leftovers = meters.each(
@@ -153,8 +156,15 @@ class _Job:
 
     def _report(self, cut_short_by: str, with_others: bool = False) -> bool:
         """Returns whether the check fails the program."""
-        result = self._result()
-        run = self._judged(result := self._with_other_ranks(result) if with_others else result)
+        with self._termination:
+            result = self._result
+        result = self._with_other_ranks(result) if with_others else result
+        with self._termination:
+            self._has_reported = True
+            return self._deliver(result, cut_short_by, with_others)
+
+    def _deliver(self, result: Result, cut_short_by: str, with_others: bool) -> bool:
+        run = self._judged(result)
         run.interrupted, run.cut_short_by = bool(cut_short_by), cut_short_by
         writers = {"json": json_report.write, "html": html_report.write}
         for option, path in self._files.items():
@@ -171,7 +181,8 @@ class _Job:
 
     def _catch_termination(self) -> Termination:
         """A server that handles SIGTERM puts the default back, and then raises it again."""
-        termination, set_handler = Termination(lambda: self._report("SIGTERM")), signal.signal
+        termination = Termination(lambda: self._has_reported or self._report("SIGTERM"))
+        set_handler = signal.signal
 
         @functools.wraps(set_handler)
         def set_and_renew(number: int, handler: Any) -> Any:
@@ -184,7 +195,6 @@ class _Job:
         return termination
 
     def run(self) -> int:
-        termination = self._catch_termination()
         ending = self._script.run()
         status = _status_of(ending)
         if os.getpid() != self._pid:  # a forked child has come to the script's end
@@ -199,7 +209,7 @@ class _Job:
             sys.stdout.flush()
         crashed = ending and not isinstance(ending, SystemExit)
         fails = self._report(type(ending).__name__ if crashed else "", with_others=not status)
-        termination.close()
+        self._termination.close()
         return status or int(fails)
 
 
