@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from pytest_gpuleak.explain import graph, sizes
+from pytest_gpuleak.explain import graph, names, sizes
 from pytest_gpuleak.explain.blocks import ELSEWHERE, UNKNOWN_ROUND, Survivor
 from pytest_gpuleak.explain.pointers import Graph, Reference, weight
 
@@ -90,7 +90,12 @@ def _piles_and_slots(found: Graph) -> tuple[list[Pile], list[Pile]]:
         if intake >= 1:
             piles.append(Pile(holder, entries, intake=intake, watched=_watched(found, entries)))
         else:
-            slots += (Pile(holder, [entry], is_slot=True) for entry in entries)
+            # An old object's __dict__ can look new. Then the slots are that dict's.
+            slots += (
+                Pile(holder, [one], is_slot=True)
+                for one in entries
+                if id(one.entry) not in by_holder or one.entry is not names.attributes_of(holder)
+            )
     piles = sorted(piles, key=lambda pile: -pile.intake)[:_MOST_PILES]
     for pile in piles:
         pile.reach = found.reach(reference.node for reference in pile.entries)

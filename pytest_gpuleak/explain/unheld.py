@@ -63,13 +63,13 @@ def _cycle(found: Graph, nodes: set[int]) -> str:
         return node in nodes and not found.is_python(node)
 
     hidden = (
-        (path[0], path[-1])
+        path
         for start in sorted(nodes & found.objects.keys())
         if any(map(is_native, found.edges.get(start, ())))
         for path in _paths(found, start, is_native)
         if path[2:] and path[-1] in nodes and path[-1] in found.objects
     )
-    for start, end in islice(hidden, _MOST_TRIES):
+    for start, *_, end in sorted(islice(hidden, _MOST_TRIES), key=len):
         for path in _paths(found, end, nodes.__contains__):
             if path[-1] == start:
                 loop = [found.objects[node] for node in path if node in found.objects]
