@@ -9,6 +9,7 @@ from time import perf_counter
 
 from pytest_gpuleak import garbage
 from pytest_gpuleak.engine import clock, gc_dependent, outcome, replay
+from pytest_gpuleak.engine.accounts import Standing
 from pytest_gpuleak.engine.allowance import rates_of, resource_of
 from pytest_gpuleak.engine.case import Case
 from pytest_gpuleak.engine.inquiry import Inquiry
@@ -268,10 +269,12 @@ class Check:
         recorder, case = self._recorder, self._case()
         leaks = [account.series.channel for account in case.leaking or case.undecided]
         is_sudden = case.recording.stop is Stop.SAFETY and case.recording.surveyed_at is None
-        del case
+        shares = case.shares(Standing.LEAK, case.leaking)
+        is_counted = bool(shares) and all(share.is_counted for share in shares)
+        del case, shares
         self._recording.rechecked = True
         self._recheck_is_good_until = _MUCH_LATER * max(self._measured, 1)
-        if recorder.growth_goes_away(leaks, is_sudden) or (
+        if recorder.growth_goes_away(leaks, is_sudden, is_counted) or (
             recorder.finds_new_pools(everywhere=True) and not is_sudden
         ):
             self._start_afresh()

@@ -26,7 +26,6 @@ from pytest_gpuleak.meters.base import CHILDREN, Channel, Pools, Source
 _LATE_FREE_SECONDS = 0.5  # a driver's thread can take this long to unmap a large block
 _LINGER_SECONDS = 3  # that a thread or a process may take to end after its run
 _PAUSE = 0.01
-_TIME_TO_MAKE_GARBAGE = 0.002  # seconds: filling much of the host's memory takes longer
 
 
 class _Watched:
@@ -80,7 +79,6 @@ class Recorder:
     def mark(self) -> None:
         """Sample, after a measured run."""
         self._wait_for_late_frees()
-        self.sampler.weighs_garbage = self.recording.seconds_per_run > _TIME_TO_MAKE_GARBAGE
         self._take(garbage.collect_all if self._thorough else garbage.collect, after_repeat=True)
 
     def _take(self, collect: Callable[[], int], after_repeat: bool = False) -> None:
@@ -149,11 +147,13 @@ class Recorder:
         steps = trend.steps_of(list(map(sum, zip(*same, strict=True))))
         return min(sum(steps), max(median_low(steps), 0) * len(steps) or sum(steps))
 
-    def growth_goes_away(self, channels: Sequence[Channel], after_a_pause: bool) -> bool:
+    def growth_goes_away(
+        self, channels: Sequence[Channel], after_a_pause: bool, is_counted: bool
+    ) -> bool:
         """Whether a full collection, or a pause, frees most of what these channels have gained.
 
         Frozen garbage and late frees can pass for growth. If they did, sampling starts afresh,
-        with more care.
+        with more care. Growth that `is_counted` by containers' lengths goes only if one shrinks.
         """
         if self._thorough or not channels:
             return False
@@ -168,6 +168,7 @@ class Recorder:
         for channel, column in columns.items():
             freed[channel.key] += column.figures[Column.SAVED] - column.values[last]
         went = all(2 * freed[key] > size for key, size in grown.items())
+        went &= not is_counted or any((w.read() or 0) < w.lengths[last] for w in self._watched)
         self._frees_are_late &= went
         # The first time, the garbage may have been an earlier test's.
         self._thorough = went and (self._collected or self._frees_are_late)

@@ -39,7 +39,7 @@ class Sampler:
         self._meters = meters
         self.capacity, self.count = _FIRST_CAPACITY, 0
         self._columns: dict[Channel, Column] = {}
-        self._retaking = self.weighs_garbage = False
+        self._retaking = False
         self.unsettled: str | None = None
         self.cycle: str | None = None  # one that held memory until a collection
 
@@ -70,7 +70,7 @@ class Sampler:
         devices = self._settled_devices()
         layers = (Layer.LIVE, Layer.ALLOCATOR)
         before = {c: n for c, n in devices.items() if c.layer in layers and c in self._columns}
-        heap = self._native_heap() if after_repeat and self.weighs_garbage else {}
+        heap = self._native_heap() if after_repeat else {}
         before |= {c: size for c, size in heap.items() if size > self.reading(c) + _LARGE_GARBAGE}
         cycle = None
         if after_repeat and self.cycle is None and any(before[c] > self.reading(c) for c in before):
