@@ -9,7 +9,7 @@ import pytest
 from test_run import result, run
 
 COLLECTIVES = {
-    "mpi": """
+    "mpich": """
         from mpi4py import MPI
         RANK = MPI.COMM_WORLD.rank
         def together(): assert MPI.COMM_WORLD.allreduce(1) == MPI.COMM_WORLD.size
@@ -36,7 +36,7 @@ VERDICTS = {"test_clean": "clean", "test_leak": "leak", "test_after": "clean"}
 def launcher(project, kind, size):
     """What to put before `-m module`."""
     project.write(COLLECTIVES[kind], "job.py")
-    if kind == "mpi":
+    if kind == "mpich":
         needs.mpi(project)
         start = [needs.program("mpiexec"), "-n", size, project.executable]
     else:
@@ -70,18 +70,18 @@ def test_a_leak_on_one_rank_fails_all(project, kind, size):
 def test_a_baseline_holds_for_any_number_of_ranks_and_x_stops_all(project):
     few, known = "--gpuleak-runs=8", "--gpuleak-baseline=known.json"
     project.write(SUITE.replace("RANK == 1", "RANK"))
-    assert check(project, "mpi", 2, few, "-x").output.count("1 failed, 1 passed") == 2
-    assert check(project, "mpi", 2, few, known, "--gpuleak-update-baseline").status == 0
-    assert check(project, "mpi", 4, few, known).status == 0
+    assert check(project, "mpich", 2, few, "-x").output.count("1 failed, 1 passed") == 2
+    assert check(project, "mpich", 2, few, known, "--gpuleak-update-baseline").status == 0
+    assert check(project, "mpich", 4, few, known).status == 0
 
 
 @pytest.mark.parametrize(
     ("kind", "mishap"),
     [
-        ("mpi", "assert False"),
-        ("mpi", "pytest.skip()"),
-        ("mpi", "time.sleep(1000)"),
-        ("mpi", "os.kill(os.getpid(), 9)"),
+        ("mpich", "assert False"),
+        ("mpich", "pytest.skip()"),
+        ("mpich", "time.sleep(1000)"),
+        ("mpich", "os.kill(os.getpid(), 9)"),
         ("gloo", "assert False"),
     ],
 )
@@ -109,7 +109,7 @@ def test_a_failure_that_blocks_no_other_rank_only_ends_the_repeats(project):
         def test_own_run(): together(); assert not RANK
         def test_after(): together()
     """)
-    outcome = check(project, "mpi", 2)
+    outcome = check(project, "mpich", 2)
     assert list(outcome.verdicts.values()) == ["inconclusive", "unmeasured", "clean"]
     assert "on rank 1" in outcome["test_repeat"]["reason"]
     assert outcome["test_own_run"]["reason"] == "it failed on rank 1"

@@ -42,7 +42,7 @@ def test_small_objects():
 
 
 def test_numpy_array():
-    KEPT.append(np.ones(256))  # leaks host 2048
+    KEPT.append(np.ones(256))  # leaks host 2200
 
 
 def test_large_numpy_array():
