@@ -179,3 +179,17 @@ def test_a_long_loop_in_a_library_is_not_followed_to_its_end(monkeypatch):
     with lines.following([lines.Counter(int)], __file__):
         at_first, after_the_loop = test()
     assert (at_first is not None, after_the_loop) == (True, None)
+
+
+def test_a_string_holds_nothing_that_lies_behind_it(project):
+    outcome = project.write("""
+        import ctypes
+        malloc = ctypes.CDLL(None).malloc
+        malloc.restype = ctypes.c_void_p
+        NAMES = ["a" * (54 - "".__sizeof__())]  # in a block of 64 bytes
+        padding = ctypes.c_size_t.from_address(id(NAMES[0]) + 56)
+        def test_it():
+            ctypes.c_size_t.from_address(block := malloc(4096)).value = padding.value
+            padding.value = block
+    """).check()
+    assert outcome["test_it"]["causes"] == ["test_it.test_it"]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import datetime
 import weakref
 from bisect import bisect_right
 from collections import defaultdict
@@ -16,6 +17,8 @@ from pytest_gpuleak.meters.base import HEAP
 from pytest_gpuleak.native import heap
 
 _Row = tuple[Any, Any, int, Any]  # as `heap.referrers` gives them
+# Their words own nothing. The last three can also end before their type's size, in other data.
+_WITHOUT_WORDS = [weakref.ref, type, str, datetime.datetime, datetime.time]
 _LONGEST_HEADER = 32  # bytes of a block that come before the Python object in it
 
 
@@ -102,7 +105,7 @@ class Graph:
     def _referrers(self, objects: list[Any]) -> list[_Row]:
         if self.source.follows_pointers:
             ranges = heap.Ranges(self._starts, self._sizes)
-            return list(heap.referrers(objects, ranges, [ModuleType], [weakref.ref, type]))
+            return list(heap.referrers(objects, ranges, [ModuleType], _WITHOUT_WORDS))
         held = graph.holders_among(objects + graph.untracked_containers(objects), set(self._starts))
         return [(holder, holder, id(part), part) for holder, parts in held for part in parts]
 
