@@ -71,12 +71,13 @@ def test_a_marked_test_is_told_of_a_container_that_gains_below_the_threshold(pro
     assert "test_it.HOOKS, a list, gains 1 entry in every run" in outcome["test_it"]["notes"][0]
 
 
-def test_a_thread_that_is_not_the_tests_neither_convicts_nor_hides(project):
-    outcome = project.write("""
+@pytest.mark.parametrize("entries", ["[bytes(4096)]", "[None] * 512"])
+def test_a_thread_that_is_not_the_tests_neither_convicts_nor_hides(project, entries):
+    outcome = project.write(f"""
         import threading, time
         LOG, KEPT = [], []
         def gather():
-            while True: LOG.append(bytes(4096)), time.sleep(0.001)
+            while True: LOG.extend({entries}), time.sleep(0.001)
         threading.Thread(target=gather, daemon=True).start()
         def test_clean(): time.sleep(0.005)
         def test_leak(): time.sleep(0.005), KEPT.append(bytes(8192))

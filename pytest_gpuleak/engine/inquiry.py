@@ -146,8 +146,6 @@ class Inquiry:
                     holder.per_run[key] = holder.per_run.get(key, 0) + amount
             if holder.intake > 0:
                 found.append(Found(holder, length))
-        if not self._subject.is_live and threading.active_count() > 1:
-            _excuse_bystanders(found)
         self._recorder.forget()
         recording = self._recorder.recording
         recording.located = False
@@ -171,4 +169,6 @@ class Inquiry:
             recording.traced_at = recorder.sampler.count - 1 - recorder.first
         with garbage.lent():
             found = yield from (self._trace() if self._step is Step.TRACE else self._locate())
+        if not self._subject.is_live and threading.active_count() > 1:
+            _excuse_bystanders(found)
         recorder.take_in(found)
