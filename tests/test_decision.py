@@ -218,3 +218,10 @@ def test_a_run_can_be_recorded_and_replayed_and_shows_its_facts(pair):
     assert "KiB test_it.KEPT: held, length 19, bound none, so leak" in outcome.output
     replayed = pair.python("-m", "pytest_gpuleak.engine.replay", *(pair.path / "saved").iterdir())
     assert "test_leak: was leak, now Final(verdict='leak', rule='confirm'" in replayed.output
+
+
+def test_more_steps_in_a_measured_run_than_in_a_traced_one_are_no_second_cause():
+    kept = container(400, 8192, lengths=[run * 5 // 4 for run in range(401)])
+    in_flight = Holder("m.request", "unseen", per_run={"heap": 3000}, group=1)
+    recording = traced(400, 10_240, kept, in_flight, is_live=True, runs_to_drain=32, stop=Stop.END)
+    assert judged(recording).causes == ["m.held"]

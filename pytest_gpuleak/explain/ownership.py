@@ -56,8 +56,8 @@ def _intake(found: Graph, holder: Any, entries: list[Reference]) -> float:
     else:
         counted = [reference.node for reference in entries]
     rounds = Counter(found.blocks[node].round for node in counted if node is not None)
-    if found.may_lag and (both := min(rounds[0], rounds[1])):  # the rest came after the rounds
-        return both
+    if found.may_lag and rounds[0] and rounds[1]:  # the round that `entries_of_a_round` weighs
+        return rounds[0]
     return min(rounds.total() / 2, min(rounds[0], rounds[1]) + rounds[UNKNOWN_ROUND])
 
 
