@@ -172,9 +172,9 @@ def open_account(
     for holder in recording.holders:
         course, per_run = courses[id(holder)], series.amount_in(holder.per_run)
         if holder.lengths and per_run and course.gain:
-            # Entries that are no new objects lengthen it too, and weigh nothing. But where steps
-            # overlap, more of them may end in a measured run than did in a traced one.
-            is_as_traced = holder.in_place or recording.runs_to_drain > 1
+            # Entries that are no new objects lengthen it too, and weigh nothing. But other
+            # threads go by the clock: they may add more in a measured run than in a traced one.
+            is_as_traced = holder.in_place or holder.bound == "tool" or recording.runs_to_drain > 1
             entries = holder.intake if is_as_traced else max(holder.intake, course.gain)
             samples = _less_entries(samples, holder, per_run / entries, course.gain)
         if course.stopped_since is not None and course.gain:

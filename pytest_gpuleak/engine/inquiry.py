@@ -156,7 +156,9 @@ class Inquiry:
         """What a line adds beside a holder's objects is taken to be theirs."""
         self._recorder.recording.located = True
         holders = [holder for holder in self._holders if holder.bound != "tool"]
-        found = yield from locating.locate(self._scene([]), self._suspects, holders)
+        known = {holder.id for holder in self._holders if holder.lengths or holder.bound != "tool"}
+        lines = {line for holder in holders for line in holder.lines}
+        found = yield from locating.locate(self._scene([]), self._suspects, known, lines)
         for holder, _ in found:
             beside = (other.group for other in holders if _may_own(other, holder))
             holder.group = next(beside, next(survey.GROUPS))

@@ -80,10 +80,12 @@ def _by_function(key: str, blocks: list[Block], scene: Scene) -> Iterator[Found]
 
 
 def locate(
-    scene: Scene, suspects: dict[str, Suspect], holders: Collection[Holder]
+    scene: Scene, suspects: dict[str, Suspect], known: Collection[str], busy_lines: set[str]
 ) -> Generator[None, None, list[Found]]:
-    """Yields whenever the subject must run once more. `holders` are those found already."""
-    known, busy_lines = {h.id for h in holders}, {line for h in holders for line in h.lines}
+    """Yields whenever the subject must run once more.
+
+    `known` are the ids of the holders found already, and `busy_lines` the lines that fill them.
+    """
     lengths = sizes.census(_containers()) if HEAP in suspects else {}
     found: list[Found] = []
     with ExitStack() as undo:
