@@ -24,7 +24,7 @@ def test_both():
 
 def test_caches_and_the_leaks_beside_them(project):
     path = CASES / "test_caches.py"
-    outcome = project.run("--gpuleak", path)
+    outcome = project.run("--gpuleak", "--gpuleak-max-time=90", path)
     assert list(mismatches(path, outcome.report["tests"])) == []
     causes = {
         test["nodeid"].rpartition("::")[2]: test["causes"] for test in outcome.report["tests"]
@@ -33,6 +33,7 @@ def test_caches_and_the_leaks_beside_them(project):
     assert causes["test_malloc_beside_a_cache"] == ["test_caches.test_malloc_beside_a_cache"]
     assert causes["test_an_unrelated_limit"] == ["test_caches.POOL.history"]
     assert causes["test_a_buffer"] == ["test_caches.TRANSCRIPT"]
+    assert outcome["test_a_buffer"]["runs"] < 3000  # no code of another class looks like its own
     assert causes["test_a_chain"] == ["test_caches.test_a_chain.head.link"]
     assert "8,192 entries and would hold 6" in outcome.findings("test_declared")["bounded-growth"]
 
@@ -290,3 +291,20 @@ def test_weak_tables_follow_a_cache_that_holds_their_keys_natively(project):
             RECENT.append(Handle(key))
     """).run("--gpuleak", "--gpuleak-max-runs=40")
     assert outcome.verdicts == {"test_native": "clean", "test_standard": "clean"}
+
+
+def test_one_line_that_fills_an_object_and_its_parts_is_one_cause(project):
+    outcome = project.write("""
+        class Layer:
+            def __init__(self): self.weights = []
+        class Model:
+            def __init__(self): self.layer, self.other, self.settings = Layer(), Layer(), []
+        MODEL = Model()
+        def make(): return bytes(4096)
+        def test_one(): MODEL.settings.append(make()), MODEL.layer.weights.append(bytes(9000))
+        def test_two():
+            MODEL.other.weights.append(bytes(9000))
+            MODEL.layer.weights.append(make())
+    """).run("--gpuleak", "--gpuleak-max-runs=20")
+    assert outcome["test_one"]["causes"] == ["test_it.MODEL.layer.weights"]
+    assert len(outcome["test_two"]["causes"]) == 2

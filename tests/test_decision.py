@@ -225,3 +225,10 @@ def test_more_steps_in_a_measured_run_than_in_a_traced_one_are_no_second_cause()
     in_flight = Holder("m.request", "unseen", per_run={"heap": 3000}, group=1)
     recording = traced(400, 10_240, kept, in_flight, is_live=True, runs_to_drain=32, stop=Stop.END)
     assert judged(recording).causes == ["m.held"]
+
+
+@pytest.mark.parametrize(("runs", "expected"), [(100, "inconclusive"), (3000, "leak")])
+def test_a_cache_that_is_found_late_excuses_no_more_runs_than_fill_it(runs, expected):
+    cache = container(0, 64, "enforced", 200, lines=["m.py:1"])
+    recording = traced(runs, 4096, cache, lost(lines=["m.py:1"]), stop=Stop.TIME)
+    assert decided(recording) == expected

@@ -203,6 +203,7 @@ class Case:
             for other in self.recording.holders
             if other.limit and self.courses[id(other)].gains and self.runs_to_go(other) > 0
             if other.lengths == sorted(other.lengths)  # once it has let go, it has been full
+            if self.measured * self.courses[id(other)].gain < 2 * other.limit  # or must have been
             if set(holder.lines) <= set(other.lines) and other.lines and holder.state != "held"
         )
         return min(caches, key=self.runs_to_go, default=None)

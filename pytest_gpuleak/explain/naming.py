@@ -33,6 +33,7 @@ class Naming(NamedTuple):
     is_holder: bool = True  # else it is the check's own, or a pool's list of what is in use
     owner: int = 0  # the id of the instance that has it
     home: str = "<native>"  # the file of the module that has its root
+    above: tuple[int, ...] = ()  # the ids of the objects on the way to it
 
 
 def _keyed(path: list[Any]) -> Iterator[str | None]:
@@ -84,6 +85,7 @@ def _may_be_trimmed(named: Named, files: Iterable[str]) -> bool:
     classes = (*own, *names.of_type(type(_owner(named)), "__mro__"))
     homes = map(names.file_of, (named.root.module, *map(names.module_of, classes)))
     is_subclass = names.package_of(own[0]) not in ("builtins", "collections")
+    is_subclass &= own[0] not in sizes.BUFFERS
     spelled = "|".join(map(re.escape, filter(None, [name, "self" if is_subclass else None])))
     texts = ("".join(linecache.getlines(file)) for file in {*homes, *files})
     return bool(spelled) and any(map(re.compile(_EVICTS.format(f"(?:{spelled})")).search, texts))
@@ -124,4 +126,5 @@ def name(ways: list[Named], files: Iterable[str], home: str | None) -> Naming:
     is_instance = names.package_of(type(owner)) != "builtins" and not issubclass(type(owner), type)
     instance = id(owner) if is_instance else 0
     file = names.file_of(named.root.module) if named.root.module else home or ""
-    return Naming(first, others, noun, way, route, bound, limit, is_holder, instance, file)
+    above = tuple(map(id, named.path))
+    return Naming(first, others, noun, way, route, bound, limit, is_holder, instance, file, above)

@@ -161,6 +161,9 @@ class Survey:
         ties: list[Hashable] = [pile, pile.shares_with, named.id, named.owner]
         if stack := self._users_stack(pile.kept):  # a library's container is not the user's mistake
             ties.append((stack, frames.is_users(named.home, scene.home)))
+            # One line fills an object's parts, and gives the object what a helper made.
+            ties += ((whole, stack) for whole in named.above)
+            ties += ((named.owner, stack[depth:]) for depth in range(len(stack)) if named.owner)
         self._add(Found(holder, length), pile.kept, filter(None, ties))
 
     def _add_unheld(self, some: unheld.Unheld, owners: Mapping[int, Pile]) -> None:
