@@ -1,5 +1,6 @@
 """What the check costs on clean collectives, under mpiexec."""
 
+import os
 import tempfile
 from pathlib import Path
 
@@ -16,6 +17,9 @@ def test_sum(n): MPI.COMM_WORLD.Allreduce(MPI.IN_PLACE, np.ones(1 << 20))
 def main():
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "test_sums.py")).write_text(SUITE)
+        for library in Path("/usr/lib").glob("*/libmpich.so.12"):  # mpi4py asks for another name
+            Path(folder, "libmpi.so.12").symlink_to(library)
+            os.environ["LD_LIBRARY_PATH"] = folder
         for size in ("2", "4"):
             prefix = ["mpiexec", "-n", size]
             plain = pytest_run(path, prefix=prefix)

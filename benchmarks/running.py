@@ -40,7 +40,7 @@ def pytest_run(*arguments, plugins=(), prefix=(), timeout=None):
             command, cwd=folder, env=environment, capture_output=True, text=True, timeout=timeout
         )
         output = done.stdout + done.stderr
-        if not xml.exists():
+        if not xml.exists() or done.returncode > 1:
             raise SystemExit(f"pytest did not finish:\n{output[-3000:]}")
         outcomes = {
             (case.get("classname"), case.get("name")): next(
