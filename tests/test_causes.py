@@ -205,6 +205,8 @@ def test_a_run_cut_short_says_so(project):
 
 
 def test_a_dependencys_leak_is_accepted_once(project):
+    needs.packages("numba")
+
     def suite(*bodies):
         compile_one = "numba.njit(lambda x: x + {})(1)".format
         tests = (f"def test_{n}(): {compile_one(n)}; {body}" for n, body in enumerate(bodies))

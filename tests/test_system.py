@@ -53,6 +53,7 @@ def test_another_malloc(project, meter, library):
 
 
 def test_arrow(project):
+    needs.packages("pyarrow")
     outcome = project.write("""
         import pyarrow
         KEPT = []
