@@ -35,9 +35,9 @@ def save_if_asked(recording: Recording, settings: Settings, result: Result) -> N
             "settings": vars(settings) | {"allow": sorted(settings.allow)},
             "recording": recording.to_json(),
         }
-        name = hashlib.sha256(recording.name.encode(errors="replace")).hexdigest()[:16]
+        text = json.dumps(data).encode()  # it names the file: two suites can share a test's id
         Path(_FOLDER).mkdir(parents=True, exist_ok=True)
-        Path(_FOLDER, f"{name}.json").write_text(json.dumps(data), "utf-8")
+        Path(_FOLDER, f"{hashlib.sha256(text).hexdigest()[:16]}.json").write_bytes(text)
 
 
 def load(path: Path) -> Saved:
