@@ -310,3 +310,29 @@ def test_one_line_that_fills_an_object_and_its_parts_is_one_cause(project):
     """).run("--gpuleak", "--gpuleak-max-runs=20")
     assert outcome["test_one"]["causes"] == ["test_it.MODEL.layer.weights"]
     assert len(outcome["test_two"]["causes"]) == 2
+
+
+@pytest.mark.parametrize("size", [1000, 3000, 200_000])
+@pytest.mark.parametrize("frees", [True, False], ids=["turns over", "leaks"])
+def test_a_native_ring_beside_a_native_leak(project, size, frees):
+    """What the ring drops is older than the traced runs, so the ledger has no record of it."""
+    outcome = project.write(f"""
+        import ctypes, itertools
+        libc = ctypes.CDLL(None)
+        libc.malloc.restype, libc.free.argtypes = ctypes.c_void_p, [ctypes.c_void_p]
+        RING = (ctypes.c_void_p * 1000)(*(libc.malloc({size}) for _ in range(1000)))
+        SLOTS = itertools.count()
+        def remember():
+            for _ in range(8):
+                slot = next(SLOTS) % len(RING)
+                if {frees}: libc.free(RING[slot])
+                RING[slot] = libc.malloc({size})
+        def lose():
+            for _ in range(100): libc.malloc(1000)
+            libc.malloc({5 * size})
+        def test_it():
+            remember()
+            lose()
+    """).check()
+    causes = sorted(outcome["test_it"]["causes"])
+    assert causes == (["test_it.lose"] if frees else ["test_it.lose", "test_it.remember"])

@@ -46,6 +46,7 @@ class Source:
 
     Attributes:
         replaced: by site, the bytes that outlived the first round and not the second.
+        freed: by size class, how many native blocks from before the second round died in it.
         doubt: why the survivors cannot be trusted.
     """
 
@@ -53,6 +54,7 @@ class Source:
 
     def __init__(self) -> None:
         self.replaced: Counter[tuple[int | Stack, str]] = Counter()
+        self.freed: Counter[int] = Counter()
         self.doubt: str | None = None
 
     def recording(self) -> AbstractContextManager[None]:
@@ -92,10 +94,12 @@ class Ledger(Source):
 
     def end_first_round(self) -> None:
         self._first = self._ledger.blocks()
+        self.freed = self._ledger.older_frees()
 
     def end(self, young: list[Any]) -> list[Survivor]:
         records = self._ledger.blocks()
         self._ledger.stop()
+        self.freed = self._ledger.older_frees() - self.freed
         if not self._ledger.is_intact:
             self.doubt = "another tool replaced Python's allocator meanwhile"
         first, found = {record.serial: record for record in self._first}, []
@@ -109,6 +113,7 @@ class Ledger(Source):
         for record in first.values():
             key = MAPPED if record.type == heap.MAPPED else HEAP
             self.replaced[record.site, key] += _rounded(record.size)
+            self.freed[heap.size_class(record.size)] += record.type == heap.NATIVE
         return found
 
     def close(self) -> None:

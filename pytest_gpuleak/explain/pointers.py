@@ -5,7 +5,7 @@ from __future__ import annotations
 import datetime
 import weakref
 from bisect import bisect_right
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from itertools import chain, repeat
 from types import ModuleType
@@ -209,14 +209,23 @@ class Graph:
                 found[block.key][block.round].append(block)
         return found
 
-    def net_growth(self, nodes: Iterable[int]) -> list[Survivor]:
-        """As `piled_up`, without the blocks that only took the place of others from their line."""
+    def surplus(self) -> Counter[int]:
+        """By size class, how many native blocks the second round added, net."""
+        late = (b.size for b in self.blocks if b.type == heap.NATIVE and b.round == 1)
+        return Counter(map(heap.size_class, late)) - self.source.freed
+
+    def net_growth(self, nodes: Iterable[int], surplus: Counter[int]) -> list[Survivor]:
+        """As `piled_up`, without the blocks that only took the place of others: from their line,
+        or in native code of their size. Those that count use up `surplus`."""
         found = []
         for key, (first, second) in self.by_round(nodes).items():
             replaced, added = self.source.replaced, []
             for block in second:
                 size = block.size - min(block.size, replaced[block.site, key])
                 replaced[block.site, key] -= int(block.size - size)
+                if size > 0 and block.type == heap.NATIVE:
+                    surplus[size_class := heap.size_class(block.size)] -= 1
+                    size *= surplus[size_class] >= 0
                 if size > 0:
                     added.append(block._replace(size=size))
             found += min(first, added, key=weight)

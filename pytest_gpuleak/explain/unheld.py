@@ -96,8 +96,9 @@ def by_function(found: Graph, nodes: set[int], home: str | None, at_exit: bool) 
         if at_exit and any(callable(found.objects.get(node)) for node in component):
             weights = Counter([AT_EXIT])
         groups[max(weights, key=lambda f: (f != RUNTIME, weights[f], f))] |= component
+    surplus = found.surplus()  # the largest groups get it first
     return [
         Unheld(function, members, kept, _cycle(found, members))
-        for function, members in groups.items()
-        if (kept := found.net_growth(members))
+        for function, members in sorted(groups.items(), key=lambda group: -len(group[1]))
+        if (kept := found.net_growth(members, surplus))
     ]

@@ -52,6 +52,10 @@ GL_EXPORT int gpuleak_heap_install_in_python(void);
 GL_EXPORT int gpuleak_heap_remove_from_python(void);
 GL_EXPORT void gpuleak_heap_record(int enabled);
 GL_EXPORT size_t gpuleak_heap_blocks(gl_block *out, size_t capacity);
+/* Counts, by size class, the native blocks with no record that are freed while new ones are recorded. */
+enum { GL_SIZE_CLASSES = 8192 };
+GL_EXPORT extern uint64_t gpuleak_older_frees[GL_SIZE_CLASSES];
+GL_EXPORT size_t gpuleak_size_class(size_t size);
 
 /* The Python stack that this thread is running, as a number; 0 while no lines are followed. */
 GL_EXPORT uint32_t gpuleak_site(void);

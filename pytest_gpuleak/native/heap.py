@@ -8,6 +8,7 @@ import sys
 import sysconfig
 import threading
 from array import array
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from pytest_gpuleak import native
 NATIVE, PYTHON, MAPPED = 1, 2, 3
 _FILENAME = "co_filename"
 _WORD = ctypes.c_uint64
+_SIZE_CLASSES = 8192
 
 
 class Record(NamedTuple):
@@ -72,6 +74,7 @@ def _library() -> ctypes.PyDLL:
         "referrers": (ctypes.c_int, [anything, pointer, anything, anything, anything]),
         "sites_open": (ctypes.POINTER(_Tables), [anything]),
         "level_start": (ctypes.c_int, [ctypes.c_int64]),
+        "size_class": (size, [size]),
         "sites_follow": (None, [anything, ctypes.c_int]),
     }
     for name, (result, arguments) in signatures.items():
@@ -94,6 +97,11 @@ def why_missing() -> str | None:
 def site_function() -> int | None:
     """For the other ledgers, to stamp their records with."""
     return ctypes.cast(_library().gpuleak_site, ctypes.c_void_p).value
+
+
+def size_class(size: float) -> int:
+    """The same for a block's usable size as for the size in its record."""
+    return int(_library().gpuleak_size_class(int(size)))
 
 
 def start_counting(least_mark: int = sys.maxsize) -> bool:
@@ -172,6 +180,11 @@ class HostLedger:
     def blocks(self) -> Iterator[Record]:
         """Those that are alive now. Until it is read, the list is one array."""
         return map(Record._make, _rows(self._library.gpuleak_heap_blocks, len(Record._fields)))
+
+    def older_frees(self) -> Counter[int]:
+        """By size class, how many native blocks with no record have been freed in all runs."""
+        counts = (_WORD * _SIZE_CLASSES).in_dll(self._library, "gpuleak_older_frees")
+        return Counter({index: count for index, count in enumerate(counts) if count})
 
     def _follow_thread(self, *event: object) -> None:
         """As a trace function, this hands its thread over to the one in C."""

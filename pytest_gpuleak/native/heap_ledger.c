@@ -22,6 +22,7 @@ enum { MALLOC, CALLOC, REALLOC, FREE, POSIX_MEMALIGN, ALIGNED_ALLOC, MEMALIGN, M
 static gl_hook hooks[HOOKS];
 static size_t (*size_function)(void *);
 static int installed, recording;
+uint64_t gpuleak_older_frees[GL_SIZE_CLASSES];
 
 static __thread struct {
     int is_busy; /* in the ledger, or forking: its lock may be held */
@@ -34,11 +35,13 @@ static __thread struct {
 
 static size_t usable_size(void *block) { return LOAD(size_function)(block); }
 
-static void forget(uint32_t space, void *block) {
-    if (!block || here.is_busy || !LOAD(installed)) return;
+/* Returns whether the block had a record. */
+static int forget(uint32_t space, void *block) {
+    if (!block || here.is_busy || !LOAD(installed)) return 0;
     here.is_busy = 1;
-    gl_release((gl_key){space, (uintptr_t)block});
+    int was_known = gl_release((gl_key){space, (uintptr_t)block});
     here.is_busy = 0;
+    return was_known;
 }
 
 static int is_recording(void) { return LOAD(recording) && !here.is_busy; }
@@ -74,9 +77,17 @@ static void *born(void *block, size_t asked, size_t kept, void *caller) {
     return block;
 }
 
+/* Steps of 16 bytes. A large block may fill whole pages, with a header of one step. */
+size_t gpuleak_size_class(size_t size) {
+    enum { STEP = 16, STEPS_IN_A_PAGE = 256, HALF = GL_SIZE_CLASSES / 2 };
+    size_t steps = (size + STEP - 1) / STEP;
+    return steps < HALF ? steps : HALF + steps / STEPS_IN_A_PAGE % HALF;
+}
+
 static void dies(void *block) {
     if (block && gl_counts() && !here.is_busy) gl_count(-(int64_t)usable_size(block));
-    forget(BLOCKS, block);
+    if (forget(BLOCKS, block) || !block || !is_recording() || here.is_for_python) return;
+    __atomic_add_fetch(&gpuleak_older_frees[gpuleak_size_class(usable_size(block))], 1, __ATOMIC_RELAXED);
 }
 
 static void *hook_malloc(size_t size) {
@@ -264,7 +275,9 @@ static void *leave_python(void *block, size_t kept, size_t size) {
     }                                                                                              \
     static void free_##domain(void *context, void *block) {                                        \
         forget(BLOCKS, block);                                                                     \
+        here.is_for_python++;                                                                      \
         beneath[domain].free(context, block);                                                      \
+        here.is_for_python--;                                                                      \
     }
 PYTHON_HOOKS(0)
 PYTHON_HOOKS(1)
