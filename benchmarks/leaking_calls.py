@@ -109,7 +109,7 @@ def test_pytree_class():
 
 def factorise(diagonal):
     linalg = pytest.importorskip("scipy.sparse.linalg")
-    linalg.splu(pytest.importorskip("scipy.sparse").diags([diagonal] * 50).tocsc())
+    linalg.spilu(pytest.importorskip("scipy.sparse").diags([diagonal] * 50).tocsc())
 
 
 def test_singular_matrix():
