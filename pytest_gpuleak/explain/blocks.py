@@ -94,12 +94,12 @@ class Ledger(Source):
 
     def end_first_round(self) -> None:
         self._first = self._ledger.blocks()
-        self.freed = self._ledger.older_frees()
+        self._earlier_frees = self._ledger.older_frees()
 
     def end(self, young: list[Any]) -> list[Survivor]:
         records = self._ledger.blocks()
         self._ledger.stop()
-        self.freed = self._ledger.older_frees() - self.freed
+        self.freed = self._ledger.older_frees() - self._earlier_frees
         if not self._ledger.is_intact:
             self.doubt = "another tool replaced Python's allocator meanwhile"
         first, found = {record.serial: record for record in self._first}, []
@@ -113,7 +113,8 @@ class Ledger(Source):
         for record in first.values():
             key = MAPPED if record.type == heap.MAPPED else HEAP
             self.replaced[record.site, key] += _rounded(record.size)
-            self.freed[heap.size_class(record.size)] += record.type == heap.NATIVE
+            if record.type == heap.NATIVE:
+                self.freed[heap.size_class(record.size)] += 1
         return found
 
     def close(self) -> None:

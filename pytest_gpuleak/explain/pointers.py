@@ -224,8 +224,10 @@ class Graph:
                 size = block.size - min(block.size, replaced[block.site, key])
                 replaced[block.site, key] -= int(block.size - size)
                 if size > 0 and block.type == heap.NATIVE:
-                    surplus[size_class := heap.size_class(block.size)] -= 1
-                    size *= surplus[size_class] >= 0
+                    size_class = heap.size_class(block.size)
+                    if not surplus[size_class]:
+                        continue
+                    surplus[size_class] -= 1
                 if size > 0:
                     added.append(block._replace(size=size))
             found += min(first, added, key=weight)
