@@ -7,6 +7,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from running import leaked
+
 NUMPY = """
 import numpy
 def test_it():
@@ -45,7 +47,7 @@ def main():
                 check = [python, "-m", "pytest", "--gpuleak", "--gpuleak-json=report.json"]
                 subprocess.run(check, cwd=folder, capture_output=True)
                 (test,) = json.loads(Path(folder, "report.json").read_text())["tests"]
-                size = sum(growth["per_run"] for growth in test["growth"] if growth["exceeded"])
+                size = leaked(test)
                 print(f"| {release} | {test['verdict']} | {size:,.0f} B |", flush=True)
 
 

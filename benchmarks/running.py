@@ -21,6 +21,11 @@ class Run(NamedTuple):
     output: str
 
 
+def leaked(result):
+    """Per run, on all meters, by one test of a JSON report."""
+    return sum(growth["per_run"] for growth in result["growth"] if growth["exceeded"])
+
+
 def pytest_run(*arguments, plugins=(), prefix=(), timeout=None):
     environment = os.environ | {
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",

@@ -9,7 +9,7 @@ import warnings
 import leaking_calls
 import psutil
 import pytest
-from running import GPULEAK, pytest_run
+from running import GPULEAK, leaked, pytest_run
 
 SECONDS, MOST_CALLS = 8, 10_000  # of the warm-up, and again of the measured calls
 
@@ -39,7 +39,7 @@ def main():
         outside = subprocess.check_output([sys.executable, __file__, name], text=True).strip()
         test = f"{leaking_calls.__file__}::{name}"
         (result,) = pytest_run("--gpuleak", test, plugins=[GPULEAK]).results
-        size = sum(growth["per_run"] for growth in result["growth"] if growth["exceeded"])
+        size = leaked(result)
         causes = ", ".join(result["causes"])
         print(
             f"| {name} | {outside} | {result['verdict']} | {size:,.0f} B | {causes} |", flush=True
