@@ -1,5 +1,6 @@
 """How many executions a verdict takes."""
 
+import pytest
 from test_decision import TRACED, container, decided, growing, holding, steps
 
 from pytest_gpuleak.engine.plan import Step
@@ -26,6 +27,24 @@ def test_that_shortcut_loses_no_leak_that_skips_a_run(project):
         def test_just_over(): KEPT.append(bytes(1200))
     """).check()
     assert list(outcome.verdicts.values()) == ["clean", "leak", "leak", "leak"]
+
+
+@pytest.mark.parametrize("period", [2, 3])
+@pytest.mark.parametrize("disturbed", [2, 3, 4, 9])
+def test_one_disturbance_does_not_hide_how_often_it_leaks(project, period, disturbed):
+    outcome = project.write(f"""
+        import itertools, pytest
+        KEPT, ONCE, calls = [], [], itertools.count()
+        @pytest.mark.leakcheck(min_runs=4)
+        def test_it():
+            call = next(calls)
+            if call % {period} == 1: KEPT.append(bytes(8192))
+            if call == {disturbed}: ONCE.append(bytes(2400))
+    """).check()
+    assert (outcome["test_it"]["verdict"], outcome["test_it"]["causes"]) == (
+        "leak",
+        ["test_it.KEPT"],
+    )
 
 
 def test_a_slow_test_that_plainly_leaks_takes_four_executions(project):

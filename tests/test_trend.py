@@ -61,6 +61,13 @@ def test_a_staircase_is_a_leak(period, phase):
     assert convicted(ended({HEAP: samples})) == {"malloc heap": 4096}
 
 
+@pytest.mark.parametrize("runs", range(12, 24))
+@pytest.mark.parametrize("phase", [0, 1])
+def test_a_leak_in_every_other_run_is_steady_after_any_number_of_runs(runs, phase):
+    samples = series(lambda run: 8192 * (run % 2 == phase) + 2400 * (run == 1), runs)
+    assert trend.fit(samples, 1024, final=True)[:2] == (trend.Shape.STEADY, 4096)
+
+
 def test_a_small_leak_behind_large_pages():
     samples = paged(series(lambda run: 4096, 4000))
     assert convicted(ended({NVML: samples})) == {"nvml process on device 0": 4096}

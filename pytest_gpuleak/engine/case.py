@@ -19,6 +19,7 @@ SLOW_SECONDS = 0.25  # a run that takes longer is worth saving
 RUNS_TO_FILL = 400  # a cache that fills within so many runs is no leak, however large
 _PATIENCE, _PATIENCE_IF_SLOW = 6, 3  # still runs asked for after a move
 _RUNS_WORTH_WAITING_FOR = 4  # within max_time: fewer would outlast hardly any cache
+MOST_RUNS_IN_A_ROUND = 8  # of tracing, for a leak on every few calls
 _RUNS_FOR_RSS = 48  # a leak first fills memory that is resident already
 # Host bytes that come with a leak on a device: as many as it has, but within these bounds.
 _LEAST_ON_HOST, _MOST_ON_HOST = 16 * KIB, 256 * KIB
@@ -171,6 +172,12 @@ class Case:
     def companions(self) -> list[Account]:
         """Those that only come with growth elsewhere."""
         return [account for account in self._opened if account not in self.accounts]
+
+    @property
+    def runs_per_rise(self) -> int:
+        """A round of tracing must be so long, to take in one rise of the most exact series."""
+        most_exact = self.accounts[0].series.own if self.accounts else ()
+        return min(trend.runs_per_rise(most_exact), MOST_RUNS_IN_A_ROUND)
 
     def runs_to_go(self, holder: Holder) -> float:
         """Until it is full, or has replaced each entry that it had when it was full."""

@@ -8,10 +8,10 @@ from functools import partial
 from time import sleep
 
 from pytest_gpuleak import garbage
-from pytest_gpuleak.engine import layers, remote, trend
+from pytest_gpuleak.engine import layers, remote
 from pytest_gpuleak.engine.accounts import Account
 from pytest_gpuleak.engine.allowance import resource_of
-from pytest_gpuleak.engine.case import Case
+from pytest_gpuleak.engine.case import MOST_RUNS_IN_A_ROUND, Case
 from pytest_gpuleak.engine.plan import Step
 from pytest_gpuleak.engine.recorder import Recorder
 from pytest_gpuleak.engine.session import Session
@@ -23,7 +23,6 @@ from pytest_gpuleak.explain.scene import Found, Scene, Suspect
 from pytest_gpuleak.meters.base import CHILDREN, HEAP, Caches, Channel, Layer, NativeCache
 from pytest_gpuleak.meters.children import LIVE, Children
 
-_MOST_RUNS_IN_A_ROUND = 8  # for a leak on every few calls
 _RUNS_FOR_BLOCKS = 3  # in a round: a count of blocks wavers too much to show which calls leak
 _PAUSES, _PAUSE = 4, 0.02  # seconds
 _TOKEN_BYTES = 256  # per run: entries this small may be mere numbers that stand for handles
@@ -63,8 +62,7 @@ class Inquiry:
         self._step, self._may_patch = step, case.settings.host_ledger
         self._holders, accounts = case.recording.holders, case.accounts
         self._stopped = frozenset(h.id for h in self._holders if case.courses[id(h)].stopped_since)
-        most_exact = accounts[0].series.own if accounts else ()
-        self._period = min(trend.runs_per_rise(most_exact), _MOST_RUNS_IN_A_ROUND)
+        self._period = max(case.runs_per_rise, case.recording.runs_per_round)
         if any(account.series.from_blocks and not account.leaks for account in accounts):
             self._period = max(self._period, _RUNS_FOR_BLOCKS)
         self._period = max(self._period, case.recording.runs_to_drain)
@@ -72,7 +70,7 @@ class Inquiry:
         is_theirs = any(series.channel in LIVE.values() for series in case.moving)
         self._workers = children.workers if is_theirs and isinstance(children, Children) else None
         if self._workers and (count := len(self._workers.listening())) > 1:  # they take turns
-            self._period = max(self._period, min(2 * count, _MOST_RUNS_IN_A_ROUND))
+            self._period = max(self._period, min(2 * count, MOST_RUNS_IN_A_ROUND))
         self.runs = self._period * (tracing.ROUNDS + subject.is_live if step is Step.TRACE else 1)
         self.rates = {resource_of(a.series.channel) or "host": a.trend.per_run for a in accounts}
         self._moving = [s.channel for s in case.moving if s.channel.layer is not Layer.RESERVED]
@@ -148,7 +146,7 @@ class Inquiry:
                 found.append(Found(holder, length))
         self._recorder.forget()
         recording = self._recorder.recording
-        recording.located = False
+        recording.located, recording.runs_per_round = False, self._period
         recording.surveyed_at = self._recorder.sampler.count - 1 - self._recorder.first
         return found
 

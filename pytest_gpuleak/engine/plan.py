@@ -95,8 +95,9 @@ def _wants_trace(case: Case) -> bool:
     stops = (c.stopped_since for c in case.courses.values() if c.gain and c.stopped_since)
     has_filled = any(case.measured - since > surveyed_at for since in stops)
     is_old = case.ended and case.measured >= _STALE * surveyed_at
-    shares = case.shares(Standing.LEAK, case.leaking)
-    return (has_filled or is_old) and not all(share.is_counted for share in shares)
+    if all(share.is_counted for share in case.shares(Standing.LEAK, case.leaking)):
+        return False
+    return has_filled or is_old or case.runs_per_rise > case.recording.runs_per_round
 
 
 def _wants_lines(case: Case) -> bool:

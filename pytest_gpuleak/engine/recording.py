@@ -42,6 +42,7 @@ class Recording:
         doubt: why the samples cannot be trusted to convict.
         can_trace: whether a traced run is possible.
         surveyed_at: the measured runs before the latest traced ones.
+        runs_per_round: of those, in each of their two rounds.
         located, rechecked: the steps taken since, as `plan.Step` describes them.
         holders: what those steps found.
         known: the holders that need no confirming, by id.
@@ -67,6 +68,7 @@ class Recording:
     doubt: str | None = None
     can_trace: bool = False
     surveyed_at: int | None = None
+    runs_per_round: int = 1
     located: bool = False
     rechecked: bool = False
     holders: list[Holder] = field(default_factory=list)

@@ -69,9 +69,11 @@ def _gaps(steps: Sequence[int], above: float) -> list[int]:
 def runs_per_rise(samples: Sequence[int]) -> int:
     """1 if most runs grow. For a staircase, the usual number of runs from one step to the next."""
     steps = _without_lone_step(steps_of(samples))
-    if not steps or median_low(steps) >= _mean(steps) / 2 or min(steps) < -max(steps) / _DWARFS:
+    tall = max(steps, default=0) / 2
+    has_stairs = 2 * sum(step for step in steps if step > tall) > sum(steps)
+    if not has_stairs or min(steps) < -max(steps) / _DWARFS:
         return 1
-    return median_low(_gaps(steps, max(steps) / 2) or [1])
+    return median_low(_gaps(steps, tall) or [1])
 
 
 def is_still(samples: Sequence[int], allowed: float, patience: int) -> bool:
