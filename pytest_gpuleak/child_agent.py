@@ -10,8 +10,9 @@ from typing import Any
 from pytest_gpuleak import garbage
 from pytest_gpuleak.explain import tracing
 from pytest_gpuleak.explain.holder import MAPPED
-from pytest_gpuleak.explain.roots import Tools
+from pytest_gpuleak.explain.roots import Route, Tools
 from pytest_gpuleak.explain.scene import Found, Scene
+from pytest_gpuleak.explain.survey import LengthAt
 from pytest_gpuleak.meters import built_in
 from pytest_gpuleak.meters.base import HEAP, Channel, Layer, Source
 from pytest_gpuleak.meters.meter_set import MeterSet, Selection
@@ -33,7 +34,6 @@ class Agent:
             self._meters.add(source)
         self._is_checked = False
         self._trace: Generator[None, None, list[Found]] | None = None
-        self._found: list[Found] = []
 
     def _settle(self) -> None:
         if not self._is_checked:  # what is older may be the parent's, and is not for us to collect
@@ -56,7 +56,9 @@ class Agent:
             sizes.pop("host", None)
         return sizes
 
-    def trace(self, home: str | None, runs: int, may_patch: bool, is_live: bool) -> None:
+    def trace(
+        self, home: str | None, runs: int, may_patch: bool, is_live: bool, takes_turns: bool
+    ) -> None:
         live = [channel for channel in self._readings() if _place(channel)]
         self._channels = {channel.key: channel for channel in live}
         self._channels[MAPPED] = self._channels[HEAP]
@@ -72,28 +74,31 @@ class Agent:
             {},
             frozenset(),
             is_live=is_live,
+            takes_turns=takes_turns,
         )
         self._trace = tracing.trace(scene, [c for c in live if c.kind == "device"], may_patch)
         next(self._trace)
 
-    def end_run(self) -> list[dict[str, Any]]:
-        """After the last traced run, the holders. Their amounts are by place, or `MAPPED`."""
+    def end_run(self) -> list[tuple[dict[str, Any], Route | None]]:
+        """After the last traced run, the holders, each with the route to its length.
+
+        Their amounts are by place, or `MAPPED`.
+        """
         try:
             next(self._trace or iter([None]))
         except StopIteration as end:
-            self._trace, self._found = None, end.value
+            self._trace = None
             gc.freeze()
-            for holder, length in self._found:
-                holder.lengths = [0] if length else []
+            for holder, _ in end.value:
                 amounts = holder.per_run.items()
                 holder.per_run = {
                     k if k == MAPPED else self._channels[k].kind: n for k, n in amounts
                 }
-            return [holder.to_json() for holder, _ in self._found]
+            return [(one.to_json(), getattr(length, "route", None)) for one, length in end.value]
         return []
 
-    def length(self, holder: str) -> int | None:
-        return next((read() for one, read in self._found if read and one.id == holder), None)
+    def length(self, route: list[Any]) -> int | None:
+        return LengthAt(Route(*route), list)()
 
     def end_trace(self) -> None:
         if self._trace:
@@ -102,7 +107,7 @@ class Agent:
 
     def end_check(self) -> None:
         self.end_trace()
-        self._is_checked, self._found = False, []
+        self._is_checked = False
         garbage.thaw()
 
 

@@ -34,6 +34,32 @@ def test_a_workers_leak_has_a_holder_and_a_line(project, start, size):
     assert "worker has (1, " in outcome.output
 
 
+@pytest.mark.parametrize(("size", "stay"), [(2, 9), (2, 14), (3, 5), (20, 1)])
+def test_however_the_workers_take_turns(project, size, stay):
+    outcome = project.write(f"""
+        import itertools, multiprocessing, pytest
+        KEPT, calls = [], itertools.count()
+        def work(pipe):
+            for size in iter(pipe.recv, None):
+                pipe.send(KEPT.append(bytes(size)))
+        @pytest.fixture(scope="module")
+        def pipes():
+            fork, pairs = multiprocessing.get_context("fork"), []
+            for _ in range({size}):
+                pairs.append(fork.Pipe())
+                fork.Process(target=work, args=pairs[-1][1:], daemon=True).start()
+                pairs[-1][0].send(0), pairs[-1][0].recv()
+            return [ours for ours, _ in pairs]
+        def test_keep(pipes):
+            pipe = pipes[next(calls) // {stay} % {size}]
+            pipe.send(8192), pipe.recv()
+    """).run("--gpuleak", "--gpuleak-max-runs=40", "--gpuleak-max-time=300")
+    (cause,) = outcome.report["causes"]
+    assert (cause["id"], cause["origins"][0]["line"]) == ("test_it.KEPT", 6)
+    assert cause["amounts"]["host"] == pytest.approx(8192, rel=0.05)
+    assert "gained 1 entry" in cause["holder"]
+
+
 def test_it_can_be_turned_off(project):
     outcome = project.write("""
         import multiprocessing, signal

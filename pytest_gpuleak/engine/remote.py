@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Generator
 from functools import partial
+from itertools import cycle
 
 from pytest_gpuleak.explain import survey
 from pytest_gpuleak.explain.holder import MAPPED, Holder
@@ -15,46 +16,53 @@ _Trace = Generator[None, None, list[Found]]
 _KEYS = {MAPPED: children.RESIDENT.key} | {place: c.key for place, c in children.LIVE.items()}
 
 
-def _length(workers: Workers, pids: list[int], holder: str) -> int | None:
-    return sum(workers.ask(pid, "length", holder) or 0 for pid in pids) or None
+def _length(workers: Workers, routes: dict[int, object]) -> int | None:
+    return sum(workers.ask(pid, "length", route) or 0 for pid, route in routes.items()) or None
 
 
-def _joined(found: list[tuple[int, Holder]], workers: Workers) -> list[Found]:
-    """The workers of a pool run the same code, so holders with one id are one."""
-    joined: dict[str, tuple[Holder, list[int]]] = {}
+def _joined(
+    found: list[tuple[int, Holder, object]], workers: Workers, pids: list[int]
+) -> list[Found]:
+    """The workers of a pool run the same code, so holders with one id are one.
+
+    Its length is read in each of them, also in those that had no turn in the traced runs.
+    """
+    joined: dict[str, tuple[Holder, dict[int, object]]] = {}
     groups: dict[tuple[int, int], int] = {}
-    for pid, holder in found:
+    for pid, holder, route in found:
         holder.per_run = {_KEYS[place]: size for place, size in holder.per_run.items()}
         holder.group = groups.setdefault((pid, holder.group), next(survey.GROUPS))
-        first, pids = joined.setdefault(holder.id, (holder, []))
-        if holder.lengths and pid not in pids:
-            pids.append(pid)
-        holder.lengths = []
+        first, routes = joined.setdefault(holder.id, (holder, {}))
+        if route:
+            routes.setdefault(pid, route)
         if first is not holder:
             first.intake += holder.intake
             first.limit = first.limit and first.limit + (holder.limit or 0)
             for key, size in holder.per_run.items():
                 first.per_run[key] = first.per_run.get(key, 0) + size
     return [
-        Found(holder, partial(_length, workers, pids, name) if pids else None)
-        for name, (holder, pids) in joined.items()
+        Found(holder, partial(_length, workers, dict(zip(pids, cycle(routes.values()))) | routes))
+        for holder, routes in joined.values()
     ]
 
 
 def beside(own: _Trace, workers: Workers, scene: Scene, may_patch: bool) -> _Trace:
     pids = workers.listening()
-    theirs: list[tuple[int, Holder]] = []
+    theirs: list[tuple[int, Holder, object]] = []
     try:
         for pid in pids:
-            workers.ask(pid, "trace", scene.home, scene.runs, may_patch, scene.is_live)
+            workers.ask(
+                pid, "trace", scene.home, scene.runs, may_patch, scene.is_live, len(pids) > 1
+            )
         while True:
             try:
                 next(own)
             except StopIteration as end:
-                return [*end.value, *_joined(theirs, workers)]
+                return [*end.value, *_joined(theirs, workers, pids)]
             yield
             for pid in pids:
-                theirs += ((pid, Holder.from_json(h)) for h in workers.ask(pid, "end_run") or ())
+                answer = workers.ask(pid, "end_run") or ()
+                theirs += ((pid, Holder.from_json(holder), route) for holder, route in answer)
     finally:
         own.close()
         for pid in pids:

@@ -40,7 +40,7 @@ def _lengthened(before: dict[int, int], scene: Scene) -> Iterator[Found]:
             holder = Holder(named.id, "held", named.names, named.noun, named.way, {HEAP: rate})
             holder.bound, holder.limit, holder.in_place = named.bound, named.limit, True
             holder.intake = gains[id(item)]
-            yield Found(holder, partial(survey.length_at, named.route, scene))
+            yield Found(holder, survey.LengthAt(named.route, scene.roots))
 
 
 def _find_writers(buffers: list[Found], scene: Scene) -> Iterator[None]:

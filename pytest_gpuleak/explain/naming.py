@@ -103,7 +103,7 @@ def _spellings(name: str, module: str | None, home: str | None) -> list[str]:
 def name(ways: list[Named], files: Iterable[str], home: str | None) -> Naming:
     """For the container that these ways lead to. `files` have code that fills it."""
     named = _best(ways)
-    owner, route = _owner(named), Route(named)
+    owner, route = _owner(named), Route.along(named)
     limit, by_owner = _limit(named)
     bound: Bound = "enforced" if limit else "guessed" if _may_be_trimmed(named, files) else "none"
     if named.root.has_teardown or any(w.root.has_teardown and not w.path[1:] for w in ways):

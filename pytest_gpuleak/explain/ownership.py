@@ -48,7 +48,7 @@ def _has_slots(holder: Any, entries: list[Reference]) -> bool:
 
 
 def _intake(found: Graph, holder: Any, entries: list[Reference]) -> float:
-    """0 unless it has entries of both rounds."""
+    """0 unless it has entries of both rounds, or may have had its turn in only one."""
     nodes = {id(reference.entry): reference.node for reference in entries}
     if issubclass(type(holder), dict):  # a key and its value are one entry
         pairs = ((id(value), id(key)) for key, value in list(dict.items(holder)))
@@ -56,9 +56,12 @@ def _intake(found: Graph, holder: Any, entries: list[Reference]) -> float:
     else:
         counted = [reference.node for reference in entries]
     rounds = Counter(found.blocks[node].round for node in counted if node is not None)
+    if found.takes_turns:
+        return (rounds[0] + rounds[1] or rounds.total()) / 2
     if found.may_lag and rounds[0] and rounds[1]:  # the round that `entries_of_a_round` weighs
         return rounds[0]
-    return min(rounds.total() / 2, min(rounds[0], rounds[1]) + rounds[UNKNOWN_ROUND])
+    intake = min(rounds.total() / 2, min(rounds[0], rounds[1]) + rounds[UNKNOWN_ROUND])
+    return intake if intake >= 1 else 0
 
 
 def _watched(found: Graph, entries: list[Reference]) -> set[int]:
@@ -87,7 +90,7 @@ def _piles_and_slots(found: Graph) -> tuple[list[Pile], list[Pile]]:
     for entries in by_holder.values():
         holder = entries[0].holder
         intake = 0 if _has_slots(holder, entries) else _intake(found, holder, entries)
-        if intake >= 1:
+        if intake:
             piles.append(Pile(holder, entries, intake=intake, watched=_watched(found, entries)))
         else:
             # An old object's __dict__ can look new. Then the slots are that dict's.

@@ -37,12 +37,13 @@ class Graph:
         objects: the Python object in a node, where there is one.
         references: from older objects. A container's pointers to its storage are left out.
         may_lag: the runs are a program's steps, which end wherever its hook is.
+        takes_turns: as `Scene` has it.
     """
 
     def __init__(
         self, source: Source, survivors: list[Survivor], young: list[Any], everything: list[Any]
     ) -> None:
-        self.source, self.may_lag = source, False
+        self.source, self.may_lag, self.takes_turns = source, False, False
         self.blocks: list[Survivor] = []
         self.edges: dict[int, list[int]] = defaultdict(list)
         self.objects: dict[int, Any] = {}
@@ -235,6 +236,9 @@ class Graph:
 
     def entries_of_a_round(self, nodes: Iterable[int]) -> list[Survivor]:
         """For a container that gains. A program's step may store what the step before it made."""
+        if self.takes_turns:
+            blocks = map(self.blocks.__getitem__, nodes)
+            return [block._replace(size=block.size / 2) for block in blocks if block.size]
         if not self.may_lag:
             return self.piled_up(nodes)
         return [block for first, _ in self.by_round(nodes).values() for block in first]

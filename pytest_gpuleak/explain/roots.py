@@ -84,38 +84,40 @@ def _table_of(item: Any) -> dict[Any, Any]:
     return item if issubclass(type(item), dict) else names.attributes_of(item) or {}
 
 
-class Route:
-    """Finds an object again, later or in another test, without keeping it alive."""
+class Route(NamedTuple):
+    """Finds an object again, in another test or another worker, without keeping it alive."""
 
-    def __init__(self, named: Named) -> None:
-        self.module = named.root.module
-        self._root = named.root._replace(value=None)
-        self._variable = named.root.id.rpartition(".")[2]
-        path = names.without_own_dicts(named.path)
-        self._steps = [
-            (names.key_of(_table_of(parent), child), id(child)) for parent, child in pairwise(path)
-        ]
+    module: str | None
+    variable: str
+    text: str  # of its root
+    steps: list[tuple[str | None, int]]  # each by name if it has one, and else by id
+
+    @classmethod
+    def along(cls, named: Named) -> Route:
+        root, pairs = named.root, pairwise(names.without_own_dicts(named.path))
+        steps = [(names.key_of(_table_of(parent), child), id(child)) for parent, child in pairs]
+        return cls(root.module, root.id.rpartition(".")[2], root.text, steps)
 
     @property
     def place(self) -> object:
         """Equal for routes that take the same steps."""
-        return tuple(key if name is None else name for name, key in self._steps)
+        return tuple(key if name is None else name for name, key in self.steps)
 
     @property
     def ends_in_a_name(self) -> bool:
         """If not, it cannot find an object that has taken this one's place."""
-        return not self._steps or self._steps[-1][0] is not None
+        return not self.steps or self.steps[-1][0] is not None
 
     def follow(self, own: Iterable[Root]) -> Any:
         """None if it is gone."""
         item: Any
-        if self._root.module:
-            variables = names.attributes_of(sys.modules.get(self._root.module))
-            item = (variables or {}).get(self._variable)
+        if self.module:
+            variables = names.attributes_of(sys.modules.get(self.module))
+            item = (variables or {}).get(self.variable)
         else:
-            roots = of_threads() if self._root.text.startswith("thread ") else own
-            item = next((root.value for root in roots if root.text == self._root.text), None)
-        for name, key in self._steps:
+            roots = of_threads() if self.text.startswith("thread ") else own
+            item = next((root.value for root in roots if root.text == self.text), None)
+        for name, key in self.steps:
             if name is None:
                 item = next((part for part in graph.parts([item]) if id(part) == key), None)
             else:

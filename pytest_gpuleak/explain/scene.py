@@ -27,6 +27,7 @@ class Scene(NamedTuple):
     stopped: frozenset[str]  # the containers that were seen to stop growing
     leaks: frozenset[str] = frozenset()  # the containers that earlier tests were convicted of
     is_live: bool = False  # the runs are a program's steps
+    takes_turns: bool = False  # other workers share the runs, so a round may pass this one by
 
 
 class Found(NamedTuple):

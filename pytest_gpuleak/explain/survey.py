@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import atexit
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
@@ -34,8 +34,13 @@ from pytest_gpuleak.native import heap
 GROUPS = count()
 
 
-def length_at(route: Route, scene: Scene) -> int | None:
-    return sizes.length(route.follow(scene.roots()))
+@dataclass
+class LengthAt:
+    route: Route
+    roots: Callable[[], Iterable[roots.Root]]
+
+    def __call__(self) -> int | None:
+        return sizes.length(self.route.follow(self.roots()))
 
 
 def describe(holder: Holder, blocks: Mapping[str, Sequence[Block]], scene: Scene) -> None:
@@ -156,7 +161,7 @@ class Survey:
         holder.intake = (pile.intake if is_plain else min(pile.intake, scene.runs)) / scene.runs
         length = None
         if named.route and sizes.length(item) is not None and not pile.is_slot:
-            length = partial(length_at, named.route, scene)
+            length = LengthAt(named.route, scene.roots)
             holder.per_run[HEAP] = holder.intake * sizes.slot_bytes(item)
         ties: list[Hashable] = [pile, pile.shares_with, named.id, named.owner]
         if stack := self._users_stack(pile.kept):  # a library's container is not the user's mistake

@@ -50,7 +50,7 @@ def _survey(
 ) -> list[Found]:
     replaced = source.replaced.copy()
     found = Graph(source, survivors, young, objects)
-    found.may_lag = scene.is_live
+    found.may_lag, found.takes_turns = scene.is_live, scene.takes_turns
     holders = Survey(found, objects, scene).holders(exit_handlers)
     source.replaced = replaced
     return holders
