@@ -62,10 +62,11 @@ class Inquiry:
         self._step, self._may_patch = step, case.settings.host_ledger
         self._holders, accounts = case.recording.holders, case.accounts
         self._stopped = frozenset(h.id for h in self._holders if case.courses[id(h)].stopped_since)
-        self._period = max(case.runs_per_rise, case.recording.runs_per_round)
+        self._period = max(
+            case.runs_per_rise, case.recording.runs_per_round, case.recording.runs_to_drain
+        )
         if any(account.series.from_blocks and not account.leaks for account in accounts):
             self._period = max(self._period, _RUNS_FOR_BLOCKS)
-        self._period = max(self._period, case.recording.runs_to_drain)
         children = session.meters.sources.get(CHILDREN)
         is_theirs = any(series.channel in LIVE.values() for series in case.moving)
         self._workers = children.workers if is_theirs and isinstance(children, Children) else None

@@ -92,11 +92,11 @@ def _wants_trace(case: Case) -> bool:
         has_ended = case.settings.runs and all(step <= most for step, most in steps)
         is_worth_a_pause = not case.recording.is_live or _drifts(case)
         return bool(case.leaking or (case.undecided and not has_ended and is_worth_a_pause))
+    if all(share.is_counted for share in case.shares(Standing.LEAK, case.leaking)):
+        return False
     stops = (c.stopped_since for c in case.courses.values() if c.gain and c.stopped_since)
     has_filled = any(case.measured - since > surveyed_at for since in stops)
     is_old = case.ended and case.measured >= _STALE * surveyed_at
-    if all(share.is_counted for share in case.shares(Standing.LEAK, case.leaking)):
-        return False
     return has_filled or is_old or case.runs_per_rise > case.recording.runs_per_round
 
 

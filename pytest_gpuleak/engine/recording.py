@@ -42,7 +42,7 @@ class Recording:
         doubt: why the samples cannot be trusted to convict.
         can_trace: whether a traced run is possible.
         surveyed_at: the measured runs before the latest traced ones.
-        runs_per_round: of those, in each of their two rounds.
+        runs_per_round: how long each of the latest two traced rounds was.
         located, rechecked: the steps taken since, as `plan.Step` describes them.
         holders: what those steps found.
         known: the holders that need no confirming, by id.

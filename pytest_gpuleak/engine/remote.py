@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Generator
 from functools import partial
-from itertools import cycle
 
 from pytest_gpuleak.explain import survey
 from pytest_gpuleak.explain.holder import MAPPED, Holder
@@ -16,17 +15,16 @@ _Trace = Generator[None, None, list[Found]]
 _KEYS = {MAPPED: children.RESIDENT.key} | {place: c.key for place, c in children.LIVE.items()}
 
 
-def _length(workers: Workers, routes: dict[int, object]) -> int | None:
-    return sum(workers.ask(pid, "length", route) or 0 for pid, route in routes.items()) or None
+def _length(workers: Workers, pids: list[int], routes: dict[int, object]) -> int | None:
+    """In all workers. One that had no turn in the traced runs follows another's route."""
+    borrowed = next(iter(routes.values()))
+    return sum(workers.ask(pid, "length", routes.get(pid, borrowed)) or 0 for pid in pids) or None
 
 
 def _joined(
     found: list[tuple[int, Holder, object]], workers: Workers, pids: list[int]
 ) -> list[Found]:
-    """The workers of a pool run the same code, so holders with one id are one.
-
-    Its length is read in each of them, also in those that had no turn in the traced runs.
-    """
+    """The workers of a pool run the same code, so holders with one id are one."""
     joined: dict[str, tuple[Holder, dict[int, object]]] = {}
     groups: dict[tuple[int, int], int] = {}
     for pid, holder, route in found:
@@ -41,7 +39,7 @@ def _joined(
             for key, size in holder.per_run.items():
                 first.per_run[key] = first.per_run.get(key, 0) + size
     return [
-        Found(holder, partial(_length, workers, dict(zip(pids, cycle(routes.values()))) | routes))
+        Found(holder, partial(_length, workers, pids, routes) if routes else None)
         for holder, routes in joined.values()
     ]
 

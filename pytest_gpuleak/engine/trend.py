@@ -67,7 +67,7 @@ def _gaps(steps: Sequence[int], above: float) -> list[int]:
 
 
 def runs_per_rise(samples: Sequence[int]) -> int:
-    """1 if most runs grow. For a staircase, the usual number of runs from one step to the next."""
+    """The usual runs from one tall step to the next, if those are most of the growth. Else 1."""
     steps = _without_lone_step(steps_of(samples))
     tall = max(steps, default=0) / 2
     has_stairs = 2 * sum(step for step in steps if step > tall) > sum(steps)
