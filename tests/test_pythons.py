@@ -5,7 +5,7 @@ import pytest
 from expectations import CASES, mismatches
 from test_system import FOUR_KIB, assert_four_kib
 
-VERSIONS = ("3.10", "3.11", "3.12", "3.13", "3.14", "3.14t")
+VERSIONS = ("3.10", "3.11", "3.12", "3.13", "3.14", "3.14t", "debian")
 
 
 def run_on(project, version, *arguments, **keywords):

@@ -21,6 +21,11 @@ typedef struct {
 
 /* The first definition of a function among the loaded libraries. */
 void *gl_definition(const char *name);
+/* The addresses of the dynamic loader. */
+typedef struct {
+    uintptr_t start, size;
+} gl_span;
+gl_span gl_loader(void);
 /* Points the loaded libraries' calls at the hooks, or back. Returns how many places it changed. */
 size_t gl_redirect(const gl_hook *hooks, size_t count, int to_hooks);
 

@@ -21,6 +21,7 @@ enum { MALLOC, CALLOC, REALLOC, FREE, POSIX_MEMALIGN, ALIGNED_ALLOC, MEMALIGN, M
 
 static gl_hook hooks[HOOKS];
 static size_t (*size_function)(void *);
+static gl_span loader;
 static int installed, recording;
 uint64_t gpuleak_older_frees[GL_SIZE_CLASSES];
 
@@ -63,8 +64,14 @@ static void wipe(void *block, size_t from, size_t size) {
     if (from < size) memset((char *)block + from, 0, size - from);
 }
 
+/* The loader allocates a thread's `here` at its first use, so its own calls must not touch that.
+ * They come here where the program is not position-independent, as Debian's Python is not: the
+ * loader then calls malloc through the program's table. The functions that follow this check are
+ * never inlined, or the compiler might look `here` up before it. */
+static int is_loader(void *caller) { return (uintptr_t)caller - LOAD(loader.start) < LOAD(loader.size); }
+
 /* The block's first `kept` bytes have their contents already. */
-static void *born(void *block, size_t asked, size_t kept, void *caller) {
+static __attribute__((noinline)) void *note_birth(void *block, size_t asked, size_t kept, void *caller) {
     if (block && gl_counts() && !here.is_busy) gl_count((int64_t)usable_size(block));
     if (block && is_recording()) {
         size_t size = usable_size(block);
@@ -77,6 +84,10 @@ static void *born(void *block, size_t asked, size_t kept, void *caller) {
     return block;
 }
 
+static void *born(void *block, size_t asked, size_t kept, void *caller) {
+    return is_loader(caller) ? block : note_birth(block, asked, kept, caller);
+}
+
 /* Steps of 16 bytes. A large block may fill whole pages, with a header of one step. */
 size_t gpuleak_size_class(size_t size) {
     enum { STEP = 16, STEPS_IN_A_PAGE = 256, HALF = GL_SIZE_CLASSES / 2 };
@@ -84,7 +95,7 @@ size_t gpuleak_size_class(size_t size) {
     return steps < HALF ? steps : HALF + steps / STEPS_IN_A_PAGE % HALF;
 }
 
-static void dies(void *block) {
+static __attribute__((noinline)) void dies(void *block) {
     if (block && gl_counts() && !here.is_busy) gl_count(-(int64_t)usable_size(block));
     if (forget(BLOCKS, block) || !block || !is_recording() || here.is_for_python) return;
     __atomic_add_fetch(&gpuleak_older_frees[gpuleak_size_class(usable_size(block))], 1, __ATOMIC_RELAXED);
@@ -101,12 +112,12 @@ static void *hook_calloc(size_t count, size_t size) {
 /* A record goes before its block does, or it could be the record of the block's next owner. */
 static void *hook_realloc(void *block, size_t size) {
     size_t kept = block ? usable_size(block) : 0;
-    dies(block);
+    if (!is_loader(CALLER)) dies(block);
     return born(REAL(REALLOC, void *(*)(void *, size_t))(block, size), size, kept, CALLER);
 }
 
 static void hook_free(void *block) {
-    dies(block);
+    if (!is_loader(CALLER)) dies(block);
     REAL(FREE, void (*)(void *))(block);
 }
 
@@ -184,6 +195,11 @@ static void guard_forks(void) { pthread_atfork(before_fork, in_parent, in_child)
 int gl_hook_allocators(void) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, guard_forks);
+    if (!loader.size) {
+        gl_span found = gl_loader();
+        STORE(loader.start, found.start);
+        STORE(loader.size, found.size);
+    }
     for (gl_hook *h = hooks; h < hooks + HOOKS; h++)
         if (!h->real) STORE(h->real, gl_definition(h->name));
     if (!size_function) STORE(size_function, (size_t (*)(void *))gl_definition("malloc_usable_size"));

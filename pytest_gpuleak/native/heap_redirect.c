@@ -117,6 +117,21 @@ void *gl_definition(const char *name) {
     return wanted.real;
 }
 
+static int is_loader(const library *l) { return l->base && l->base == getauxval(AT_BASE); }
+
+static int measure_loader(const library *l, void *handle, void *context) {
+    (void)handle;
+    for (const ElfW(Phdr) *h = l->headers; is_loader(l) && h < l->headers + l->header_count; h++)
+        if (h->p_type == PT_LOAD) *(gl_span *)context = (gl_span){l->base, h->p_vaddr + h->p_memsz};
+    return is_loader(l);
+}
+
+gl_span gl_loader(void) {
+    gl_span found = {0, 0};
+    each_library(measure_loader, &found);
+    return found;
+}
+
 static int rewrite(const library *l, void **slot, void *function) {
     uintptr_t size = (uintptr_t)sysconf(_SC_PAGESIZE), page = (uintptr_t)slot & ~(size - 1);
     /* The loader protects the pages that this segment covers up to their ends. */
@@ -137,7 +152,7 @@ typedef struct {
 static int redirect_library(const library *l, void *handle, void *context) {
     job *j = context;
     (void)handle;
-    if (l->base && l->base == getauxval(AT_BASE)) return 0; /* the loader */
+    if (is_loader(l)) return 0;
     if (l->name && lies_in(l, PT_LOAD, (uintptr_t)gl_redirect)) return 0;
     imports table = imports_of(l);
     for (int part = 0; part < 2; part++)
