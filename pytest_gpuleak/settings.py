@@ -55,6 +55,15 @@ class Settings:
         limits: dict[str, Any] = {n: None for n in vars(self) if n.endswith(("_peak", "_kept"))}
         return replace(self, baseline_peaks=None, **limits)
 
+    @property
+    def fewest_runs(self) -> int:
+        return self.runs or self.min_runs
+
+    @property
+    def most_runs(self) -> int:
+        """But for a long run."""
+        return self.runs or self.max_runs
+
     def threshold(self, kind: str) -> int:
         if kind == "handles":
             return 0

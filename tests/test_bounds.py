@@ -84,3 +84,48 @@ def test_a_thread_that_is_not_the_tests_neither_convicts_nor_hides(project, entr
     """).run("--gpuleak", "--gpuleak-max-runs=60")
     assert outcome["test_clean"]["verdict"] != "leak"
     assert outcome["test_leak"]["causes"] == ["test_it.KEPT"]
+
+
+def test_such_a_thread_hides_no_leak_that_has_no_container(project):
+    outcome = project.write("""
+        import ctypes, threading, time
+        LOG, malloc = [], ctypes.CDLL(None).malloc
+        def gather():
+            while True:
+                LOG.extend(bytes(10_000) for _ in range(4))
+                time.sleep(0.003)
+        threading.Thread(target=gather, daemon=True).start()
+        def test_it(): time.sleep(0.01), malloc(8000)
+    """).run("--gpuleak", "--gpuleak-max-runs=60")
+    assert outcome["test_it"]["causes"] == ["test_it.test_it"]
+
+
+def test_a_batch_that_was_larger_than_the_last_is_no_cause(project):
+    outcome = project.write("""
+        import ctypes, itertools
+        BATCH, calls, malloc = [], itertools.count(), ctypes.CDLL(None).malloc
+        def test_it():
+            BATCH[:] = [bytes(30_000) for _ in range(10 + next(calls) % 8)]
+            malloc(2_000_000)
+    """).run("--gpuleak", "--gpuleak-max-runs=24")
+    assert outcome["test_it"]["causes"] == ["test_it.test_it"]
+
+
+def test_another_threads_flush_is_not_taken_for_garbage(project):
+    outcome = project.write("""
+        import gc, threading, time
+        PENDING, KEPT, FULL = [], [], []
+        def gather():
+            while True:
+                PENDING.append(bytearray(4096))
+                time.sleep(0.001)
+        def flush_in_a_full_collection(phase, info):
+            if phase == "stop" and info["generation"] == 2 and not gc.get_freeze_count():
+                FULL.append(PENDING.clear())
+        threading.Thread(target=gather, daemon=True).start()
+        gc.callbacks.append(flush_in_a_full_collection)
+        def test_leak(): KEPT.append(bytes(4096))
+        def test_collections(): assert len(FULL) < 20
+    """).check("--gpuleak-max-runs=100")
+    assert outcome["test_leak"]["causes"] == ["test_it.KEPT"]
+    assert "1 failed, 1 passed" in outcome.last_line

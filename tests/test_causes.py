@@ -97,6 +97,19 @@ def test_holders_behind_arrays(project):
     assert outcome["test_object_array"]["causes"] == ["test_it.BOX"]
 
 
+def test_lists_that_one_line_copies(project):
+    outcome = project.write("""
+        import types
+        STATE = types.SimpleNamespace(small=[], large=[])
+        def test_it():
+            for name, size in ("small", 4000), ("large", 12_000):
+                copies = [bytearray(entry) for entry in getattr(STATE, name)]
+                setattr(STATE, name, [*copies, bytearray(size)])
+    """).check("-vv")
+    assert outcome["test_it"]["causes"] == ["test_it.STATE.large"]
+    assert "STATE.small: held" in outcome.output and "unseen" not in outcome.output
+
+
 def test_holders_behind_tensors(project):
     needs.python_of("frameworks", project)
     outcome = project.write("""
@@ -109,10 +122,14 @@ def test_holders_behind_tensors(project):
             held = {"data": bytes(8192)}
             held["out"] = LAYER(torch.ones(8)).exp()
             held["out"].grad_fn.register_hook(functools.partial(print, held))
+        def test_own_view():
+            weight = torch.ones(4096, requires_grad=True)
+            weight.part = weight.view(64, 64)
     """).check()
     assert outcome["test_view"]["causes"] == ["test_it.VIEWS"]
     assert outcome["test_graph"]["causes"] == ["test_it.LAYER.mean"]
     assert "ExpBackward0 -> native code -> OrderedDict" in outcome["test_hook"]["holders"][0]
+    assert "native code -> Tensor -> .part" in outcome["test_own_view"]["holders"][0]
 
 
 @pytest.mark.parametrize(
@@ -336,3 +353,69 @@ def test_a_native_ring_beside_a_native_leak(project, size, frees):
     """).check()
     causes = sorted(outcome["test_it"]["causes"])
     assert causes == (["test_it.lose"] if frees else ["test_it.lose", "test_it.remember"])
+
+
+def test_an_attribute_with_the_latest_of_what_is_lost_does_not_hide_it(project):
+    outcome = project.write("""
+        import ctypes, types
+        STATE = types.SimpleNamespace(last=None)
+        def test_it():
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(data := bytearray(100_000)))
+            STATE.last = [data, STATE.last and STATE.last[2], bytes(40)]
+    """).check()
+    assert "a reference count that is too high" in outcome["test_it"]["holders"][0]
+
+
+def test_a_few_bytes_do_not_choose_between_two_functions(project):
+    outcome = project.write("""
+        import ctypes, itertools
+        calls = itertools.count()
+        def first(extra): return bytearray(100_000 + extra)
+        def second(extra): return bytearray(100_000 + extra)
+        def test_it():
+            extra = 200 if next(calls) % 2 else -200
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object([first(extra), second(-extra)]))
+    """).check("-vv")
+    (cause,) = outcome.report["causes"]
+    assert (cause["id"], cause["names"]) == ("test_it.second", ["test_it.first"])
+    assert "test_it.second: lost" in outcome.output
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [
+        "[0, 0, 0, lost]; entry.pop()",
+        "[[lost] * 8 for _ in range(300)] and [[] for _ in range(300)]",
+    ],
+    ids=["spare room", "padding"],
+)
+def test_a_stale_pointer_holds_nothing(project, entry):
+    outcome = project.write(f"""
+        import collections, ctypes
+        RECENT = collections.deque(maxlen=1000)
+        def lose():
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(lost := bytearray(100_000)))
+            return lost
+        def test_it():
+            lost = lose()
+            entry = {entry}
+            RECENT.append(entry)
+    """).check()
+    assert outcome["test_it"]["causes"] == ["test_it.lose"]
+
+
+def test_containers_that_share_entries_are_one_cause_whichever_is_judged_first(project):
+    project.write(
+        """
+        import collections
+        SOURCES, LINES = [], collections.deque(maxlen=10**6)
+    """,
+        "library.py",
+    )
+    outcome = project.write("""
+        import library
+        def test_it():
+            library.SOURCES.append(source := bytes(8000))
+            library.LINES.append((source, bytes(20_000)))
+    """).check()
+    assert len(outcome["test_it"]["causes"]) == 1

@@ -86,3 +86,25 @@ def test_blocks_that_only_turn_over_need_no_long_wait():
     swings = 9000, -8000, 12_000, -11_000
     assert decided(steps(*swings, surveyed_at=4, **TRACED)) == "clean"
     assert decided(steps(*swings, 30_000, surveyed_at=4, **TRACED)) is Step.RUN
+
+
+def test_what_a_reading_leaves_in_free_lists_costs_no_runs(project):
+    project.write(
+        """
+        from pytest_gpuleak import Meter
+        def read(): return 0 * len([{"figure": n} for n in range(70)])
+        def pytest_gpuleak_meters(): return [Meter("pool", "device", read)]
+        """,
+        "conftest.py",
+    )
+    outcome = project.write("""
+        import itertools, pytest
+        calls = itertools.count()
+        @pytest.mark.parametrize("n", range(6))
+        def test_it(n):
+            if next(calls) % 2:
+                garbage = []
+                garbage.append(garbage)
+    """).check("--gpuleak-min-runs=4")
+    # The first test warms up, and a table of Python's own may grow once in another.
+    assert [test["runs"] for test in outcome.report["tests"]].count(5) >= 4

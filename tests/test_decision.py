@@ -28,7 +28,7 @@ def steps(*sizes, **more):
     return Recording("test", {HEAP: series(sizes.__getitem__, len(sizes))}, **more)
 
 
-def container(runs, size=4096, bound="none", limit=None, **more):
+def container(runs, size=4096, bound="none", limit=0, **more):
     facts = {"per_run": {"heap": size}, "intake": 1, "lengths": list(range(runs + 1)), "group": 0}
     return Holder("m.held", noun="list", bound=bound, limit=limit, **facts | more)
 
@@ -41,7 +41,7 @@ def traced(runs, size, *holders, **more):
     return growing(runs, size, holders=list(holders), surveyed_at=runs, **TRACED | more)
 
 
-def holding(runs, size=4096, bound="none", limit=None, **more):
+def holding(runs, size=4096, bound="none", limit=0, **more):
     return traced(runs, size, container(runs, size, bound, limit), **more)
 
 
@@ -207,7 +207,7 @@ def test_among_counted_blocks_a_leak_has_the_size_that_was_traced():
 
 @pytest.mark.parametrize("path", RECORDINGS, ids=lambda path: path.stem)
 def test_real_recordings(path):
-    saved = replay.load(path)
+    saved, _ = replay.load(path)
     assert decided(saved.recording, saved.settings) == path.stem.rpartition("-")[2]
     assert Recording.from_json(json.loads(json.dumps(saved.recording.to_json()))) == saved.recording
 
@@ -232,3 +232,49 @@ def test_a_cache_that_is_found_late_excuses_no_more_runs_than_fill_it(runs, expe
     cache = container(0, 64, "enforced", 200, lines=["m.py:1"])
     recording = traced(runs, 4096, cache, lost(lines=["m.py:1"]), stop=Stop.TIME)
     assert decided(recording) == expected
+
+
+@pytest.mark.parametrize(
+    ("runs", "stop", "wanted"),
+    [(20, Stop.TIME, "clean"), (40, Stop.TIME, "leak"), (20, Stop.SAFETY, "leak")],
+)
+def test_a_reserve_must_outlast_its_warm_up(runs, stop, wanted):
+    recording = traced(runs, 0, stop=stop)
+    reserve = {RESERVED._replace(warmup=33): series(lambda run: 20 * MIB, runs)}
+    recording.samples |= {LIVE: [0] * (runs + 1), **reserve}
+    assert decided(recording) == wanted
+
+
+def test_growth_that_is_in_doubt_is_not_worth_tracing():
+    assert decided(growing(6, 300_000, can_trace=True)) is Step.TRACE
+    assert decided(growing(6, 300_000, can_trace=True, doubt="it recompiles")) is Step.RUN
+
+
+@pytest.mark.parametrize(("intake", "cause"), [(0, "m.function"), (1, "m.held")])
+def test_only_a_container_that_gains_names_a_larger_loss_beside_it(intake, cause):
+    small = Holder("m.held", per_run={"heap": 112}, intake=intake, group=1)
+    assert judged(traced(400, 150_000, small, lost(149_000))).causes == [cause]
+
+
+def bystander(runs, **more):
+    return container(runs, bound="tool", by_clock=True, group=2, **more)
+
+
+def test_another_threads_entries_of_unknown_weight_convict_no_test():
+    unweighed = bystander(16, size=8, in_place=True)
+    on_our_line = Holder("m.test", "unseen", per_run={"heap": 28_000})
+    recording = traced(16, 28_000, unweighed, on_our_line, stop=Stop.TIME)
+    assert decided(recording) == "inconclusive"
+
+
+def test_another_threads_entries_do_not_explain_a_buffers_leaps():
+    samples = {HEAP: series(lambda run: 20_000 + 18_000 * (run % 3 == 0), 10)}
+    recording = replace(traced(10, 0, bystander(10, size=20_000)), samples=samples)
+    recording.holders[0].per_run["heap"] += 4000
+    assert decided(recording) is Step.RUN
+
+
+def test_growth_that_the_first_trace_left_unexplained_is_traced_again_at_the_end():
+    recording = replace(traced(400, 11_400, bystander(400, size=10_000)), surveyed_at=4)
+    assert decided(recording) is Step.TRACE
+    assert decided(replace(recording, surveyed_at=400)) == "inconclusive"

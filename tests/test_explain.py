@@ -165,7 +165,7 @@ def test_check_refuses_bad_input():
 
 
 def test_a_long_loop_in_a_library_is_not_followed_to_its_end(monkeypatch):
-    monkeypatch.setattr(lines, "_MOST_LIBRARY_LINES", 100)
+    monkeypatch.setattr(lines, "_MOST_LINES", 200)
     library = {"sys": sys}
     source = (
         "def work():\n    for _ in range(20_000):\n        pass\n    return inner()\n"

@@ -376,3 +376,57 @@ def test_a_spawned_workers_tensors(project):
     """).check()
     (cause,) = outcome.report["causes"]
     assert (cause["id"], cause["amounts"]["device"]) == ("test_it.KEPT", 4096)
+
+
+def test_a_tensors_line_among_temporaries(project):
+    """The pool gives a kept tensor's address to others first, and its own records have it too."""
+    need("torch")
+    outcome = project.write("""
+        import torch
+        KEPT, RECORD = [], type("Record", (), {"small": [], "large": []})()
+        def ones(n): return torch.ones(n, device="cuda")
+        def work(): [(ones(256) * 2).sum() for _ in range(300)]
+        def test_list():
+            work()
+            KEPT.append(torch.ones(256, device="cuda"))
+            work()
+        def test_lists_that_are_copied():
+            RECORD.last = ones(1 << 20)
+            for name, size in ("small", 256), ("large", 1024):
+                setattr(RECORD, name, [t.clone() for t in getattr(RECORD, name)] + [ones(size)])
+        def test_cycle():
+            work()
+            weight = torch.ones(1024, device="cuda", requires_grad=True)
+            weight.part = weight.view(32, 32)
+            weight.kept = weight.part.exp().detach(), weight.part.sum()
+            work()
+    """).check()
+    found = {cause["id"]: cause for cause in outcome.report["causes"]}
+    assert [test["causes"] for test in outcome.report["tests"]] == [
+        ["test_it.KEPT"],
+        ["test_it.RECORD.large"],
+        ["test_it.test_cycle"],
+    ]
+    assert [origin["line"] for origin in found["test_it.KEPT"]["origins"]] == [8]
+    assert found["test_it.RECORD.large"]["amounts"]["device"] == 5120
+    assert "a cycle through native code" in found["test_it.test_cycle"]["holder"]
+
+
+def test_a_growing_reserve(project):
+    need("torch")
+    outcome = project.write("""
+        import itertools, torch
+        sizes = itertools.count(64 << 20, 4 << 20)
+        def test_a_part_for_each_stream():
+            with torch.cuda.stream(torch.cuda.Stream()): torch.empty(8 << 20, device="cuda")
+        def test_streams_that_change_jobs():
+            for size in 8 << 20, 3 << 20, 1, 1, 1:
+                with torch.cuda.stream(torch.cuda.Stream()): torch.empty(size, device="cuda")
+        def test_never_reused():
+            torch.empty(1024, device="cuda")
+            torch.empty(next(sizes), dtype=torch.uint8, device="cuda")
+    """).check("-k", "stream")
+    assert list(outcome.verdicts.values()) == ["clean", "clean"]
+    outcome = project.run("--gpuleak", "--gpuleak-max-runs=40")
+    assert list(outcome.verdicts.values()) == ["clean", "clean", "leak"]
+    assert outcome["test_never_reused"]["origins"][0]["line"] == 11

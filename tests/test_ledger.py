@@ -105,9 +105,17 @@ for seed in range(int(sys.argv[1]), int(sys.argv[1]) + 6):
 """
 
 
-@pytest.mark.parametrize("neighbour", NEIGHBOURS)
-def test_a_leak_is_explained_beside(project, neighbour):
+@pytest.mark.parametrize(
+    ("neighbour", "python"),
+    [
+        *((name, None) for name in NEIGHBOURS),
+        *((n, "debian") for n in ("threads", "fork", "dlopen")),
+    ],
+)
+def test_a_leak_is_explained_beside(project, neighbour, python):
     needs.packages(*{neighbour} & {"memray"})
+    if python:
+        needs.python_of(f"python-{python}", project)
     project.write(NEIGHBOURS[neighbour], "neighbour.py").write("""
         from neighbour import work
         KEPT = []
@@ -130,6 +138,16 @@ def test_without_it_pythons_objects_keep_their_holders_and_lines(project, how):
     (cause,) = outcome.report["causes"]
     assert (cause["id"], cause["origins"][0]["line"]) == ("test_it.KEPT", 6)
     assert cause["amounts"]["host"] == pytest.approx(4096, rel=0.05)
+
+
+def test_without_it_an_entry_from_a_free_list_is_new_too(project):
+    outcome = project.write("""
+        OLD, KEPT = [[] for _ in range(3000)], []
+        def test_it():
+            OLD.pop()
+            KEPT.append([bytes(4096)])
+    """).check("--gpuleak-host-ledger=off")
+    assert outcome["test_it"]["causes"] == ["test_it.KEPT"]
 
 
 def test_it_is_off_in_a_tests_own_run_and_afterwards(project):
@@ -162,3 +180,18 @@ def test_the_search_of_pythons_objects_under_sanitizers(project):
     subprocess.run([compiler, *flags, *sources, "-o", native / "libgpuleak_heap.so"], check=True)
     outcome = project.write(GRAPHS, "graphs.py").python("graphs.py", 18)
     assert (outcome.status, outcome.output) == (0, "")
+
+
+def test_too_many_blocks_to_follow_keep_their_holder_and_amount(project):
+    project.write(
+        "from pytest_gpuleak.explain import blocks\nblocks._MOST_BLOCKS = 5000", "conftest.py"
+    )
+    outcome = project.write("""
+        KEPT = []
+        def test_it(): KEPT.append([n + 0.5 for n in range(20_000)])
+    """).check()
+    (cause,) = outcome.report["causes"]
+    assert (cause["id"], cause["amounts"]["host"]) == (
+        "test_it.KEPT",
+        pytest.approx(810e3, rel=0.05),
+    )

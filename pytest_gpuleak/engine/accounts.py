@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from math import inf
@@ -13,11 +13,11 @@ from pytest_gpuleak.engine.lengths import Course
 from pytest_gpuleak.engine.recording import Recording
 from pytest_gpuleak.engine.trend import Shape, Trend
 from pytest_gpuleak.explain.holder import Holder
-from pytest_gpuleak.meters.base import CHILDREN
 
 _ERROR = 0.15  # by which later entries may outweigh those of the traced runs
 _SCATTERS = 3  # the same in standard deviations, where entries vary in size
 _FEWEST_TO_FIT = 3  # runs
+_Courses = Callable[[Holder], Course]
 
 
 class Standing(Enum):
@@ -38,18 +38,13 @@ class Share:
 
 @dataclass(eq=False)
 class Account:
-    """A series that moves.
-
-    Attributes:
-        trend: of the whole series, and `rest` of what the counted shares leave of it.
-        unseen: growth per run that no share explains, beyond the error of their weights.
-    """
+    """A series that moves."""
 
     series: Series
     trend: Trend
-    rest: Trend
+    rest: Trend  # of what the counted shares leave of it
     shares: list[Share] = field(default_factory=list)
-    unseen: float = 0
+    unseen: float = 0  # growth per run that no share explains, beyond the error of their weights
 
     def total(self, *standings: Standing) -> float:
         return sum(share.per_run for share in self.shares if share.standing in standings)
@@ -63,25 +58,19 @@ class Account:
             if share.standing is Standing.LEAK
             if (self.trend if share.is_counted else self.rest).shape is Shape.STEADY
             or (share.is_counted and len(share.holder.lengths) > _FEWEST_TO_FIT)
-            or (share.holder.in_place and self.rest.shape is Shape.LEVEL)  # it grows in leaps
         )
         return sum(proved) > self.series.allowed
 
     @property
     def is_settled(self) -> bool:
         """Whether all that grows is bounded. The resident set must be steady to count at all."""
+        allowed, open_ = self.series.allowed, self.total(Standing.LEAK, Standing.PENDING)
         if self.rest.shape is Shape.LEVEL or self.series.role is Role.BACKSTOP:
-            opened = (s for s in self.shares if s.is_counted or self.rest.shape is Shape.STEADY)
-            return sum(s.per_run for s in opened if s.standing is not Standing.BOUNDED) <= (
-                self.series.allowed
-            )
-        allowed = self.series.allowed
-        is_open = self.total(Standing.LEAK, Standing.PENDING) + self.unseen > allowed
-        return not is_open and (self.total(Standing.BOUNDED) > allowed / 4 or self._is_flat)
-
-    @property
-    def _is_flat(self) -> bool:
-        return self.rest.at_most <= self.series.allowed and bool(self.shares)
+            return open_ <= allowed
+        # Another thread's entries are not in the rest, so they explain none of it.
+        explained = sum(s.per_run for s in self.shares if not s.holder.by_clock) - open_
+        is_flat = self.rest.at_most <= allowed and bool(self.shares)
+        return open_ + self.unseen <= allowed and (explained > allowed / 4 or is_flat)
 
 
 def _fit(samples: Sequence[int], start: int, allowed: float, final: bool) -> Trend:
@@ -92,24 +81,16 @@ def _fit(samples: Sequence[int], start: int, allowed: float, final: bool) -> Tre
     return found._replace(fitted_from=found.fitted_from + start)
 
 
-def traced_alike(series: Series, recording: Recording) -> bool:
-    """Whether each measured run added about as much as survived each traced one."""
-    traced = sum(series.amount_in(h.per_run) for h in recording.holders if h.state != "unseen")
-    steps = trend.steps_of(series.own)
-    return traced > series.allowed and all(abs(step - traced) <= traced / 4 for step in steps)
-
-
 def _trend(series: Series, recording: Recording, final: bool) -> Trend:
-    found = trend.fit(series.own, series.allowed, final)
-    if 0 < recording.measured < _FEWEST_TO_FIT and traced_alike(series, recording):
-        return Trend(Shape.STEADY, min(trend.steps_of(series.own)))
-    if series.own is not series.raw:  # a remainder also grows when the part taken from it shrinks
-        whole = trend.fit(series.raw, series.allowed, final)
-        found = whole if whole.shape is Shape.LEVEL else found
+    """Where there is no time for a fit, runs that are alike are steady enough."""
+    steps = trend.steps_of(series.own)
+    traced = sum(series.amount_in(holder.per_run) for holder in recording.holders)
+    if len(steps) < _FEWEST_TO_FIT and all(abs(step - traced) <= traced / 4 for step in steps):
+        return Trend(Shape.STEADY, min(steps))
     grown = min(samples[-1] - samples[0] for samples in (series.own, series.raw))
-    if found.shape is not Shape.STEADY and grown >= recording.runaway / 2 > 0:
-        return Trend(Shape.STEADY, grown / recording.measured)  # there is no time to make sure
-    return found
+    if grown >= recording.runaway / 2 > 0:
+        return Trend(Shape.STEADY, grown / len(steps))
+    return trend.fit(series.own, series.allowed, final)
 
 
 def _less_entries(
@@ -131,27 +112,28 @@ def _hand_out(account: Account, claims: Sequence[tuple[Holder, float]], left: fl
     return left - claimed * part
 
 
-def _share_rest(account: Account, others: list[Holder], courses: Mapping[int, Course]) -> None:
+def _share_rest(account: Account, others: list[Holder], course_of: _Courses) -> None:
     """Blocks that pile up outside any growing container may only have replaced older ones."""
     series, rest, gained = account.series, account.rest, account.total(*Standing)
     margin = _ERROR * (1 + series.rounds_up) * gained
-    if rest.shape is not Shape.STEADY:
-        margin += _SCATTERS * min(rest.scatter, gained)
+    theirs = [share for share in account.shares if share.holder.by_clock]
+    if any(share.holder.in_place for share in theirs):
+        margin = inf  # no block showed what another thread's entries weigh
+    elif rest.shape is not Shape.STEADY:
+        margin += _SCATTERS * min(rest.scatter, gained - sum(share.per_run for share in theirs))
 
     def claims(*states: str, turning: bool = False) -> list[tuple[Holder, float]]:
         found = (h for h in others if h.state in states and bool(h.lengths) == turning)
         return [(holder, series.amount_in(holder.per_run)) for holder in found]
 
-    def room(cache: Holder) -> float:
-        fills = courses[id(cache)].gains and series.channel.key in cache.fills
-        return courses[id(cache)].gain * (cache.largest_entry or inf) if fills else 0
-
     left = rest.per_run
     if left <= margin and left < sum(n for _, n in claims("held", "cycle", "lost")) / 2:
         return
     left = _hand_out(account, claims("held", "cycle"), left)
-    for cache in (holder for holder in others if holder.state == "cache"):
-        left = _hand_out(account, [(cache, min(left, room(cache)))], left)
+    for cache in others:
+        if series.channel.key in cache.fills and course_of(cache).gains:
+            room = course_of(cache).gain * (cache.largest_entry or inf)
+            left = _hand_out(account, [(cache, min(left, room))], left)
     left = _hand_out(account, claims("lost"), left)
     margin += _ERROR * (rest.per_run - left)
     if left > margin:
@@ -163,34 +145,31 @@ def _share_rest(account: Account, others: list[Holder], courses: Mapping[int, Co
         account.unseen = _hand_out(account, scaled, left)
 
 
-def open_account(
-    series: Series, recording: Recording, courses: Mapping[int, Course], final: bool
-) -> Account:
+def open_account(series: Series, recording: Recording, course_of: _Courses, final: bool) -> Account:
     """First the containers whose lengths are known, and then the others from what is left."""
     whole = _trend(series, recording, final)
     account, samples, start, others = Account(series, whole, whole), series.own, 0, []
     for holder in recording.holders:
-        course, per_run = courses[id(holder)], series.amount_in(holder.per_run)
-        if holder.lengths and per_run and course.gain:
+        course, per_run = course_of(holder), series.amount_in(holder.per_run)
+        if holder.by_clock:  # there is no telling what it did before it was found
+            start = max(start, len(samples) - len(holder.lengths))
+        elif course.stopped_since is not None and course.gain:
+            matters = per_run > series.allowed / 4 or series.channel.key in holder.fills
+            start = max(start, len(samples) - 1 - course.stopped_since) if matters else start
+        if is_counted := bool(holder.lengths and per_run):
             # Entries that are no new objects lengthen it too, and weigh nothing. But other
             # threads go by the clock: they may add more in a measured run than in a traced one.
             is_as_traced = holder.in_place or holder.bound == "tool" or recording.runs_to_drain > 1
             entries = holder.intake if is_as_traced else max(holder.intake, course.gain)
             samples = _less_entries(samples, holder, per_run / entries, course.gain)
-        if course.stopped_since is not None and course.gain:
-            matters = per_run > series.allowed / 4 or series.channel.key in holder.fills
-            start = max(start, len(samples) - 1 - course.stopped_since) if matters else start
-        if holder.lengths and per_run and course.gains:
+        if is_counted and course.gains:
             account.shares.append(Share(holder, per_run * course.gain / entries, True))
         elif not holder.in_place:
             others.append(holder)
     if samples is not series.own or start:
         account.rest = _fit(samples, start, series.allowed, final)
     if account.rest.shape is not Shape.LEVEL:
-        _share_rest(account, others, courses)
-    if series.channel.api == CHILDREN:  # a pool's workers take turns, so a trace sees only some
-        for share in [share for share in account.shares if share.holder.bound == "none"][:1]:
-            share.per_run, account.unseen = share.per_run + account.unseen, 0
+        _share_rest(account, others, course_of)
     if account.unseen and account.rest.shape is Shape.STEADY:
-        account.shares.append(Share(Holder(recording.name, "unseen"), account.unseen))
+        account.shares.append(Share(recording.unexplained, account.unseen))
     return account

@@ -29,15 +29,10 @@ _EVIDENCE_RUNS = 6  # that a test gets even when the allowance is spent
 _ANSWER_SECONDS = 0.1  # for which an answer to what is free is good
 _SPARE = 1.2  # a run needs this many times what it keeps
 _ALIKE = 1 / 4  # steps that are at least this part of the largest are alike
-# (mount point, limit, usage, the parts of usage that are only cache) for cgroups v2 and v1
+# The files of the limit and the usage, and the prefix of the figures, for cgroups v2 and v1.
 _CGROUPS = {
-    "": ("/sys/fs/cgroup", "memory.max", "memory.current", ("inactive_file", "active_file")),
-    "memory": (
-        "/sys/fs/cgroup/memory",
-        "memory.limit_in_bytes",
-        "memory.usage_in_bytes",
-        ("total_inactive_file", "total_active_file"),
-    ),
+    "": ("memory.max", "memory.current", ""),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 }
 
 
@@ -45,10 +40,11 @@ def _cgroup_room() -> Iterator[int]:
     for line in Path("/proc/self/cgroup").read_text().splitlines():
         _, controllers, path = line.split(":", 2)
         for controller in set(controllers.split(",")) & set(_CGROUPS):
-            mount, limit, usage, caches = _CGROUPS[controller]
+            limit, usage, prefix = _CGROUPS[controller]
+            caches = f"{prefix}inactive_file", f"{prefix}active_file"
             # Any ancestor can hold the limit, and in a container ours is the mount point.
             for level in (Path(path), *Path(path).parents):
-                folder = Path(f"{mount}{level}")
+                folder = Path(f"/sys/fs/cgroup/{controller}{level}")
                 with suppress(OSError, ValueError):
                     room = int((folder / limit).read_text()) - int((folder / usage).read_text())
                     words = (folder / "memory.stat").read_text().split()
@@ -99,29 +95,26 @@ class Allowance:
     def __init__(self, meters: MeterSet, workers: int) -> None:
         self._meters, self._workers = meters, workers
         self._used: Counter[str] = Counter()  # by the repeats of earlier tests
-        self._answers: dict[str, tuple[float, int | None, int]] = {}
+        self._answers: dict[str, tuple[float, float, int]] = {}
         self._folders = [tempfile.gettempdir(), os.getcwd(), "/dev/shm"]
 
-    def free(self, resource: str) -> int | None:
-        """None where nothing knows of a limit."""
+    def free(self, resource: str) -> float:
+        """Infinite where nothing knows of a limit."""
         if resource == "host":
             return free_on_host()
         if resource in self._folders:
             return shutil.disk_usage(resource).free
         answers = self._meters.each(self._meters.awake(Capacity), lambda m: m.free(resource))
         known = [free for free in answers if free is not None]
-        return min(known, default=free_on_host() if resource == "device" else None)
+        return min(known, default=free_on_host() if resource == "device" else inf)
 
-    def _free_by_now(self, resource: str, grown: int) -> int | None:
+    def _free_by_now(self, resource: str, grown: int) -> float:
         """Asking takes a millisecond, so between two questions go by what was added since."""
-        asked, free, grown_then = self._answers.get(resource, (-inf, None, 0))
+        asked, free, grown_then = self._answers.get(resource, (-inf, inf, 0))
         if monotonic() - asked > _ANSWER_SECONDS or grown < grown_then:
-            self._answers[resource] = asked, free, grown_then = (
-                monotonic(),
-                self.free(resource),
-                grown,
-            )
-        return None if free is None else free - (grown - grown_then)
+            free, grown_then = self.free(resource), grown
+            self._answers[resource] = monotonic(), free, grown
+        return free - (grown - grown_then)
 
     def disk_levels(self) -> dict[str, int]:
         """Bytes in use on the disks that a test is likely to write to."""
@@ -136,16 +129,14 @@ class Allowance:
         self._answers.clear()
         self._used.update({resource: size for resource, size in grown.items() if size > 0})
 
-    def _unit(self, resource: str) -> str:
-        return "bytes" if resource in ("host", "device", *self._folders) else "count"
+    def _harmless(self, resource: str) -> int:
+        """A count of handles never is."""
+        return _HARMLESS_BYTES if resource in ("host", "device", *self._folders) else 0
 
     def fits(self, per_run: Mapping[str, float], runs: int) -> bool:
         """Whether so many more runs would leave half of what is free."""
-        for resource, rate in per_run.items():
-            small = self._unit(resource) == "bytes" and rate * runs <= _HARMLESS_BYTES
-            if not small and (free := self.free(resource)) is not None and 2 * rate * runs > free:
-                return False
-        return True
+        large = (name for name, rate in per_run.items() if rate * runs > self._harmless(name))
+        return all(2 * per_run[name] * runs <= self.free(name) for name in large)
 
     def danger(
         self, resource: str, samples: Sequence[int], grown: int, first: int, max_growth: int | None
@@ -154,28 +145,23 @@ class Allowance:
 
         `grown` is what this test's repeats have added, and `first` what its own run did.
         """
-        unit, is_memory = self._unit(resource), resource in ("host", "device")
+        is_memory, harmless = resource in ("host", "device"), self._harmless(resource)
         step = max(steps_of(samples[-4:]), default=0 if resource == "device" else first)
         own_limit = max_growth if is_memory else None
-        harmless = min(_HARMLESS_BYTES, own_limit or _HARMLESS_BYTES) if unit == "bytes" else 0
-        if (
-            step <= 0
-            or grown + step <= harmless
-            or (free := self._free_by_now(resource, grown)) is None
-        ):
+        if step <= 0 or grown + step <= min(harmless, own_limit or inf):
             return None
+        free = self._free_by_now(resource, grown)
         alike = sum(other >= step * _ALIKE for other in steps_of(samples))
         repeated = alike >= 2 or (alike == 1 and abs(first - step) <= step * _ALIKE)
-        share = (free + grown + self._used[resource]) // (_SHARE * self._workers)
+        share = (free + grown + self._used[resource]) / (_SHARE * self._workers)
         runaway = grown if repeated and resource not in self._folders else 0
         if step * _SPARE > free or (repeated and grown + step > (own_limit or share)):
-            what = "" if is_memory else f" of {resource}"
-            detail = (
-                f"another run might not fit in the {format_amount(free, unit)}{what} that is free"
-            )
+            room = format_amount(free, "bytes" if harmless else "count")
+            room += "" if is_memory else f" of {resource}"
+            detail = f"another run might not fit in the {room} that is free"
             return Danger(Stop.SAFETY, detail, runaway)
         # Half of what is left, so that the next test finds some too.
-        left = (share - self._used[resource]) // 2
+        left = (share - self._used[resource]) / 2
         if own_limit is None and len(samples) > _EVIDENCE_RUNS and grown + step > left:
             return Danger(Stop.ALLOWANCE, "")
         return None

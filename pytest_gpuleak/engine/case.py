@@ -11,14 +11,16 @@ from pytest_gpuleak.engine.layers import Role, Samples, Series
 from pytest_gpuleak.engine.recording import Recording, Stop
 from pytest_gpuleak.engine.trend import Shape
 from pytest_gpuleak.explain.holder import Holder
+from pytest_gpuleak.explain.tracing import ROUNDS
 from pytest_gpuleak.meters.base import HEAP, Layer
 from pytest_gpuleak.settings import Settings
-from pytest_gpuleak.units import KIB, MIB
+from pytest_gpuleak.units import KIB
 
 SLOW_SECONDS = 0.25  # a run that takes longer is worth saving
 RUNS_TO_FILL = 400  # a cache that fills within so many runs is no leak, however large
 _PATIENCE, _PATIENCE_IF_SLOW = 6, 3  # still runs asked for after a move
 _RUNS_WORTH_WAITING_FOR = 4  # within max_time: fewer would outlast hardly any cache
+_RUNS_TO_TRACE = 4  # the time that two traced runs take, with one to spare
 MOST_RUNS_IN_A_ROUND = 8  # of tracing, for a leak on every few calls
 _RUNS_FOR_RSS = 48  # a leak first fills memory that is resident already
 # Host bytes that come with a leak on a device: as many as it has, but within these bounds.
@@ -32,49 +34,48 @@ class Case:
         self.recording, self.settings = recording, settings
         self.measured = recording.measured
         self.is_slow = recording.seconds_per_run > SLOW_SECONDS
-        self.patience = max(
-            _PATIENCE_IF_SLOW if self.is_slow else _PATIENCE, recording.runs_to_drain
-        )
-        self.at_limit = self.measured >= (settings.runs or settings.max_runs)
+        patience = _PATIENCE_IF_SLOW if self.is_slow else _PATIENCE
+        self.patience = max(patience, recording.runs_to_drain)
+        self.at_limit = self.measured >= settings.most_runs
+        self.is_traced = recording.surveyed_at is not None
+        self.is_last_chance = recording.seconds_left < _RUNS_TO_TRACE * recording.seconds_per_run
+        self.runs_seen = self.measured + ROUNDS * self.is_traced
         self.ended = self.at_limit or recording.stop is not None
-        self.courses = {id(h): lengths.course(h, self.patience) for h in recording.holders}
+        self._courses = {id(h): lengths.course(h, self.patience) for h in recording.holders}
+
+    def course(self, holder: Holder) -> lengths.Course:
+        return self._courses.get(id(holder), lengths.Course(0))
+
+    @property
+    def is_sudden(self) -> bool:
+        """A safety stop after so few runs may be due to frees that come late."""
+        return self.recording.stop is Stop.SAFETY and not self.is_traced
 
     @property
     def has_no_meter(self) -> bool:
         """A device-wide figure does not count."""
         return all(channel.layer is Layer.SHARED for channel in self.recording.samples)
 
-    def _kept_nothing(self, samples: Samples | None, part: float = 1) -> bool:
+    def _kept_nothing(self, samples: Samples, part: float = 1) -> bool:
         """Whether no meter moved between two samples, by more than this part of its threshold."""
         if not samples or self.recording.stop is Stop.FAILURE or self._buffered:
             return False
-        coarse_heap = any(c.api == HEAP for c in samples) and not layers.has_exact_heap(samples)
-        return not coarse_heap and all(
-            abs(own := series.own[-1] - series.own[0])
-            <= series.allowed * part  # a fall may hide a rise
-            or (series.role is Role.BACKSTOP and own < MIB)  # code that is run for the first time
-            or (series.role is not Role.EXACT and min(own, series.raw[-1] - series.raw[0]) <= 0)
-            for series in layers.compose(layers.in_bytes(samples, None), self.settings, 1)
-            if series.role is not Role.SHOWN
-        )
+        every = layers.compose(layers.in_bytes(samples, None), self.settings, 1)
+        return not layers.has_coarse_heap(samples) and all(one.stayed(part) for one in every)
 
     @cached_property
     def one_run_kept_nothing(self) -> bool:
         """With --gpuleak-fast, the test's own run or its first repeat moved no meter."""
-        samples = (self.recording.first_run, self.recording.samples, None)[min(self.measured, 2)]
+        samples = (self.recording.first_run, self.recording.samples, {})[min(self.measured, 2)]
         return self.recording.fast and self._kept_nothing(samples)
 
     @cached_property
     def two_runs_kept_nothing(self) -> bool:
         """The test's own run and its first repeat."""
         recording = self.recording
-        may_count = (
-            self.measured == recording.runs_before == 1 and not self.settings.is_min_runs_given
-        )
-        is_exact = not recording.coarse_bytes
         return (
-            may_count
-            and is_exact
+            self.measured == recording.runs_before == 1
+            and not (self.settings.is_min_runs_given or recording.coarse_bytes)
             and self._kept_nothing(recording.first_run)
             and self._kept_nothing(recording.samples, part=1 / 2)
         )
@@ -87,27 +88,17 @@ class Case:
         return (is_dear or recording.is_suspected) and not self.settings.is_min_runs_given
 
     @property
-    def runs_seen(self) -> int:
-        """The measured ones, and the traced ones in which as much survived as in those."""
-        agree = any(accounts.traced_alike(a.series, self.recording) for a in self.leaking)
-        return self.measured + 2 if agree else self.measured
-
-    @property
     def has_too_few_runs(self) -> bool:
-        settings, recording = self.settings, self.recording
-        fewest = settings.runs or settings.min_runs
-        heaps = [channel for channel in recording.samples if channel.api == HEAP]
-        if heaps and not layers.has_exact_heap(heaps) and not settings.runs:
+        settings, recording, fewest = self.settings, self.recording, self.settings.fewest_runs
+        if layers.has_coarse_heap(recording.samples) and not settings.runs:
             affordable = int(SLOW_SECONDS / (recording.seconds_per_run + 1e-6))
             fewest = max(fewest, min(_RUNS_FOR_RSS, affordable, settings.max_runs))
-        seen = self.measured if recording.surveyed_at is None else self.runs_seen
-        return seen < fewest and not recording.runaway
+        return self.runs_seen < fewest and not recording.runaway
 
     @cached_property
     def series(self) -> list[Series]:
         """The most exact first."""
-        recording = self.recording
-        samples = layers.in_bytes(recording.samples, recording.traced_per_run)
+        samples = layers.in_bytes(self.recording.samples, self.recording.traced_per_run)
         return layers.compose(samples, self.settings, self.patience)
 
     @property
@@ -122,12 +113,8 @@ class Case:
 
     @cached_property
     def moving(self) -> list[Series]:
-        return [
-            series
-            for series in self.series
-            if not series.is_still(self.patience)
-            or (series.channel.is_live_heap and self._buffered)
-        ]
+        buffered = [one for one in self.series if one.channel.is_live_heap and self._buffered]
+        return [one for one in self.series if one in buffered or not one.is_still(self.patience)]
 
     @cached_property
     def _opened(self) -> list[Account]:
@@ -135,11 +122,9 @@ class Case:
         found: list[Account] = []
         growing: list[tuple[Series, float]] = []
         for series in self.moving:
-            account = accounts.open_account(series, self.recording, self.courses, self.ended)
+            account = accounts.open_account(series, self.recording, self.course, self.ended)
             shape, rate = account.trend.shape, account.trend.per_run
-            if series.role is Role.RESERVE or not layers.is_explained(
-                series, rate, growing, shape is Shape.STEADY
-            ):
+            if not layers.is_explained(series, rate, growing, shape is Shape.STEADY):
                 found.append(account)
                 is_exact = series.role in (Role.EXACT, Role.RESERVE)
                 if shape is Shape.STEADY or (is_exact and shape is not Shape.LEVEL):
@@ -156,17 +141,20 @@ class Case:
     @cached_property
     def accounts(self) -> list[Account]:
         """Those that are judged, with a standing for each share. The most exact come first."""
-        for share in (share for account in self._opened for share in account.shares):
-            share.standing = self._standing(share)
         found: list[Account] = []
         for account in self._opened:
-            own = account.series.own
-            is_small_pool = account.series.role is Role.RESERVE and not (
-                account in self.growing_pools and own[-1] - own[0] > self.settings.max_cache
-            )
-            if not (is_small_pool or _comes_with(account, found)):
+            for share in account.shares:
+                share.standing = self._standing(share.holder)
+            is_judged = account.series.role is not Role.RESERVE or self._is_runaway_pool(account)
+            if is_judged and not _comes_with(account, found):
                 found.append(account)
         return found
+
+    def _is_runaway_pool(self, account: Account) -> bool:
+        own, warmup = account.series.own, account.series.channel.warmup
+        is_warm = self.measured > warmup or self.recording.stop in (Stop.SAFETY, Stop.ALLOWANCE)
+        is_large = own[-1] - own[0] > self.settings.max_cache
+        return is_warm and is_large and account in self.growing_pools
 
     @property
     def companions(self) -> list[Account]:
@@ -181,10 +169,10 @@ class Case:
 
     def runs_to_go(self, holder: Holder) -> float:
         """Until it is full, or has replaced each entry that it had when it was full."""
-        course = self.courses[id(holder)]
+        course = self.course(holder)
         if course.stopped_since is not None:
             return holder.lengths[-1] / holder.intake - course.stopped_since
-        return ((holder.limit or 0) - max(holder.lengths, default=0)) / (course.gain or 1)
+        return (holder.limit - max(holder.lengths, default=0)) / (course.gain or 1)
 
     def size_when_full(self, holder: Holder) -> float:
         """On host and device. Address space is free."""
@@ -197,35 +185,29 @@ class Case:
             if share.holder is holder
         )
         per_run = per_run or holder.per_run.get(HEAP, 0)
-        return per_run * (holder.limit or 0) / (self.courses[id(holder)].gain or holder.intake or 1)
-
-    def _is_too_large(self, holder: Holder) -> bool:
-        is_late = self.measured + self.runs_to_go(holder) > RUNS_TO_FILL
-        return is_late and self.size_when_full(holder) > self.settings.max_cache
+        return per_run * holder.limit / (self.course(holder).gain or holder.intake or 1)
 
     def cache_beside(self, holder: Holder) -> Holder | None:
         """A cache that fills from the same line may own memory that no pointer shows."""
         caches = (
             other
             for other in self.recording.holders
-            if other.limit and self.courses[id(other)].gains and self.runs_to_go(other) > 0
-            if other.lengths == sorted(other.lengths)  # once it has let go, it has been full
-            if self.measured * self.courses[id(other)].gain < 2 * other.limit  # or must have been
+            if self.course(other).gains and self.runs_to_go(other) > 0
+            if self.measured * self.course(other).gain < 2 * other.limit  # else it has been full
             if set(holder.lines) <= set(other.lines) and other.lines and holder.state != "held"
         )
         return min(caches, key=self.runs_to_go, default=None)
 
-    def _standing(self, share: Share) -> Standing:
-        holder = share.holder
-        course = self.courses.get(id(holder), lengths.Course(0))
+    def _standing(self, holder: Holder) -> Standing:
+        course, to_go = self.course(holder), self.runs_to_go(holder)
         if holder.bound == "tool" or (holder.state == "cache" and not holder.limit):
             return Standing.BOUNDED
         if course.stopped_since is not None:  # it gets no longer, and yet memory grows
-            is_replaced = self.runs_to_go(holder) < -2 * self.patience
-            return Standing.LEAK if is_replaced else Standing.PENDING
+            return Standing.LEAK if to_go < -2 * self.patience else Standing.PENDING
         if holder.bound == "enforced":
-            overflows = self.runs_to_go(holder) < -self.patience
-            return Standing.LEAK if overflows or self._is_too_large(holder) else Standing.BOUNDED
+            is_late = self.measured + to_go > RUNS_TO_FILL
+            is_too_large = is_late and self.size_when_full(holder) > self.settings.max_cache
+            return Standing.LEAK if is_too_large or to_go < -self.patience else Standing.BOUNDED
         may_stop = holder.bound == "teardown" or course.is_slowing or self.cache_beside(holder)
         is_open = may_stop or self.recording.known.get(holder.known_as) == "undecided"
         return Standing.PENDING if is_open else Standing.LEAK
@@ -233,6 +215,17 @@ class Case:
     @cached_property
     def leaking(self) -> list[Account]:
         return [account for account in self.accounts if account.leaks]
+
+    @property
+    def is_counted(self) -> bool:
+        """Whether containers' lengths show all that leaks."""
+        return all(share.is_counted for share in self.shares(Standing.LEAK, self.leaking))
+
+    @property
+    def is_in_doubt(self) -> bool:
+        """Whether what seems to leak is only on the host, where the samples cannot be trusted."""
+        kinds = {account.series.channel.kind for account in self.leaking}
+        return self.recording.doubt is not None and kinds == {"host"}
 
     @cached_property
     def undecided(self) -> list[Account]:
@@ -279,9 +272,7 @@ class Case:
 
     @property
     def why_ended(self) -> str:
-        if self.recording.stop:
-            return self.recording.stop.value
-        return "the runs asked for" if self.settings.runs else "the most runs allowed"
+        return self.recording.stop.value if self.recording.stop else "the limit on runs"
 
     @property
     def creeps(self) -> bool:
@@ -303,13 +294,10 @@ def _comes_with(account: Account, exact: list[Account]) -> bool:
     ):
         return False
     sizes = [a for a in exact if a.series.channel.kind in ("device", "pinned")]
-    size = sum(leak.total(Standing.LEAK) for leak in sizes if leak.leaks)
+    size = sum(leak.total(Standing.LEAK) for leak in leaks if leak in sizes)
     if channel.incidental:
-        has_own_line = any(s.holder.origins and s.standing is Standing.LEAK for s in account.shares)
-        return size > 0 or (any(a.total(Standing.BOUNDED) for a in sizes) and not has_own_line)
+        return size > 0 or any(other.total(Standing.BOUNDED) for other in sizes)
     if account.series.role is not Role.EXACT:
-        same = (share.holder.group in groups for share in account.shares)
-        is_rounding = size > 0 and (account.trend.per_run <= channel.granule or all(same))
-        return bool(leaks) if channel.api == HEAP else is_rounding and channel.kind == "device"
+        return size > 0 and account.trend.per_run <= channel.granule
     most = min(max(size, _LEAST_ON_HOST), _MOST_ON_HOST)
     return channel.api == HEAP and bool(leaks) and account.trend.per_run <= most

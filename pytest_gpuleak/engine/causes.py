@@ -48,11 +48,12 @@ def what_it_is(holder: Holder) -> str:
     return f"{holder.id}, {article} {noun}"
 
 
-def its_limit(holder: Holder, case: Case) -> str:
+def with_its_limit(holder: Holder, case: Case) -> str:
     full = case.size_when_full(holder)
     holds = f" and would hold {format_size(full)} when full" if full else ""  # or only handles
     setting = f"; {holder.setting} limits it" if holder.setting else ""
-    return f"takes {entries(holder.limit or 0)}{holds}{setting}"
+    takes = entries(holder.limit or max(holder.lengths))
+    return f"{what_it_is(holder)} that takes {takes}{holds}{setting}"
 
 
 def _in_words(holder: Holder, held_by: str, case: Case) -> str:
@@ -60,20 +61,20 @@ def _in_words(holder: Holder, held_by: str, case: Case) -> str:
         return f"a cycle through native code, which the collector cannot free: {holder.path}"
     if holder.state in ("lost", "unseen"):
         return held_by or (_MISCOUNTED if holder.noun else _UNHELD) * bool(holder.per_run)
-    course, start = case.courses[id(holder)], what_it_is(holder)
+    course, start = case.course(holder), what_it_is(holder)
     if holder.path.startswith("native code"):
         return holder.path
     if course.stopped_since is not None:
         return f"{start} that gets no longer, while what it drops is not freed"
-    if holder.limit and max(holder.lengths, default=0) <= holder.limit:
+    if max(holder.lengths, default=1) <= holder.limit:
         most = format_size(case.settings.max_cache)
-        return f"{start} that {its_limit(holder, case)} (max_cache is {most})"
+        return f"{with_its_limit(holder, case)} (max_cache is {most})"
     if not holder.lengths:
         return f"{start} that grows in each run"
     steps = trend.steps_of(holder.lengths)
     per_run = course.gain / case.recording.steps_per_run
     gain = format_size(per_run) if holder.noun in _BYTE_BUFFERS else entries(per_run)
-    is_even = len(steps) > 1 == len(set(steps)) and per_run == course.gain
+    is_even = len(steps) > 1 and set(steps) == {per_run}
     when = f"in each of {len(steps):,} runs" if is_even else "per run"
     return f"{start} that gained {gain} {when}"
 
@@ -104,7 +105,7 @@ def open_members(one: Holder, case: Case) -> list[Holder]:
     """The holders of its cause that nothing bounds, however little they gain."""
     members = (h for h in case.recording.holders if h.group == one.group)
     unbounded = (holder for holder in members if holder.bound in ("none", "guessed"))
-    return [holder for holder in unbounded if not case.courses[id(holder)].stopped_since]
+    return [holder for holder in unbounded if not case.course(holder).stopped_since]
 
 
 def _members(shares: list[Share], case: Case) -> list[Holder]:
@@ -112,35 +113,38 @@ def _members(shares: list[Share], case: Case) -> list[Holder]:
     weights = {id(share.holder): share.per_run for share in reversed(shares)}
     found = {id(share.holder): share.holder for share in shares}
     found |= {id(holder): holder for holder in open_members(shares[0].holder, case)}
+    unheld = sum(sum(h.per_run.values()) for h in found.values() if h.state in ("cycle", "lost"))
 
     def rank(holder: Holder) -> tuple[bool, bool, float]:
+        """An attribute that merely changed beside a larger loss does not explain that."""
+        explains = bool(holder.intake) or sum(holder.per_run.values()) >= unheld
         is_known = holder.known_as in case.recording.known
-        return holder.state in ("held", "cache"), is_known, weights.get(id(holder), 0)
+        return holder.is_container and explains, is_known, weights.get(id(holder), 0)
 
     return sorted(found.values(), key=rank, reverse=True)
 
 
 def _cause(parts: list[tuple[Account, Share, float]], case: Case) -> Cause:
     leader, *_ = members = _members([share for _, share, _ in parts], case)
-    kind = "function" if leader.per_run else "test"
-    kind = "container" if leader.state in ("held", "cache") else kind
     words = _in_words(leader, parts[0][0].series.channel.held_by, case)
-    cause = Cause(leader.id, kind, holder=words, path=leader.path if kind == "container" else words)
+    if leader.is_container:
+        cause = Cause(leader.id, "container", holder=words, path=leader.path)
+    else:
+        cause = Cause(leader.id, "function" if leader.per_run else "test", holder=words, path=words)
     for account, share, amount in parts:
         what = account.series.channel.what
         cause.amounts[what] = round(cause.amounts.get(what, 0) + amount, 3)
         if account in case.leaking:
             cause.origins += _origins(share.holder, account, amount, case)
     cause.origins = ranked(cause.origins)
-    names = (name for holder in members for name in holder.all_names)
-    cause.names = [name for name in dict.fromkeys(names) if name != cause.id]
+    _, *cause.names = dict.fromkeys(name for holder in members for name in holder.all_names)
     return cause
 
 
 def _taken_by_handles(case: Case) -> float:
     """Device bytes per run that only the driver's figure shows, such as a module's constants."""
-    on_device = (series for series in case.moving if series.channel.kind == "device")
-    fits = (trend.fit(s.own, s.allowed, final=True) for s in on_device if s.role is Role.COARSE)
+    drivers = (s for s in case.moving if (s.channel.kind, s.role) == ("device", Role.COARSE))
+    fits = (trend.fit(series.own, series.allowed, final=True) for series in drivers)
     return max((fit.per_run for fit in fits if fit.shape is Shape.STEADY), default=0)
 
 

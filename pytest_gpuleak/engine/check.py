@@ -5,18 +5,18 @@ from __future__ import annotations
 from array import array
 from collections.abc import Generator, Iterator
 from functools import partial
+from operator import methodcaller
 from time import perf_counter
 
 from pytest_gpuleak import garbage
 from pytest_gpuleak.engine import clock, gc_dependent, outcome, replay
-from pytest_gpuleak.engine.accounts import Standing
 from pytest_gpuleak.engine.allowance import rates_of, resource_of
 from pytest_gpuleak.engine.case import Case
 from pytest_gpuleak.engine.inquiry import Inquiry
 from pytest_gpuleak.engine.own_run import OwnRun
 from pytest_gpuleak.engine.plan import Step, plan
 from pytest_gpuleak.engine.recorder import Recorder
-from pytest_gpuleak.engine.recording import Recording, Stop
+from pytest_gpuleak.engine.recording import NO_MORE_RUNS, Stop
 from pytest_gpuleak.engine.session import Session
 from pytest_gpuleak.engine.subject import Subject
 from pytest_gpuleak.engine.verdict import verdict
@@ -93,7 +93,7 @@ class Check:
         self.longest_run = max(self._settings.max_time, _LONGEST_RUN * recording.seconds_per_run)
         self.own_run.rises.stop()
         recorder.after_first_run()
-        recording.first_run = recorder.first_run() if self._settings.warmup else None
+        recording.first_run = recorder.first_run() if self._settings.warmup else {}
         self.own_run.end()
 
     def runs(self) -> Generator[bool, None, Result]:
@@ -126,7 +126,7 @@ class Check:
         """There will be no further run."""
         recording = self._recording
         recording.stop, recording.stop_detail = stop, detail
-        recording.can_trace &= stop not in (Stop.FAILURE, Stop.BUDGET, Stop.END)
+        recording.can_trace &= stop not in NO_MORE_RUNS
 
     def without_another_run(self, runs: Iterator[bool], why: str) -> Result:
         """The verdict of what `runs` has seen, though it has asked for a run."""
@@ -156,17 +156,13 @@ class Check:
 
     def _next_step(self) -> Step | None:
         self._check_limits()
-        settings, recording = self._settings, self._recording
-        recording.rechecked &= self._measured < self._recheck_is_good_until
-        fewest = (settings.runs or settings.min_runs) if settings.is_min_runs_given else 1
+        settings, recording, measured = self._settings, self._recording, self._recorder.measured
+        recording.rechecked &= measured < self._recheck_is_good_until
+        fewest = settings.fewest_runs if settings.is_min_runs_given else 1
         has_meters = any(channel.is_live_heap for channel in self._recorder.sampler.columns)
-        if self._measured < fewest and has_meters and not (recording.stop or recording.fast):
+        if measured < fewest and has_meters and not (recording.stop or recording.fast):
             return Step.RUN  # as the plan would say, at more cost
         return plan(self._case())
-
-    @property
-    def _measured(self) -> int:
-        return self._recorder.sampler.count - 1 - self._recorder.first
 
     def _seconds_left(self) -> float:
         spent = clock.now() - self._confirming_since if self._confirming_since else 0
@@ -178,33 +174,25 @@ class Check:
     def _usage(self) -> dict[str, tuple[list[int], int, int]]:
         """For each resource: its samples, what the repeats added, and what the first run did."""
         sampler = self._recorder.sampler
-        usage = {
-            folder: (used.tolist(), used[-1] - used[0], 0) for folder, used in self._disks.items()
-        }
+        usage = {disk: (used.tolist(), used[-1] - used[0], 0) for disk, used in self._disks.items()}
+        latest = slice(max(1, sampler.count - _LATEST), sampler.count)
         for channel, column in sampler.columns.items():
-            if (resource := resource_of(channel)) and sampler.count > 1:
-                grown, first = (
-                    sampler.reading(channel) - column.values[1],
-                    column.values[1] - column.values[0],
-                )
-                if resource not in usage or (grown, first) > usage[resource][1:]:
-                    usage[resource] = (
-                        column.values[max(1, sampler.count - _LATEST) : sampler.count].tolist(),
-                        grown,
-                        first,
-                    )
+            before, after = column.values[:2]
+            growth = sampler.reading(channel) - after, after - before
+            if (name := resource_of(channel)) and (name not in usage or growth > usage[name][1:]):
+                usage[name] = (column.values[latest].tolist(), *growth)
         return usage
 
     def _check_limits(self) -> None:
         """End the runs if another would be unsafe, or take more time than there is."""
-        settings, recording = self._settings, self._recording
-        if self._failure and (not self._subject.lockstep or self._measured >= (settings.runs or 0)):
+        settings, recording, measured = self._settings, self._recording, self._recorder.measured
+        if self._failure and (not self._subject.lockstep or measured >= settings.fewest_runs):
             self.end(Stop.FAILURE, self._failure)
         if recording.stop or self._subject.lockstep:
             return
         if self._budget_left() < recording.seconds_per_run:
             self.end(Stop.BUDGET, BUDGET_SPENT)
-        elif (self._measured >= settings.min_runs or recording.traced_runs) and not settings.runs:
+        elif (measured >= settings.min_runs or recording.traced_runs) and not settings.runs:
             self._confirming_since = self._confirming_since or clock.now()
             if self._seconds_left() < recording.seconds_per_run:
                 self.end(Stop.TIME)
@@ -217,7 +205,7 @@ class Check:
 
     def _note_disks(self) -> None:
         """Only the first and the latest few levels are kept, and only once runs add up."""
-        if self._measured >= _RUNS_BEFORE_DISKS:
+        if self._recorder.measured >= _RUNS_BEFORE_DISKS:
             is_first = not self._disks
             for folder, level in self._session.allowance.disk_levels().items():
                 levels = self._disks.setdefault(folder, array("q", [level]) * _LATEST)
@@ -240,8 +228,8 @@ class Check:
             self._recording.seconds_per_run = max(clock.now() - began, 0)
 
     def _measured_runs(self) -> Iterator[bool]:
-        settings = self._settings
-        most = 1 + max(self._measured, 0) // _RUNS_PER_LOOK
+        milestones = self._settings.fewest_runs, self._settings.most_runs
+        most = 1 + max(self._recorder.measured, 0) // _RUNS_PER_LOOK
         for _ in range(most):
             if self.executions == 1:
                 self._subject.before_repeats()
@@ -258,25 +246,18 @@ class Check:
             self._note_disks()
             if most > 1:
                 self._check_limits()
-            if self._recording.stop or self._measured in (
-                settings.runs,
-                settings.max_runs,
-                settings.min_runs,
-            ):
+            if self._recording.stop or self._recorder.measured in milestones:
                 return
 
     def _recheck(self) -> None:
         recorder, case = self._recorder, self._case()
         leaks = [account.series.channel for account in case.leaking or case.undecided]
-        is_sudden = case.recording.stop is Stop.SAFETY and case.recording.surveyed_at is None
-        shares = case.shares(Standing.LEAK, case.leaking)
-        is_counted = bool(shares) and all(share.is_counted for share in shares)
-        del case, shares
+        is_sudden, is_counted = case.is_sudden, case.is_counted and bool(case.leaking)
+        del case
         self._recording.rechecked = True
-        self._recheck_is_good_until = _MUCH_LATER * max(self._measured, 1)
-        if recorder.growth_goes_away(leaks, is_sudden, is_counted) or (
-            recorder.finds_new_pools(everywhere=True) and not is_sudden
-        ):
+        self._recheck_is_good_until = _MUCH_LATER * max(self._recorder.measured, 1)
+        has_gone = recorder.growth_goes_away(leaks, is_sudden, is_counted)
+        if has_gone or (recorder.finds_new_pools(everywhere=True) and not is_sudden):
             self._start_afresh()
 
     def _traced_runs(self, step: Step) -> Iterator[bool]:
@@ -310,7 +291,7 @@ class Check:
                 yield from self._run(traced=True)
                 if self._failure or self._recording.stop is Stop.END:
                     problem = self._failure
-                    if "blocked" not in (problem or ""):  # an untraced run may still pass
+                    if "blocked" not in str(problem):  # an untraced run may still pass
                         self._failure = None
                     break
         except Exception as error:
@@ -327,32 +308,25 @@ class Check:
         result, settled = outcome.result(case, final), outcome.settled(case, final)
         replay.save_if_asked(recording, self._settings, result)
         self._session.known |= settled
-        for found in self._recorder.watches():
-            if found.holder.in_place and found.holder.id in settled:
-                self._session.buffers[found.holder.id] = found
+        self._session.buffers |= self._recorder.buffers(settled)
         if self.executions > 1 or result.verdict == "clean":
             meters.credit(sampler.columns)
         result.warmup = recording.runs_before if self.executions > 1 else 0
         for cause in result.shares:
             cause.package = frames.installed_package(cause.id)
         result.findings[:0] = gc_dependent.findings(sampler, recording.measured)
-        result.notes += [*meters.notes, *self._notes_on(result, recording)]
+        result.notes += [*meters.notes, *self._notes_on(result, case)]
         return result
 
-    def _notes_on(self, result: Result, recording: Recording) -> list[str]:
+    def _notes_on(self, result: Result, case: Case) -> list[str]:
         advisors = self._meters.awake(Advisor)
-        notes = [
-            self._recorder.sampler.unsettled,
-            *self._meters.each(advisors, lambda m: m.blind_spot()),
-        ]
-        for growth in result.leaks:
-            channels = (
-                c for c in recording.samples if (c.meter, c.label) == (growth.meter, growth.label)
-            )
-            channel, own = next(channels), [m for m in advisors if m.name == growth.meter]
-            notes += self._meters.each(own, lambda meter: meter.advice(channel))  # noqa: B023
+        notes = [self._recorder.sampler.unsettled]
+        notes += self._meters.each(advisors, lambda meter: meter.blind_spot())
         if result.verdict == "leak":
+            for channel in (account.series.channel for account in case.leaking):
+                own = (meter for meter in advisors if meter.name == channel.meter)
+                notes += self._meters.each(own, methodcaller("advice", channel))
             notes += self._notes
-            if not result.origins and recording.can_trace:
+            if not result.origins and case.recording.can_trace:
                 notes.append("The traced runs did not show where it was allocated")
         return list(dict.fromkeys(filter(None, notes)))

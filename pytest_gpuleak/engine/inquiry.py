@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Generator, Iterator
 from functools import partial
+from itertools import chain
 from time import sleep
 
 from pytest_gpuleak import garbage
@@ -16,7 +17,7 @@ from pytest_gpuleak.engine.plan import Step
 from pytest_gpuleak.engine.recorder import Recorder
 from pytest_gpuleak.engine.session import Session
 from pytest_gpuleak.engine.subject import Subject
-from pytest_gpuleak.explain import locating, survey, tracing
+from pytest_gpuleak.explain import locating, tracing
 from pytest_gpuleak.explain.holder import MAPPED, Holder
 from pytest_gpuleak.explain.roots import Root
 from pytest_gpuleak.explain.scene import Found, Scene, Suspect
@@ -36,24 +37,28 @@ def _may_own(holder: Holder, unseen: Holder) -> bool:
     return shares_a_line or (has_tokens and not functions[0].isdisjoint(functions[1]))
 
 
-def _excuse_bystanders(found: list[Found]) -> None:
-    """A container that keeps changing while no test runs is filled by some other thread."""
+def _excuse_bystanders(found: list[Found], earlier: list[Holder]) -> None:
+    """A container that keeps changing while no test runs is filled by some other thread.
+
+    If that thread empties it during the survey, its stack still tells whose the blocks were.
+    """
     changing = {id(holder): (holder, length) for holder, length in found if length}
     for _ in range(_PAUSES):
         before = {key: length() for key, (_, length) in changing.items()}
         sleep(_PAUSE * bool(changing))
         changing = {key: pair for key, pair in changing.items() if pair[1]() != before[key]}
     for holder, _ in changing.values():
-        holder.bound, holder.group = "tool", next(survey.GROUPS)
+        holder.by_clock = True
+    holders = [holder for holder, _ in found]
+    theirs = [o.stack for holder in holders + earlier if holder.by_clock for o in holder.origins]
+    for holder in holders:
+        if holder.by_clock or (holder.origins and all(o.stack in theirs for o in holder.origins)):
+            holder.excuse()
 
 
 class Inquiry:
-    """Made from the case, which it does not keep.
-
-    Attributes:
-        runs: that it will ask for.
-        rates: by resource, what each of them is expected to use up.
-    """
+    """Made from the case, which it does not keep. It will ask for so many `runs`, each of which
+    is expected to use up `rates`, by resource."""
 
     def __init__(
         self, case: Case, step: Step, recorder: Recorder, session: Session, subject: Subject
@@ -61,10 +66,9 @@ class Inquiry:
         self._recorder, self._session, self._subject = recorder, session, subject
         self._step, self._may_patch = step, case.settings.host_ledger
         self._holders, accounts = case.recording.holders, case.accounts
-        self._stopped = frozenset(h.id for h in self._holders if case.courses[id(h)].stopped_since)
-        self._period = max(
-            case.runs_per_rise, case.recording.runs_per_round, case.recording.runs_to_drain
-        )
+        self._stopped = frozenset(h.id for h in self._holders if case.course(h).stopped_since)
+        recording = case.recording
+        self._period = max(case.runs_per_rise, recording.runs_per_round, recording.runs_to_drain)
         if any(account.series.from_blocks and not account.leaks for account in accounts):
             self._period = max(self._period, _RUNS_FOR_BLOCKS)
         children = session.meters.sources.get(CHILDREN)
@@ -80,9 +84,10 @@ class Inquiry:
 
     def _suspect(self, account: Account) -> Suspect:
         channel, columns = account.series.channel, self._recorder.sampler.columns
-        if channel.is_live_heap and channel.meter == "pymalloc":  # too slow to read at each line
+        if channel.meter == "pymalloc" and channel.is_live_heap:  # too slow to read at each line
             channel = next((c for c in columns if c.native_heap and c.is_live_heap), channel)
-        return Suspect(channel, account.unseen, layers.accounted_for(channel, columns))
+        parts = [] if channel.layer is Layer.RESERVED else layers.accounted_for(channel, columns)
+        return Suspect(channel, account.unseen, parts)
 
     def _scene(self, caches: list[NativeCache]) -> Scene:
         meters, subject = self._session.meters, self._subject
@@ -113,42 +118,39 @@ class Inquiry:
             subject.is_live,
         )
 
-    def _native_caches(self) -> Iterator[tuple[NativeCache, Found]]:
-        meters, columns = self._session.meters, self._recorder.sampler.columns
+    def _entries(self, meter: Caches, cache: NativeCache) -> int:
+        return sum(self._session.meters.each([meter], lambda _: cache.entries()))
 
-        def entries(meter: Caches, cache: NativeCache) -> int | None:
-            return next(iter(meters.each([meter], lambda _: cache.entries())), None)
-
-        lists = meters.each(meters.awake(Caches), lambda m: [(m, c) for c in m.caches()])
-        for meter, cache in (pair for some in lists for pair in some):
-            holder = Holder(cache.id, "cache", noun="native cache", path=cache.id, bound="enforced")
-            holder.limit, holder.setting = cache.limit, cache.setting
-            holder.largest_entry, holder.group = cache.largest_entry, next(survey.GROUPS)
-            holder.fills = sorted({channel.key for channel in columns if cache.fills(channel)})
-            yield cache, Found(holder, partial(entries, meter, cache))
+    def _holder_of(self, cache: NativeCache, intake: float, found: list[Found]) -> Holder:
+        """It takes the place of any parts of it that were found, as its meter knows more."""
+        holder = Holder(cache.id, "cache", noun="native cache", path=cache.id, bound="enforced")
+        holder.limit, holder.setting, holder.intake = cache.limit or 0, cache.setting, intake
+        holder.largest_entry = cache.largest_entry
+        holder.fills = sorted({c.key for c in filter(cache.fills, self._recorder.sampler.columns)})
+        for part in [part for part in found if part.holder.id.startswith(holder.id)]:
+            found.remove(part)
+            holder.origins += part.holder.origins
+            holder.intake = holder.intake or part.holder.intake
+            holder.take_in(part.holder.per_run)
+        return holder
 
     def _trace(self) -> Generator[None, None, list[Found]]:
-        caches = list(self._native_caches())
-        before = [length and length() for _, (_, length) in caches]
+        meters = self._session.meters
+        lists = meters.each(meters.awake(Caches), lambda m: [(m, c) for c in m.caches()])
+        caches = [(cache, partial(self._entries, meter, cache)) for meter, cache in chain(*lists)]
+        before = [length() for _, length in caches]
         scene = self._scene([cache for cache, _ in caches])
         trace = tracing.trace(scene, self._moving, self._may_patch)
         if self._workers:
             trace = remote.beside(trace, self._workers, scene, self._may_patch)
         found = yield from trace
-        for (_, (holder, length)), earlier in zip(caches, before, strict=True):
-            holder.intake = (((length and length()) or 0) - (earlier or 0)) / self.runs
-            for part in [part for part in found if part.holder.id.startswith(holder.id)]:
-                found.remove(part)  # its meter knows more of it
-                holder.origins += part.holder.origins
-                holder.intake = holder.intake or part.holder.intake
-                for key, amount in part.holder.per_run.items():
-                    holder.per_run[key] = holder.per_run.get(key, 0) + amount
+        for (cache, length), earlier in zip(caches, before, strict=True):
+            holder = self._holder_of(cache, (length() - earlier) / self.runs, found)
             if holder.intake > 0:
                 found.append(Found(holder, length))
-        self._recorder.forget()
-        recording = self._recorder.recording
+        recording, self._recorder.unwatched = self._recorder.recording, []
         recording.located, recording.runs_per_round = False, self._period
-        recording.surveyed_at = self._recorder.sampler.count - 1 - self._recorder.first
+        recording.surveyed_at = self._recorder.measured
         return found
 
     def _locate(self) -> Generator[None, None, list[Found]]:
@@ -160,16 +162,16 @@ class Inquiry:
         found = yield from locating.locate(self._scene([]), self._suspects, known, lines)
         for holder, _ in found:
             beside = (other.group for other in holders if _may_own(other, holder))
-            holder.group = next(beside, next(survey.GROUPS))
+            holder.group = next(beside, holder.group)
         return found
 
     def steps(self) -> Iterator[None]:
         """Yields whenever the subject must run once more."""
         recorder, recording = self._recorder, self._recorder.recording
         if not recording.traced_runs:
-            recording.traced_at = recorder.sampler.count - 1 - recorder.first
+            recording.traced_at = recorder.measured
         with garbage.lent():
             found = yield from (self._trace() if self._step is Step.TRACE else self._locate())
         if not self._subject.is_live and threading.active_count() > 1:
-            _excuse_bystanders(found)
+            _excuse_bystanders(found, self._holders)
         recorder.take_in(found)

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from pytest_gpuleak.engine import trend
 from pytest_gpuleak.explain.holder import MAPPED
 from pytest_gpuleak.meters.base import CHILDREN, HEAP, Channel, Layer
+from pytest_gpuleak.meters.children import LIVE
 from pytest_gpuleak.settings import Settings
 from pytest_gpuleak.units import KIB, MIB
 
@@ -53,14 +54,19 @@ class Series(NamedTuple):
         if self.role is Role.SHOWN:
             return True
         # A remainder also moves when the part taken from it does, so both must move.
-        both = (self.raw,) if self.own is self.raw else (self.raw, self.own)
+        both = self.raw, self.own
         if self.role is Role.BACKSTOP:
             return any(trend.is_quiet(samples, self.allowed, patience) for samples in both)
-        if self.role is not Role.EXACT and any(
-            max(trend.steps_of(samples), default=0) <= self.allowed for samples in both
-        ):
-            return True  # a pool or a heap that only shrank; an exact meter would show the leak
         return any(trend.is_still(samples, self.allowed, patience) for samples in both)
+
+    def stayed(self, part: float) -> bool:
+        """Whether one run moved it by no more than this part of its threshold."""
+        own, raw = self.own[-1] - self.own[0], self.raw[-1] - self.raw[0]
+        if self.role is Role.EXACT:
+            return abs(own) <= self.allowed * part  # a fall may hide a rise
+        # Code that is run for the first time becomes resident.
+        most = MIB if self.role is Role.BACKSTOP else self.allowed * part
+        return self.role is Role.SHOWN or min(own, raw) <= most
 
     @property
     def keys(self) -> tuple[str, ...]:
@@ -68,8 +74,7 @@ class Series(NamedTuple):
         channel = self.channel
         if channel.api != HEAP or channel.is_live_heap:
             return (channel.key,)
-        stands_in = self.role is Role.COARSE and channel.layer is Layer.SYSTEM
-        return (HEAP, MAPPED) if stands_in else (MAPPED,)
+        return (HEAP, MAPPED) if channel.is_resident and self.role is Role.COARSE else (MAPPED,)
 
     def amount_in(self, amounts: Mapping[str, float]) -> float:
         return sum(amounts.get(key, 0) for key in self.keys)
@@ -86,7 +91,7 @@ def describe(channel: Channel) -> str:
 
 def _less(samples: Sequence[int], parts: Iterable[Sequence[int]]) -> Sequence[int]:
     for part in parts:
-        if part[0] != part[-1] or min(part) != max(part):
+        if min(part) != max(part):
             samples = [value - taken + part[0] for value, taken in zip(samples, part, strict=True)]
     return samples
 
@@ -101,7 +106,7 @@ def accounted_for(channel: Channel, channels: Iterable[Channel]) -> list[Channel
     """The channels whose bytes are part of this one's."""
     if channel.api == CHILDREN or channel.layer in (Layer.LIVE, Layer.SHARED):
         return []
-    others = [o for o in channels if o.layer is not channel.layer and overlaps(channel, o)]
+    others = [other for other in channels if overlaps(channel, other)]
     if channel.layer is Layer.RESERVED:
         return [o for o in others if o.layer is Layer.LIVE and o.meter == channel.meter]
     if channel.layer is Layer.ALLOCATOR:
@@ -117,11 +122,9 @@ def _role(channel: Channel, settings: Settings, exact_heap: bool) -> Role:
         return Role.SHOWN
     if channel.layer is Layer.RESERVED:
         return Role.RESERVE
-    if channel.wander:
+    if channel.wander or (channel.is_resident and exact_heap):
         return Role.BACKSTOP
-    if channel.api == HEAP:
-        return Role.BACKSTOP if channel.layer is Layer.SYSTEM and exact_heap else Role.COARSE
-    return Role.COARSE if channel.layer is Layer.SYSTEM else Role.EXACT
+    return Role.COARSE if channel.api == HEAP or channel.layer is Layer.SYSTEM else Role.EXACT
 
 
 def _host_side_effects(found: Iterable[Series], patience: int) -> float:
@@ -142,13 +145,16 @@ def has_exact_heap(channels: Iterable[Channel]) -> bool:
     return any(channel.native_heap for channel in channels)
 
 
+def has_coarse_heap(channels: Iterable[Channel]) -> bool:
+    return any(channel.api == HEAP for channel in channels) and not has_exact_heap(channels)
+
+
 def in_bytes(samples: Samples, traced: float | None) -> Samples:
     """Turn counts of blocks into bytes, given the bytes per run that tracing saw pile up.
 
     Until it has, a block counts for enough to be noticed.
     """
-    counts = [channel for channel in samples if channel.counts_blocks]
-    if not counts:
+    if not (counts := [channel for channel in samples if channel.counts_blocks]):
         return samples
 
     def rate(channel: Channel) -> float:
@@ -157,7 +163,7 @@ def in_bytes(samples: Samples, traced: float | None) -> Samples:
     size: float = _UNWEIGHED_BLOCK
     if traced is not None:  # tracing also sees what malloc gives
         elsewhere = sum(rate(c) for c in samples if c.native_heap and c.is_live_heap)
-        usual = median_low(trend.steps_of(samples[counts[0]]) or [0])
+        usual = median_low(trend.steps_of(samples[counts[0]]))
         blocks = usual if usual > 0 else max(rate(counts[0]), _RARE)
         size = max(_SMALLEST_BLOCK, (traced - max(elsewhere, 0)) / blocks)
     return {**samples, **{c: [round(count * size) for count in samples[c]] for c in counts}}
@@ -168,27 +174,24 @@ def compose(samples: Samples, settings: Settings, patience: int) -> list[Series]
 
     def one(channel: Channel, allowed: float) -> Series:
         role, raw = _role(channel, settings, exact_heap), samples[channel]
-        if channel.api == HEAP and channel.layer is Layer.SYSTEM:
+        if channel.is_resident:
             allowed = max(allowed, _WANDER if exact_heap else channel.resolution / 2)
         own = _less(raw, (samples[part] for part in accounted_for(channel, samples)))
         return Series(channel, role, raw, own, max(allowed, channel.wander))
 
     found = [one(c, settings.threshold(c.kind)) for c in samples if c.api != HEAP]
     allowed = settings.host_threshold + _host_side_effects(found, patience)
-    accepted = (series for series in found if series.role is Role.SHOWN)
-    footprint = sum(
-        max(0, trend.recent_rate(s.raw, patience)) * s.channel.footprint for s in accepted
-    )
+    found = [s._replace(allowed=allowed) if s.channel == LIVE["host"] else s for s in found]
+    shown = (series for series in found if series.role is Role.SHOWN)
+    footprint = sum(max(0, trend.recent_rate(s.raw, patience)) * s.channel.footprint for s in shown)
     # One Python object has parts in both heaps, so they are judged as their sum.
     if heaps := [c for c in samples if c.is_live_heap]:
         total = [sum(values) for values in zip(*(samples[heap] for heap in heaps), strict=True)]
         larger = max(heaps, key=lambda heap: samples[heap][-1] - samples[heap][0])
         on_heap = min(footprint, _BESIDE_POOL_GROWTH)  # the rest is a thread's stack
         rounds_up = any(heap.rounds_up for heap in heaps)
-        from_blocks = any(heap.counts_blocks for heap in heaps)
-        found.append(
-            Series(larger, Role.EXACT, total, total, allowed + on_heap, rounds_up, from_blocks)
-        )
+        counted = any(heap.counts_blocks for heap in heaps)
+        found += [Series(larger, Role.EXACT, total, total, allowed + on_heap, rounds_up, counted)]
     outer = [c for c in samples if c.api == HEAP and c.layer in (Layer.ALLOCATOR, Layer.SYSTEM)]
     # Another malloc maps its memory in leaps, so there the resident set is the better guide.
     outer.sort(key=lambda channel: (channel.layer is Layer.SYSTEM) == exact_heap)
@@ -207,17 +210,15 @@ def is_explained(
 ) -> bool:
     """Whether a more exact series that grows, as a leak or not, accounts for this one."""
     channel = series.channel
+    if series.role is Role.RESERVE:
+        return False
     if series.role is Role.EXACT:  # two libraries may count the same block
         return channel.kind != "handles" and any(
-            other.role is Role.EXACT
-            and other.channel.meter != channel.meter
-            and CHILDREN not in (channel.api, other.channel.api)
-            and overlaps(channel, other.channel)
-            and math.isclose(rate, other_rate, rel_tol=_SAME_RATE)
+            math.isclose(rate, other_rate, rel_tol=_SAME_RATE)
             for other, other_rate in growing
+            if other.channel.meter != channel.meter and overlaps(channel, other.channel)
+            if CHILDREN not in (channel.api, other.channel.api)
         )
-    if channel.api == CHILDREN:
-        return any(o.channel.api == CHILDREN and o.channel.kind == channel.kind for o, _ in growing)
     related = [(o, r) for o, r in growing if channel.kind == "host" or o.channel.kind != "host"]
     coarse = [o.channel for o, _ in related if o.role in (Role.COARSE, Role.BACKSTOP)]
     if same_kind := [other for other in coarse if other.kind == channel.kind]:

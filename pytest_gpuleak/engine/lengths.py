@@ -18,13 +18,13 @@ class Course(NamedTuple):
 
     @property
     def gains(self) -> bool:
-        return self.gain > 0 and self.stopped_since is None
+        return self.stopped_since is None
 
 
 def course(holder: Holder, patience: int) -> Course:
     """Until there are lengths to go by, a container is taken to keep what it takes in."""
     lengths = holder.lengths
-    if lengths and lengths[0] == lengths[-1] == holder.limit:
+    if holder.limit and lengths[:1] == lengths[-1:] == [holder.limit]:
         return Course(0, len(lengths) - 1)
     steps = steps_of(lengths)
     if not any(steps):

@@ -26,31 +26,23 @@ class Limit(NamedTuple):
         return f"max_{self.place}_{self.kind}"
 
     def figure(self, result: Result) -> int | None:
-        if self.kind == "kept":
-            return result.kept[self.place]
-        return result.peak[self.place]["rise"]
+        return result.kept[self.place] if self.kind == "kept" else result.peak[self.place]["rise"]
 
     def is_passed(self, result: Result) -> bool:
         # Which test imports a module or makes a workspace depends on the order of the tests.
         warm_up = (result.kept[self.place] or 0) * self.from_baseline
         return (self.figure(result) or 0) - warm_up > self.most
 
-    def finding(self, result: Result, holder: str | None, lines: list[str]) -> Finding:
-        size = f"{format_size(self.figure(result) or 0)} of {_MEMORY[self.place]}"
-        what = (
-            f"its first run left {size} alive" if self.kind == "kept" else f"a run rose by {size}"
-        )
+    def finding(self, figure: int, why: str, fixture: str = "") -> Finding:
+        """`why` is the holder, or the lines of a peak. A wider `fixture` may stand for the test."""
+        size = f"{format_size(figure)} of {_MEMORY[self.place]}"
+        what, because = f"its first run left {size} alive", f", held by {why}"
+        if self.kind == "peak":
+            what, because = f"a run rose by {size}", f"; the most at the peak was from {why}"
+        elif fixture:
+            what = f"{fixture} left {size} alive after its tear-down"
         message = f"{what} ({self.setting} is {format_size(self.most)})"
-        if holder:
-            message += f", held by {holder}"
-        if lines:
-            message += f"; the most at the peak was from {', '.join(lines)}"
-        return Finding(self.kind, message)
-
-    def outlived(self, fixture: str, size: int, holder: str | None) -> Finding:
-        left = f"left {format_size(size)} of {_MEMORY[self.place]} alive after its tear-down"
-        message = f"{fixture} {left} ({self.setting} is {format_size(self.most)})"
-        return Finding(self.kind, f"{message}, held by {holder}" if holder else message)
+        return Finding(self.kind, message + because if why else message)
 
     def unmeasured(self) -> Finding:
         message = f"{self.setting} is set, but no meter could measure that in this test"

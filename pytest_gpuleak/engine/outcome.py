@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import chain, islice
 from statistics import median_low
 
 from pytest_gpuleak.engine import causes, layers, trend
@@ -21,51 +22,41 @@ _MOST_NOTES = 3
 
 def _growth(series: Series, account: Account | None, case: Case) -> Growth:
     channel = series.channel
-    found = account.trend if account else trend.fit(series.raw, series.allowed, final=True)
-    rate = causes.leaked(account) if account else found.per_run
-    if not account and series.role is Role.BACKSTOP:  # stray pages are no rate
-        rate = median_low(trend.steps_of(series.raw) or [0])
-    growth = Growth(
-        channel.meter,
-        channel.kind,
-        channel.unit,
-        round(float(rate), 3),
-        case.settings.threshold(channel.kind),
-        account is not None,
-        list(series.own if account else series.raw),
-        channel.label,
-        channel.device,
-        channel.resolution,
-        channel.layer is Layer.RESERVED,
-        found.fitted_from,
-    )
-    if account and channel.api == HEAP and channel.layer is Layer.ALLOCATOR:
-        for other in case.series:
-            if other.channel.api == HEAP and other.channel.layer is Layer.SYSTEM:
-                resident = trend.fit(other.own, 0, final=True).per_run
-                growth.resident = round(min(max(resident, 0), rate))
+    if account:
+        found, rate, samples = account.trend, causes.leaked(account), series.own
+    else:
+        found, samples = trend.fit(series.raw, series.allowed, final=True), series.raw
+        is_stray = series.role is Role.BACKSTOP  # pages that come now and then are no rate
+        rate = median_low(trend.steps_of(samples)) if is_stray else found.per_run
+    threshold, per_run = case.settings.threshold(channel.kind), round(float(rate), 3)
+    figures = per_run, threshold, account is not None, list(samples)
+    source = channel.label, channel.device, channel.resolution, channel.layer is Layer.RESERVED
+    growth = Growth(channel.meter, channel.kind, channel.unit, *figures, *source, found.fitted_from)
+    if account and (channel.api, channel.layer) == (HEAP, Layer.ALLOCATOR):
+        for other in (one for one in case.series if one.channel.is_resident):
+            growth.resident = round(min(max(trend.fit(other.own, 0, final=True).per_run, 0), rate))
     return growth
 
 
-def _stopped(series: Series, case: Case) -> Finding | None:
+def _stopped(series: Series, case: Case) -> Iterator[Finding]:
     steps = trend.steps_of(series.own)
     rises = [run for run, step in enumerate(steps, 1) if step > series.allowed]
     total = min(series.own[-1] - series.own[0], series.raw[-1] - series.raw[0])
     least = _WORTH_A_FINDING if series.channel.kind == "host" else 1
     stopped = len(rises) >= 3 and rises[-1] <= len(steps) - 3
-    if not stopped or total < max(least, sum(steps[run - 1] for run in rises) / 2):
-        return None
-    amount = format_amount(total, series.channel.unit)
-    caches = (h for h in case.recording.holders if case.courses[id(h)].stopped_since)
-    cache = max(caches, key=lambda holder: series.amount_in(holder.per_run), default=None)
-    is_its = cache and 2 * series.amount_in(cache.per_run) * len(rises) > total
-    where = f", when {cache.id} was full" if cache and is_its else ""
-    if where and cache and cache.limit:
-        where += f": {causes.what_it_is(cache)} that {causes.its_limit(cache, case)}"
-    run = case.recording.run_number(rises[-1])
-    return Finding(
-        "bounded-growth", f"{series.name} grew by {amount} and stopped at run {run}{where}"
-    )
+    if stopped and total >= max(least, sum(steps[run - 1] for run in rises) / 2):
+        amount, run = (
+            format_amount(total, series.channel.unit),
+            case.recording.run_number(rises[-1]),
+        )
+        full = (
+            f", when this was full: {causes.with_its_limit(holder, case)}"
+            for holder in case.recording.holders
+            if case.course(holder).stopped_since
+            if 2 * series.amount_in(holder.per_run) * len(rises) > total
+        )
+        message = f"{series.name} grew by {amount} and stopped at run {run}{next(full, '')}"
+        yield Finding("bounded-growth", message)
 
 
 def _bounded(case: Case) -> Iterator[Finding]:
@@ -73,17 +64,17 @@ def _bounded(case: Case) -> Iterator[Finding]:
     for account in case.accounts:
         for share in case.shares(Standing.BOUNDED, [account]):
             holder = share.holder
-            if holder.limit and holder.bound != "tool" and holder.id not in seen:
+            if holder.limit and holder.id not in seen:
                 seen.add(holder.id)
                 rate = format_amount(share.per_run, account.series.channel.unit)
-                how = f"{causes.what_it_is(holder)} that {causes.its_limit(holder, case)}"
+                how = causes.with_its_limit(holder, case)
                 message = f"{account.series.name} grows by {rate} per run into {how}"
                 yield Finding("bounded-growth", message)
 
 
 def _emptied(case: Case) -> Iterator[Finding]:
     for holder in case.recording.holders:
-        course, most = case.courses[id(holder)], max(holder.lengths, default=0)
+        course, most = case.course(holder), max(holder.lengths, default=0)
         size = sum(holder.per_run.values()) * most / (holder.intake or 1)
         if course.stopped_since and course.gain and size >= _WORTH_A_FINDING:
             message = f"{causes.what_it_is(holder)}, grew to {causes.entries(most)}"
@@ -97,7 +88,7 @@ def _creeping(case: Case) -> list[str]:
         f"{format_size(holder.per_run.get(HEAP, 0))}, which is below the threshold"
         for holder in case.recording.holders
         if holder.lengths and holder.bound in ("none", "guessed")
-        if (course := case.courses[id(holder)]).gains and course.gain >= 1
+        if (course := case.course(holder)).gains and course.gain >= 1
     ][:_MOST_NOTES]
 
 
@@ -122,24 +113,23 @@ def _findings(case: Case, clean: bool) -> list[Finding]:
     found = list(_bounded(case))
     if clean and not found:
         exact = (series for series in case.series if series.role is Role.EXACT)
-        found += [*filter(None, (_stopped(s, case) for s in exact)), *_emptied(case)][:1]
+        found += islice(chain(*(_stopped(series, case) for series in exact), _emptied(case)), 1)
     for series, rate in ((pool.series, pool.trend.per_run) for pool in case.growing_pools):
-        if case.measured < 3 or rate <= 0:
-            continue
         message = (
             f"{series.name} was still growing by {format_size(rate)} per run after "
             f"{plural(case.measured, 'run')}, to {format_size(series.raw[-1])}, "
             "while the pool's live bytes were flat"
         )
-        found.append(Finding("pool-growth", message))
+        if case.measured >= 3 and rate > 0:
+            found.append(Finding("pool-growth", message))
     return found
 
 
 def _blindness(case: Case) -> str | None:
     """Without an exact meter, a leak can hide in all the memory that is resident already."""
     samples = case.recording.samples
-    resident = [s[0] for c, s in samples.items() if c.api == HEAP and c.layer is Layer.SYSTEM]
-    heap = sum(resident[:1]) * (not layers.has_exact_heap(samples))
+    resident = sum(values[0] for channel, values in samples.items() if channel.is_resident)
+    heap = 0 if layers.has_exact_heap(samples) else resident
     if not (size := heap or case.recording.coarse_bytes):
         return None
     what, least = "the heap" if heap else "its child processes", format_size(size / case.measured)
@@ -150,33 +140,25 @@ def result(case: Case, final: Final) -> Result:
     recording = case.recording
     found = Result(recording.name, final.verdict, final.reason, rule=final.rule)
     leaking = {a.series.channel: a for a in case.leaking} if final.verdict == "leak" else {}
-    series = case.series if case.measured else []
-    if not case.measured and final.verdict == "clean" and recording.first_run:
-        series = layers.compose(recording.first_run, case.settings, 1)
-
-    def order(one: Series) -> tuple[bool, bool]:
-        return (
-            one.channel not in leaking,
-            one.channel not in leaking and one.channel.unit == "count",
-        )
-
-    found.growth = [
-        _growth(one, leaking.get(one.channel), case)
-        for one in sorted(series, key=order)
-        if any(one.raw) or one.channel.kind == "device"
-    ]
     if case.measured:
-        found.findings = _findings(case, final.verdict == "clean")
-        found.facts = list(_facts(case))
-    if final.verdict == "clean" and case.measured:
-        found.reason = _blindness(case)
-        found.notes = _creeping(case) if case.settings.is_marked else []
+        series = case.series
+        found.findings, found.facts = _findings(case, final.verdict == "clean"), list(_facts(case))
+        if final.verdict == "clean":
+            found.reason = _blindness(case)
+            found.notes = _creeping(case) if case.settings.is_marked else []
+    else:
+        series = (
+            layers.compose(recording.first_run, case.settings, 1)
+            if final.verdict == "clean"
+            else []
+        )
+    shown = [one for one in series if any(one.raw) or one.channel.kind == "device"]
+    found.growth = [_growth(one, leaking.get(one.channel), case) for one in shown]
+    found.growth.sort(key=lambda growth: 0 if growth.exceeded else 1 + (growth.unit == "count"))
     if leaking:
         found.shares = causes.causes(case)
         found.causes = [cause.id for cause in found.shares]
-        found.origins = causes.ranked(
-            [origin for cause in found.shares for origin in cause.origins]
-        )
+        found.origins = causes.ranked([o for cause in found.shares for o in cause.origins])
         found.holders = [cause.path for cause in found.shares if cause.path]
     return found
 
@@ -190,7 +172,5 @@ def settled(case: Case, final: Final) -> dict[str, Known]:
     if case.recording.stop is Stop.POSTPONED:
         return {holder.known_as: "postponed" for holder in case.new_leaks}
     if final.rule == "wait-for-eviction":
-        return {
-            holder.id: "undecided" for holder in case.pending or case.new_leaks if holder.lengths
-        }
+        return {one.id: "undecided" for one in case.pending or case.new_leaks if one.lengths}
     return {}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -20,29 +21,21 @@ WORTH_NAMING = 32 * MIB
 
 @dataclass(eq=False)
 class Taken:
-    """By one set-up of a fixture.
-
-    Attributes:
-        sizes, limits: by place.
-        before: the readings before its set-up, and `census` the memory that objects carried then.
-        at_teardown: the readings as its tear-down began.
-    """
+    """By one set-up of a fixture."""
 
     name: str
     test: str
-    sizes: dict[str, int]
+    sizes: dict[str, int]  # by place
     limits: dict[str, int]
-    before: Readings
-    census: keepers.Census | None
+    before: Readings  # its set-up
+    census: keepers.Census | None  # the memory that objects carried then
     at_teardown: Readings | None = None
 
     @property
     def title(self) -> str:
         """pytest makes a fixture of a class's or a module's set-up, and names it after that."""
-        _, is_made, owner = self.name.partition("_fixture_")
-        return (
-            f"the set-up of {owner}" if is_made and self.name[0] == "_" else f"fixture {self.name}"
-        )
+        made = re.fullmatch("_.*?_fixture_(.*)", self.name)
+        return f"the set-up of {made[1]}" if made else f"fixture {self.name}"
 
     @property
     def matters(self) -> bool:
@@ -62,7 +55,7 @@ def note_teardown(taken: Taken, meters: MeterSet) -> None:
 
 def left_alive(
     ended: list[Taken], meters: MeterSet, subject: Subject
-) -> Iterator[tuple[Taken, str, int, str | None]]:
+) -> Iterator[tuple[Taken, str, int, str]]:
     """Of fixtures that have just been torn down, the place, bytes and holder of what is left.
 
     What they freed together counts for each, so that none is blamed for another's memory.
@@ -77,9 +70,9 @@ def left_alive(
                 yield taken, place, left, holder(taken.census, place, left, subject)
 
 
-def holder(before: keepers.Census | None, place: str, size: int, subject: Subject) -> str | None:
+def holder(before: keepers.Census | None, place: str, size: int, subject: Subject) -> str:
     """Its id and path, if one holder has much of that size."""
     if before is None:
-        return None
+        return ""
     found = keepers.of_what_is_new(before, place, subject.roots(), subject.tools())
-    return f"{found.id}: {found.path}" if found and 4 * found.total > size else None
+    return f"{found.id}: {found.path}" if found and 4 * found.total > size else ""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 
@@ -12,6 +12,7 @@ from pytest_gpuleak.engine import footprint, limits, outliving, peak_lines, peak
 from pytest_gpuleak.engine.footprint import PLACES, Readings
 from pytest_gpuleak.engine.limits import Limit
 from pytest_gpuleak.engine.outliving import Taken
+from pytest_gpuleak.engine.peak_lines import Run
 from pytest_gpuleak.engine.recorder import Recorder
 from pytest_gpuleak.engine.rises import Rises
 from pytest_gpuleak.engine.session import Session
@@ -27,12 +28,7 @@ _TOO_QUICK_TO_POLL = 0.001  # seconds: the first look would come after the run
 
 
 class OwnRun:
-    """Measures around the first run. Nothing here needs a repeat, except to name a peak's lines.
-
-    Attributes:
-        limits: those that the settings give.
-        rises: of the first run and the first repeat.
-    """
+    """Measures around the first run. Nothing here needs a repeat, except to name a peak's lines."""
 
     def __init__(
         self, session: Session, settings: Settings, subject: Subject, recorder: Recorder
@@ -92,29 +88,20 @@ class OwnRun:
     @property
     def _start(self) -> Readings:
         """The levels from which the test itself started."""
-        columns = self._recorder.sampler.columns
-        first = {c: column.values[0] for c, column in columns.items() if not column.since}
+        first = self._recorder.sampler.first_readings()
         return {c: first.get(c, 0) + self._taken[c] for c in first.keys() | self._taken.keys()}
 
     def levels_before(self) -> dict[str, int | None]:
-        columns = self._recorder.sampler.columns.items()
-        return self._session.timeline.live(
-            {c: one.values[0] for c, one in columns if not one.since}
-        )
+        return self._session.timeline.live(self._recorder.sampler.first_readings())
 
     def _measure_kept(self) -> None:
-        self._end = self._recorder.sampler.readings()
-        start = self._start
+        start, self._end = self._start, self._recorder.sampler.readings()
         grown = footprint.change(start, self._end)
-        in_use = [
-            any(n for c, n in levels.items() if c.kind == "device" and c.layer is not Layer.SHARED)
-            for levels in (start, self._end)
-        ]
-        self._started_device = in_use == [False, True]
+        devices = [c for c in self._end if c.kind == "device" and c.layer is not Layer.SHARED]
+        self._started_device = any(map(self._end.get, devices)) and not any(map(start.get, devices))
         if self._started_device:  # the system's figure is then mostly the context
-            grown = {
-                c: n for c, n in grown.items() if (c.kind, c.layer) != ("device", Layer.SYSTEM)
-            }
+            for channel in footprint.own(grown, "device", Layer.SYSTEM):
+                del grown[channel]
         for place in PLACES:
             size = footprint.live(grown, place)
             self._kept[place] = size if size is None else max(size, 0)
@@ -132,9 +119,8 @@ class OwnRun:
 
     def begin_first_repeat(self, seconds: float) -> None:
         """`seconds` is how long the first run took."""
-        self.rises.observe(
-            may_poll=seconds > _TOO_QUICK_TO_POLL or bool(self.limits), on_device=True
-        )
+        may_poll = seconds > _TOO_QUICK_TO_POLL or bool(self.limits)
+        self.rises.observe(may_poll, on_device=True)
 
     def end_first_repeat(self) -> None:
         self.rises.note_run(self._end, self._end, is_repeat=True)
@@ -145,26 +131,25 @@ class OwnRun:
             return size + self.rises.unseen[limit.place] > limit.most
         return footprint.blind_up_to(self._end, limit.place) > limit.most
 
-    def report(self, result: Result, run: Callable[[], Iterator[bool]] | None) -> Iterator[bool]:
+    def _why(self, limit: Limit, size: int, run: Run | None) -> Generator[bool, None, str]:
+        if limit.kind == "kept":
+            return outliving.holder(self._census, limit.place, size, self._subject)
+        if not run:
+            return ""
+        if limit.place == "host" and self.rises.was_on_another_thread:
+            return (yield from peak_lines.on_any_thread(size, run, self._subject))
+        channels = [c for c in self._recorder.sampler.columns if c.kind == limit.place]
+        return (yield from peak_lines.by_counters(channels, size, run, self._subject, self._meters))
+
+    def report(self, result: Result, run: Run | None) -> Iterator[bool]:
         """Fill in the result. `run` makes one more traced run, if that is possible."""
         result.kept, result.fixtures = self._kept, {n: s for n, s in self._fixtures.items() if s}
-        result.peak = peaks.summarise(self.rises.highs.marks(), self._recorder.sampler)
-        for place in PLACES:
-            result.peak[place]["rise"] = self.rises.by_place[place]
+        result.peak = peaks.summarise(self.rises, self._recorder.sampler)
         for limit in self.limits:
-            size, holder = limit.figure(result), None
-            lines: list[str] = []
+            size = limit.figure(result)
             if size is not None and limit.is_passed(result):
-                if limit.kind == "kept":
-                    holder = outliving.holder(self._census, limit.place, size, self._subject)
-                elif run and limit.place == "host" and self.rises.was_on_another_thread:
-                    lines = yield from peak_lines.on_any_thread(size, run, self._subject)
-                elif run:
-                    channels = [c for c in self._recorder.sampler.columns if c.kind == limit.place]
-                    lines = yield from peak_lines.by_counters(
-                        channels, size, run, self._subject, self._meters
-                    )
-                result.findings.append(limit.finding(result, holder, lines))
+                why = yield from self._why(limit, size, run)
+                result.findings.append(limit.finding(size, why))
             elif size is None or self._could_hide(limit, size):
                 result.findings.append(limit.unmeasured())
         result.before, result.started_device = self.levels_before(), self._started_device

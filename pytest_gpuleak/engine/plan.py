@@ -5,19 +5,18 @@ from __future__ import annotations
 from enum import Enum, auto
 from statistics import median
 
-from pytest_gpuleak.engine import layers, trend
+from pytest_gpuleak.engine import trend
 from pytest_gpuleak.engine.accounts import Standing
 from pytest_gpuleak.engine.case import Case
 from pytest_gpuleak.engine.layers import Role
-from pytest_gpuleak.engine.recording import Stop
+from pytest_gpuleak.engine.recording import NO_MORE_RUNS, Stop
 from pytest_gpuleak.engine.trend import Shape
 from pytest_gpuleak.explain.holder import Holder
 from pytest_gpuleak.meters.base import HEAP
 
 _SCREEN_RUNS, _SCREEN_RUNS_IF_SLOW = 4, 3  # before tracing: most warm-ups are over by then
-_FEW_RUNS = 8  # a safety stop before so many may be due to frees that come late
+_RUNS_IN_A_HALF = 8  # the fewest that show a drift
 _RUNS_TO_SEE_STAIRS = 16
-_RUNS_TO_TRACE = 4  # the time that two traced runs take, with one to spare
 _RUNS_BEFORE_SCREENING = 32  # a program's unclear growth is then left to its screen
 _RUNS_BEFORE_WAITING = 16  # enough to be sure of the growth, and too few to use anything up
 _STALE = 8  # times as many runs as there were when it was traced
@@ -37,72 +36,61 @@ class Step(Enum):
     WAIT = auto()  # for the other tests to end, before thousands of runs
 
 
-def _is_warming_up(case: Case) -> bool:
+def _is_too_soon(case: Case) -> bool:
     """Counters alone are cheap, so a warm-up gets some runs to end before it is traced."""
+    holders = case.recording.holders
+    if case.is_traced:  # the samples from before another thread's container was found say little
+        return any(holder.by_clock and len(holder.lengths) <= case.patience for holder in holders)
+    if case.is_last_chance and _plainly_grows(case):
+        return False
     runs = _SCREEN_RUNS_IF_SLOW if case.is_slow else _SCREEN_RUNS
     suspects = [series for series in case.moving if series.role is not Role.RESERVE]
     rises = (sum(step > s.allowed for step in trend.steps_of(s.own)[1:]) for s in suspects)
     settling = all(trend.is_still(s.own[-runs:], s.allowed, runs) for s in suspects)
-    has_buffer = bool(case.recording.holders)
-    is_last_chance = case.recording.seconds_left < _RUNS_TO_TRACE * case.recording.seconds_per_run
-    if is_last_chance and _plainly_grows(case):
-        return False
-    return case.measured < runs or ((settling or max(rises) < 2) and not has_buffer)
+    return case.measured < runs or ((settling or max(rises) < 2) and not holders)
 
 
 def _drifts(case: Case) -> bool:
     """Whether the later samples of some series all lie above most of the earlier ones."""
     half = case.measured // 2
     lists = (account.series.own for account in case.undecided)
-    return half >= _FEW_RUNS and any(min(own[half:]) > median(own[:half]) for own in lists)
+    return half >= _RUNS_IN_A_HALF and any(min(own[half:]) > median(own[:half]) for own in lists)
 
 
 def _plainly_grows(case: Case) -> bool:
-    """In each run so far, the test's own too."""
-    recording = case.recording
-    first = recording.first_run and layers.compose(recording.first_run, case.settings, 1)
-    before = {s.channel.key for s in first or () if s.own[-1] - s.own[0] > s.allowed}
-    rising = (s for s in case.moving if min(trend.steps_of(s.own)) > s.allowed)
-    return recording.is_suspected or any(
-        series.role is Role.EXACT and (series.channel.key in before or not first)
-        for series in rising
-    )
+    """On an exact meter, in each run so far."""
+    exact = (series for series in case.moving if series.role is Role.EXACT)
+    return any(min(trend.steps_of(series.own)) > series.allowed for series in exact)
 
 
 def _wants_recheck(case: Case) -> bool:
     """Late frees and the end of a loop leave no later chance to ask."""
     recording = case.recording
-    turns_over = any(case.courses[id(h)].stopped_since for h in case.pending if h.lengths)
-    if recording.rechecked or not (case.leaking or turns_over) or case.settings.runs:
+    if recording.rechecked or case.settings.runs or recording.stop in NO_MORE_RUNS:
         return False
-    is_sudden = recording.stop is Stop.SAFETY and case.measured < _FEW_RUNS
+    turns_over = any(case.course(holder).stopped_since for holder in case.pending)
     lingers = any(account.series.channel.lingers for account in case.leaking)
-    is_traced = recording.surveyed_at is not None or not recording.can_trace
-    may_go_on = recording.stop not in (Stop.FAILURE, Stop.BUDGET, Stop.END)
-    return may_go_on and (
-        is_sudden or lingers or turns_over or (is_traced and bool(case.new_leaks))
-    )
+    is_new = bool(case.new_leaks) and (case.is_traced or not recording.can_trace)
+    return case.is_sudden or lingers or turns_over or is_new
 
 
 def _wants_trace(case: Case) -> bool:
     """Once for whatever moves. Again if much has changed since, and lengths do not prove a leak."""
     surveyed_at = case.recording.surveyed_at
     if surveyed_at is None:
-        steps = ((a.series.own[-1] - a.series.own[-2], a.series.allowed) for a in case.accounts)
-        has_ended = case.settings.runs and all(step <= most for step, most in steps)
-        is_worth_a_pause = not case.recording.is_live or _drifts(case)
-        return bool(case.leaking or (case.undecided and not has_ended and is_worth_a_pause))
-    if all(share.is_counted for share in case.shares(Standing.LEAK, case.leaking)):
-        return False
-    stops = (c.stopped_since for c in case.courses.values() if c.gain and c.stopped_since)
-    has_filled = any(case.measured - since > surveyed_at for since in stops)
+        rises = (a.series.own[-1] - a.series.own[-2] > a.series.allowed for a in case.undecided)
+        is_open = any(rises) if case.settings.runs else bool(case.undecided)
+        return bool(case.leaking) or (is_open and (not case.recording.is_live or _drifts(case)))
     is_old = case.ended and case.measured >= _STALE * surveyed_at
+    if case.is_counted:  # also if nothing leaks
+        return is_old and bool(case.undecided) and not case.pending
+    stops = filter(None, (case.course(holder).stopped_since for holder in case.recording.holders))
+    has_filled = any(case.measured - since > surveyed_at for since in stops)
     return has_filled or is_old or case.runs_per_rise > case.recording.runs_per_round
 
 
 def _wants_lines(case: Case) -> bool:
-    is_last_chance = case.recording.seconds_left < _RUNS_TO_TRACE * case.recording.seconds_per_run
-    may_be_stairs = case.ended or is_last_chance or case.measured >= _RUNS_TO_SEE_STAIRS
+    may_be_stairs = case.is_last_chance or case.at_limit or case.measured >= _RUNS_TO_SEE_STAIRS
     return not case.recording.located and any(
         account.unseen > account.series.allowed
         and (account.rest.shape is Shape.STEADY or may_be_stairs)
@@ -125,9 +113,8 @@ def _is_worth_waiting_for(case: Case, holder: Holder) -> bool:
 
 
 def _runs_to_outlast(case: Case, holder: Holder) -> int:
-    if holder.lengths:
-        has_signs = holder.bound != "none" or not case.courses[id(holder)].gains
-        return _LONG_RUN_IF_GUESSED if has_signs else _LONG_RUN
+    if holder.lengths and (holder.bound != "none" or not case.course(holder).gains):
+        return _LONG_RUN_IF_GUESSED
     if holder.state == "held":
         return _LONG_RUN
     on_host = (account for account in case.accounts if account.series.channel.api == HEAP)
@@ -143,26 +130,24 @@ def _is_past_doubt(case: Case, holder: Holder) -> bool:
 
 def _runs_wanted(case: Case) -> int:
     """The most measured runs that could still change the verdict."""
-    settings, recording = case.settings, case.recording
-    usual = settings.runs or settings.max_runs
-    if recording.is_live and recording.surveyed_at is None and not case.leaking:
+    recording, usual = case.recording, case.settings.most_runs
+    if recording.is_live and not (case.is_traced or case.leaking):
         return min(usual, _RUNS_BEFORE_SCREENING)
     if case.new_leaks and all(_is_past_doubt(case, holder) for holder in case.new_leaks):
         return 0
-    bounded = (share.holder for share in case.shares(Standing.BOUNDED, case.accounts))
-    # Until a cache is full it may hide a leak, and only then is its limit seen to hold.
-    filling = [h for h in bounded if h.limit and h.bound != "tool" and _is_within_reach(case, h)]
-    open_ = case.new_leaks or [h for h in case.pending if _is_worth_waiting_for(case, h)]
     pools = {pool.trend.shape for pool in case.growing_pools if pool not in case.leaking}
     if case.leaking and not case.new_leaks and Shape.STEADY not in pools:  # for a better figure
-        is_even = case.is_slow or all(a.trend.shape is Shape.STEADY for a in case.leaking)
+        is_even = all(account.trend.shape is Shape.STEADY for account in case.leaking)
         spent = recording.runs_before + recording.traced_runs
         return 0 if is_even else min(usual, _RUNS_FOR_A_KNOWN_CAUSE - spent)
-    unsure = [share.holder for share in case.shares(Standing.LEAK, case.undecided)]
-    if not (open_ := open_ or filling or [h for h in unsure if case.at_limit]):
-        is_open = unsure or case.growing_pools or (case.undecided and not case.pending)
-        return usual if is_open else 0
-    if not settings.may_run_long or case.grown > settings.max_cache:
+    bounded = (share.holder for share in case.shares(Standing.BOUNDED, case.accounts))
+    # Until a cache is full it may hide a leak, and only then is its limit seen to hold.
+    filling = [holder for holder in bounded if holder.limit and _is_within_reach(case, holder)]
+    pending = [holder for holder in case.pending if _is_worth_waiting_for(case, holder)]
+    unsure = [s.holder for s in case.shares(Standing.LEAK, case.undecided) if case.at_limit]
+    if not (open_ := case.new_leaks or pending or filling or unsure):
+        return usual if case.growing_pools or (case.undecided and not case.pending) else 0
+    if not case.settings.may_run_long or case.grown > case.settings.max_cache:
         return usual
     return max(usual, *(_runs_to_outlast(case, holder) for holder in open_))
 
@@ -172,7 +157,7 @@ def _must_wait(case: Case) -> bool:
     recording = case.recording
     is_quick = recording.seconds_per_run * case.settings.max_runs < case.settings.max_time
     is_known = any(recording.known.get(h.known_as) == "postponed" for h in case.new_leaks)
-    is_due = is_known or case.at_limit or (is_quick and case.measured >= _RUNS_BEFORE_WAITING)
+    is_due = is_known or (is_quick and case.measured >= _RUNS_BEFORE_WAITING)
     held = {holder.group for holder in recording.holders if holder.state == "held"}
     unheld = (
         share.per_run
@@ -180,22 +165,22 @@ def _must_wait(case: Case) -> bool:
         for share in account.shares
         if share.holder.state != "held" and share.holder.bound != "tool"
         if share.holder.group not in held or share.per_run > account.series.allowed
-        if account.rest.shape is not Shape.UNCLEAR or case.at_limit
+        if account.rest.shape is not Shape.UNCLEAR
     )
     return recording.others_follow and is_due and sum(unheld) > _SMALLEST_RECORD
 
 
 def _look_closer(case: Case) -> Step | None:
     recording = case.recording
-    if recording.surveyed_at is None and not case.ended and _is_warming_up(case):
+    if not case.ended and _is_too_soon(case):
         return Step.RUN
     if _wants_recheck(case):
         return Step.RECHECK
-    has_time = recording.stop is not Stop.TIME or recording.surveyed_at is None
-    if recording.can_trace and has_time and _wants_trace(case):
-        return Step.TRACE
-    if recording.can_trace and has_time and recording.surveyed_at and _wants_lines(case):
-        return Step.LOCATE
+    if recording.can_trace and not (case.is_traced and recording.stop is Stop.TIME):
+        if not case.is_in_doubt and _wants_trace(case):
+            return Step.TRACE
+        if case.is_traced and _wants_lines(case):
+            return Step.LOCATE
     if recording.stop or case.measured >= (wanted := _runs_wanted(case)):
         return None
     return Step.WAIT if wanted > case.settings.max_runs and _must_wait(case) else Step.RUN
@@ -208,15 +193,15 @@ def plan(case: Case) -> Step | None:
     if recording.lockstep or recording.stop is Stop.POSTPONED:
         return None if case.at_limit else run
     if case.has_no_meter:  # a library's pool is found only when a watched run allocates from it
-        return run if recording.has_idle_meters and not case.measured else None
+        return run if recording.has_idle_meters else None
     if case.one_run_kept_nothing or case.two_runs_kept_nothing:
         return None
-    is_untraced = recording.can_trace and recording.surveyed_at is None
-    if run and is_untraced and case.is_hurried and case.measured and _plainly_grows(case):
+    may_trace = run and recording.can_trace and not case.is_traced
+    if may_trace and case.is_hurried and _plainly_grows(case):
         return Step.TRACE
     if case.has_too_few_runs and (run or case.measured < _SCREEN_RUNS_IF_SLOW):
         return run
     if case.moving:
         return _look_closer(case)
-    is_untraced &= not recording.is_live
-    return Step.TRACE if case.settings.is_marked and is_untraced and run and case.creeps else None
+    wants_note = case.settings.is_marked and not recording.is_live and case.creeps
+    return Step.TRACE if may_trace and wants_note else None

@@ -6,7 +6,7 @@ import gc
 import sys
 from array import array
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import partial
 from statistics import median_low
@@ -33,25 +33,27 @@ class _Watched:
 
     def __init__(self, holder: Holder, read: Callable[[], int | None], sampler: Sampler):
         self.holder, self.read = holder, read
+        self.saved = array("q", [0])  # an int of its own would move the heap
         self.since = max(sampler.count - 1, 0)
         self.lengths = array("q", [read() or 0]) * sampler.capacity
 
+    def note(self, sample: int) -> bool:
+        """Returns whether that changed the sample."""
+        length, earlier = self.read(), self.lengths[sample]
+        self.lengths[sample] = self.lengths[sample - 1] if length is None else length
+        return self.lengths[sample] != earlier
+
 
 class Recorder:
-    """Records one check. Sample 0 is taken before the subject's own run, and one after each run.
-
-    Attributes:
-        first: the sample that the fit starts from.
-        recording: all but the samples and lengths, which `snapshot` adds.
-    """
+    """Records one check. Sample 0 is taken before the subject's own run, and one after each run."""
 
     def __init__(self, session: Session, subject: Subject, warmup: int) -> None:
         self._session, self._meters, self._subject = session, session.meters, subject
         self.sampler = Sampler(self._meters)
-        self.first = warmup
-        self.recording = Recording(subject.name, {}, runs_before=warmup)
+        self.first = warmup  # the sample that the fit starts from
+        self.recording = Recording(subject.name, {}, runs_before=warmup)  # `snapshot` completes it
         self._watched: list[_Watched] = []
-        self._unwatched: list[Holder] = []
+        self.unwatched: list[Holder] = []  # those with no length to read
         self._thorough = False  # collect everything for each sample
         self._collected = self._frees_are_late = False
         self._levels_before: dict[Channel, int] = {}  # of what is waited for
@@ -79,33 +81,40 @@ class Recorder:
     def mark(self) -> None:
         """Sample, after a measured run."""
         self._wait_for_late_frees()
-        self._take(garbage.collect_all if self._thorough else garbage.collect, after_repeat=True)
+        self._take(self._collect, after_repeat=True)
+
+    def _collect(self) -> int:
+        return garbage.collect_all() if self._thorough else garbage.collect()
 
     def _take(self, collect: Callable[[], int], after_repeat: bool = False) -> None:
         sampler = self.sampler
         for watched in self._watched:
-            length = watched.read()
-            earlier = watched.lengths[sampler.count - 1]
-            watched.lengths[sampler.count] = earlier if length is None else length
-        sampler.take(collect, after_repeat)
+            watched.note(sampler.count)
+        sampler.take(collect, after_repeat, self._note_bystanders)
         if sampler.count == sampler.capacity:
             sampler.enlarge()
             for watched in self._watched:
                 watched.lengths *= sampler.capacity // len(watched.lengths)
             self.resume()
 
+    def _note_bystanders(self) -> bool:
+        """Their entries can be taken from the heap's figure only if both are of one instant."""
+        return sum(w.note(self.sampler.count) for w in self._watched if w.holder.by_clock) > 0
+
     def resume(self) -> None:
         """Go on sampling as if nothing had happened since the last sample."""
+        last = self.sampler.count - 1
         for watched in self._watched:
-            last = watched.lengths[self.sampler.count - 1]
-            if added := (watched.read() or last) - last:
-                for index in range(self.sampler.count):
-                    watched.lengths[index] += added
-        self.sampler.retake(garbage.collect_all if self._thorough else garbage.collect, True)
+            watched.saved[0] = watched.lengths[last]
+            watched.note(last)
+        self.sampler.retake(self._collect, True, self._note_bystanders)
+        for watched in self._watched:
+            for index in range(last):
+                watched.lengths[index] += watched.lengths[last] - watched.saved[0]
 
     def snapshot(self) -> Recording:
         count, first = self.sampler.count, min(self.first, self.sampler.count - 1)
-        holders = self._unwatched + [
+        holders = self.unwatched + [
             replace(w.holder, lengths=w.lengths[max(w.since, first) : count].tolist())
             for w in self._watched
         ]
@@ -114,16 +123,16 @@ class Recorder:
             samples=self.sampler.samples(first),
             holders=holders,
             runs_to_drain=self._subject.steps_to_drain // self._subject.steps_per_run,
-            known=self._session.known_among([Holder(self._subject.name, "unseen"), *holders]),
+            known=self._session.known_among([self.recording.unexplained, *holders]),
             doubt=self.sampler.unsettled or self._subject.doubt(count + self.recording.traced_runs),
             coarse_bytes=getattr(self._meters.sources.get(CHILDREN), "coarse_bytes", 0),
         )
 
-    def first_run(self) -> dict[Channel, list[int]] | None:
+    def first_run(self) -> dict[Channel, list[int]]:
         """The samples around the test's own run, unless they cannot show that it kept nothing."""
         # A meter that woke during the run has nothing to compare with.
         if any(c.since or c.figures[Column.TIMES_FREED] for c in self.sampler.columns.values()):
-            return None
+            return {}
         samples = {channel: values[:2] for channel, values in self.sampler.samples().items()}
         for heap in [channel for channel in samples if channel.is_live_heap][:1]:
             samples[heap][-1] -= self._subject.overhead()
@@ -154,6 +163,7 @@ class Recorder:
 
         Frozen garbage and late frees can pass for growth. If they did, sampling starts afresh,
         with more care. Growth that `is_counted` by containers' lengths goes only if one shrinks.
+        If another thread empties its container meanwhile, that is no sign of either.
         """
         if self._thorough or not channels:
             return False
@@ -167,8 +177,9 @@ class Recorder:
         last, freed = self.sampler.count - 1, Counter[str]()
         for channel, column in columns.items():
             freed[channel.key] += column.figures[Column.SAVED] - column.values[last]
+        shrunk = [w.holder for w in self._watched if (w.read() or 0) < w.lengths[last]]
         went = all(2 * freed[key] > size for key, size in grown.items())
-        went &= not is_counted or any((w.read() or 0) < w.lengths[last] for w in self._watched)
+        went &= not any(holder.by_clock for holder in shrunk) and (bool(shrunk) or not is_counted)
         self._frees_are_late &= went
         # The first time, the garbage may have been an earlier test's.
         self._thorough = went and (self._collected or self._frees_are_late)
@@ -176,7 +187,7 @@ class Recorder:
         if not went:  # what the collection did free belongs to earlier tests
             for column in columns.values():
                 column.shift(last, column.figures[Column.SAVED])
-        del grown, freed
+        del grown, freed, shrunk
         if not self._thorough:
             self.sampler.retake(garbage.freeze, hide_change=True)
         return went
@@ -193,31 +204,32 @@ class Recorder:
         self.resume()
         return len(self.sampler.columns) > known
 
+    @property
+    def measured(self) -> int:
+        return self.sampler.count - 1 - self.first
+
     def start_afresh(self) -> None:
         self._levels_before = {c: self.sampler.reading(c) for c in self._levels_before}
         self.recording.stop, self.recording.runaway, self.recording.fast = None, 0, False
-        self.recording.runs_before += self.sampler.count - 1 - self.first
+        self.recording.runs_before += self.measured
         self.first = self.sampler.count - 1
         self.recording.surveyed_at, self.recording.located = None, False
         self._watched = [watched for watched in self._watched if watched.holder.in_place]
-        self.forget()
+        self.unwatched = []
         self.resume()
-
-    def forget(self) -> None:
-        """The holders, but for those with lengths to go by."""
-        self._unwatched = []
 
     def take_in(self, found: list[Found]) -> None:
         """Holders that were watched already keep their lengths."""
         earlier = list(self._watched)
         for holder, length in found:
             if length is None or (now := length()) is None:
-                self._unwatched.append(holder)
+                self.unwatched.append(holder)
             elif same := [w for w in earlier if w.holder.id == holder.id and w.read() == now]:
                 earlier.remove(same[0])
                 same[0].holder = holder
             else:
                 self._watched.append(_Watched(holder, length, self.sampler))
 
-    def watches(self) -> list[Found]:
-        return [Found(watched.holder, watched.read) for watched in self._watched]
+    def buffers(self, ids: Collection[str]) -> dict[str, Found]:
+        found = (Found(w.holder, w.read) for w in self._watched if w.holder.in_place)
+        return {one.holder.id: one for one in found if one.holder.id in ids}

@@ -25,62 +25,48 @@ class Stop(Enum):
     POSTPONED = "the wait for the other tests"
 
 
+NO_MORE_RUNS = (Stop.FAILURE, Stop.BUDGET, Stop.END)  # the others still allow traced ones
+
+
 @dataclass
 class Recording:
-    """One check, as far as it has come.
+    """One check, as far as it has come."""
 
-    Attributes:
-        name: the test's id.
-        samples: one before the first measured run, then one after each. What traced runs added
-            is left out.
-        runs_before: executions before the first sample.
-        traced_runs: executions between the samples, and `traced_at` the sample before them.
-        first_run: the samples before and after the test's own run.
-        seconds_per_run: how long a run takes, and `seconds_left` how long they may go on.
-        stop: why no run can follow, with `stop_detail` in words.
-        runaway: the bytes that a safety stop saw added, by several runs alike.
-        doubt: why the samples cannot be trusted to convict.
-        can_trace: whether a traced run is possible.
-        surveyed_at: the measured runs before the latest traced ones.
-        runs_per_round: how long each of the latest two traced rounds was.
-        located, rechecked: the steps taken since, as `plan.Step` describes them.
-        holders: what those steps found.
-        known: the holders that need no confirming, by id.
-        lockstep: other processes repeat along with this one, so no run may be added or left out.
-        has_idle_meters: whether a library's meter may yet wake.
-        others_follow, is_live, is_suspected, steps_per_run: as `Subject` has them.
-        runs_to_drain: after so many, a program's steps that are in flight have ended.
-        coarse_bytes: resident in child processes that no exact meter reads.
-    """
-
-    name: str
+    name: str  # the test's id
+    # One before the first measured run, then one after each. What traced runs added is left out.
     samples: dict[Channel, list[int]]
-    runs_before: int = 1
-    traced_runs: int = 0
-    traced_at: int = 0
-    first_run: dict[Channel, list[int]] | None = None
+    runs_before: int = 1  # executions before the first sample
+    traced_runs: int = 0  # executions between the samples
+    traced_at: int = 0  # the sample before those
+    first_run: dict[Channel, list[int]] = field(default_factory=dict)  # around the test's own run
     fast: bool = False
     seconds_per_run: float = 0
     seconds_left: float = 0
     stop: Stop | None = None
     stop_detail: str = ""
-    runaway: int = 0
-    doubt: str | None = None
+    runaway: int = 0  # the bytes that a safety stop saw added, by several runs alike
+    doubt: str | None = None  # why the samples cannot be trusted to convict
     can_trace: bool = False
-    surveyed_at: int | None = None
-    runs_per_round: int = 1
-    located: bool = False
-    rechecked: bool = False
-    holders: list[Holder] = field(default_factory=list)
-    known: dict[str, Known] = field(default_factory=dict)
+    surveyed_at: int | None = None  # the measured runs before the latest traced ones
+    runs_per_round: int = 1  # in each of the latest two traced rounds
+    located: bool = False  # whether `Step.LOCATE` has been taken since
+    rechecked: bool = False  # the same for `Step.RECHECK`
+    holders: list[Holder] = field(default_factory=list)  # that those steps found
+    known: dict[str, Known] = field(default_factory=dict)  # holders that need no confirming, by id
+    has_idle_meters: bool = False  # a library's meter may yet wake, in the first repeat
+    coarse_bytes: int = 0  # resident in child processes that no exact meter reads
+    runs_to_drain: int = 1  # after so many, a program's steps that are in flight have ended
+    # As `Subject` has them:
     lockstep: bool = False
-    has_idle_meters: bool = False
     others_follow: bool = False
     is_live: bool = False
     is_suspected: bool = False
     steps_per_run: int = 1
-    runs_to_drain: int = 1
-    coarse_bytes: int = 0
+
+    @property
+    def unexplained(self) -> Holder:
+        """Stands for the growth that nothing was found for."""
+        return Holder(self.name, "unseen", group=-1)
 
     @property
     def traced_per_run(self) -> float | None:
@@ -97,30 +83,27 @@ class Recording:
         return self.runs_before + sample + self.traced_runs * (sample > self.traced_at)
 
     def to_json(self) -> dict[str, Any]:
-        def columns(samples: dict[Channel, list[int]]) -> list[dict[str, Any]]:
-            return [
-                channel._asdict() | {"layer": channel.layer.name, "samples": values}
-                for channel, values in samples.items()
-            ]
-
         return vars(self) | {
-            "samples": columns(self.samples),
-            "first_run": self.first_run and columns(self.first_run),
+            "samples": _columns(self.samples),
+            "first_run": _columns(self.first_run),
             "stop": self.stop and self.stop.name,
             "holders": [holder.to_json() for holder in self.holders],
         }
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Recording:
-        def samples(columns: list[dict[str, Any]]) -> dict[Channel, list[int]]:
-            parts: list[Any] = [column | {"layer": Layer[column["layer"]]} for column in columns]
-            values = [part.pop("samples") for part in parts]
-            return {Channel(**part): found for part, found in zip(parts, values, strict=True)}
+        found = cls(**data)
+        found.samples, found.first_run = _samples(data["samples"]), _samples(data["first_run"])
+        found.stop = Stop.__members__.get(data["stop"])
+        found.holders = list(map(Holder.from_json, data["holders"]))
+        return found
 
-        nested: dict[str, Any] = {
-            "samples": samples(data["samples"]),
-            "first_run": data["first_run"] and samples(data["first_run"]),
-            "stop": data["stop"] and Stop[data["stop"]],
-            "holders": list(map(Holder.from_json, data["holders"])),
-        }
-        return cls(**data | nested)
+
+def _columns(samples: dict[Channel, list[int]]) -> list[dict[str, Any]]:
+    return [c._asdict() | {"layer": c.layer.name, "samples": n} for c, n in samples.items()]
+
+
+def _samples(columns: list[dict[str, Any]]) -> dict[Channel, list[int]]:
+    parts: list[Any] = [column | {"layer": Layer[column["layer"]]} for column in columns]
+    values = [part.pop("samples") for part in parts]
+    return {Channel(**part): found for part, found in zip(parts, values, strict=True)}

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Generator
 from functools import partial
 
-from pytest_gpuleak.explain import survey
-from pytest_gpuleak.explain.holder import MAPPED, Holder
+from pytest_gpuleak.explain.holder import GROUPS, MAPPED, Holder
 from pytest_gpuleak.explain.scene import Found, Scene
 from pytest_gpuleak.meters import children
 from pytest_gpuleak.meters.support.workers import Workers
@@ -29,15 +28,14 @@ def _joined(
     groups: dict[tuple[int, int], int] = {}
     for pid, holder, route in found:
         holder.per_run = {_KEYS[place]: size for place, size in holder.per_run.items()}
-        holder.group = groups.setdefault((pid, holder.group), next(survey.GROUPS))
+        holder.group = groups.setdefault((pid, holder.group), next(GROUPS))
         first, routes = joined.setdefault(holder.id, (holder, {}))
         if route:
             routes.setdefault(pid, route)
         if first is not holder:
             first.intake += holder.intake
-            first.limit = first.limit and first.limit + (holder.limit or 0)
-            for key, size in holder.per_run.items():
-                first.per_run[key] = first.per_run.get(key, 0) + size
+            first.limit += holder.limit
+            first.take_in(holder.per_run)
     return [
         Found(holder, partial(_length, workers, pids, routes) if routes else None)
         for holder, routes in joined.values()
@@ -46,12 +44,11 @@ def _joined(
 
 def beside(own: _Trace, workers: Workers, scene: Scene, may_patch: bool) -> _Trace:
     pids = workers.listening()
+    takes_turns = len(pids) > 1
     theirs: list[tuple[int, Holder, object]] = []
     try:
         for pid in pids:
-            workers.ask(
-                pid, "trace", scene.home, scene.runs, may_patch, scene.is_live, len(pids) > 1
-            )
+            workers.ask(pid, "trace", scene.home, scene.runs, may_patch, scene.is_live, takes_turns)
         while True:
             try:
                 next(own)

@@ -11,7 +11,6 @@ import json
 import os
 import sys
 from pathlib import Path
-from typing import NamedTuple
 
 from pytest_gpuleak.engine import plan, verdict
 from pytest_gpuleak.engine.case import Case
@@ -22,33 +21,23 @@ from pytest_gpuleak.settings import Settings
 _FOLDER = os.environ.get("GPULEAK_RECORDINGS")
 
 
-class Saved(NamedTuple):
-    recording: Recording
-    settings: Settings
-    verdict: str  # that it got when it was made
-
-
 def save_if_asked(recording: Recording, settings: Settings, result: Result) -> None:
     if _FOLDER:
-        data = {
-            "verdict": result.verdict,
-            "settings": vars(settings) | {"allow": sorted(settings.allow)},
-            "recording": recording.to_json(),
-        }
+        data = {"verdict": result.verdict, "recording": recording.to_json()}
+        data["settings"] = vars(settings) | {"allow": sorted(settings.allow)}
         text = json.dumps(data).encode()  # it names the file: two suites can share a test's id
         Path(_FOLDER).mkdir(parents=True, exist_ok=True)
         Path(_FOLDER, f"{hashlib.sha256(text).hexdigest()[:16]}.json").write_bytes(text)
 
 
-def load(path: Path) -> Saved:
+def load(path: Path) -> tuple[Case, str]:
+    """With the verdict that it got when it was made."""
     data = json.loads(path.read_bytes())
     settings = Settings(**data["settings"] | {"allow": frozenset(data["settings"]["allow"])})
-    return Saved(Recording.from_json(data["recording"]), settings, data["verdict"])
+    return Case(Recording.from_json(data["recording"]), settings), data["verdict"]
 
 
 if __name__ == "__main__":
     for file in sys.argv[1:]:
-        saved = load(Path(file))
-        case = Case(saved.recording, saved.settings)
-        now = plan.plan(case) or verdict.verdict(case)
-        print(f"{saved.recording.name}: was {saved.verdict}, now {now}")
+        case, was = load(Path(file))
+        print(f"{case.recording.name}: was {was}, now {plan.plan(case) or verdict.verdict(case)}")

@@ -19,22 +19,16 @@ _LEAST_MARK = 256 * KIB
 
 class Rises:
     """The heap is counted in the allocators' hooks where a limit asks for it. Else a thread polls
-    it, which a test's own run must not see.
-
-    Attributes:
-        by_place: the largest so far; None where nothing could tell.
-        unseen: by how much more it may have risen.
-        highs: each channel's high-water mark.
-    """
+    it, which a test's own run must not see."""
 
     def __init__(self, meters: MeterSet, counts_heap: bool) -> None:
         self._meters, self._counts_heap = meters, counts_heap
         self._stop: Callable[[], object] | None = None
         self._is_counting = self._was_polled = self.was_on_another_thread = False
         self._counted: int | None = None
-        self.by_place: dict[str, int | None] = dict.fromkeys(PLACES)
-        self.unseen: dict[str, float] = dict.fromkeys(PLACES, inf)
-        self.highs = HighWater()
+        self.by_place: dict[str, int | None] = dict.fromkeys(PLACES)  # None: nothing could tell
+        self.unseen: dict[str, float] = dict.fromkeys(PLACES, inf)  # by how much more it may be
+        self.highs = HighWater()  # of each channel
 
     def observe(self, may_poll: bool, on_device: bool) -> None:
         """Follow peaks closely, until `stop`."""

@@ -13,6 +13,8 @@ from pytest_gpuleak.units import MIB
 
 _FIRST_CAPACITY, _GROWTH_FACTOR = 16, 8  # most checks take three or four samples
 _LARGE_GARBAGE = 8 * MIB  # on the host, where the collector keeps up with small objects
+_MOST_READINGS = 20  # for one sample
+_Moved = Callable[[], bool]
 
 
 class Column:
@@ -56,9 +58,8 @@ class Sampler:
         sources = [source for source in self._meters.awake(Source) if source.on_device == on_device]
         return self._meters.read(sources)
 
-    def _settled_devices(self) -> dict[Channel, int]:
+    def _settle(self) -> None:
         self.unsettled = self._meters.settle() or self.unsettled
-        return self._read(on_device=True)
 
     def _native_heap(self) -> dict[Channel, int]:
         heaps = [channel for channel in self._columns if channel.native_heap]
@@ -67,9 +68,12 @@ class Sampler:
 
     def _collect(self, collect: Callable[[], int], after_repeat: bool) -> dict[Channel, int]:
         """Read on both sides of a collection, to see what only it frees."""
-        devices = self._settled_devices()
+        self._settle()
         layers = (Layer.LIVE, Layer.ALLOCATOR)
-        before = {c: n for c, n in devices.items() if c.layer in layers and c in self._columns}
+        names = {channel.meter for channel in self._columns if channel.layer in layers}
+        exact = (m for m in self._meters.awake(Source) if m.on_device and m.name in names)
+        readings = self._meters.read(() if self._retaking else exact)
+        before = {c: n for c, n in readings.items() if c.layer in layers and c in self._columns}
         heap = self._native_heap() if after_repeat else {}
         before |= {c: size for c, size in heap.items() if size > self.reading(c) + _LARGE_GARBAGE}
         cycle = None
@@ -77,11 +81,12 @@ class Sampler:
             found, cycle = cycles.collect_and_describe(collect)
         else:
             found = collect()
-        if not found or not (before or devices):
-            return devices
-        devices = self._settled_devices()
+        if found:
+            self._settle()
+        # Always, since a reading fills free lists, which the host's meters then count.
+        devices = self._read(on_device=True)
         after = devices | (self._native_heap() if heap.keys() & before.keys() else {})
-        for channel in () if self._retaking else before:
+        for channel in before if found else ():
             figures = self._columns[channel].figures
             figures[Column.HIGH] = max(figures[Column.HIGH], before[channel])
             freed = before[channel] - after.get(channel, before[channel])
@@ -98,6 +103,10 @@ class Sampler:
 
     def readings(self) -> dict[Channel, int]:
         return {channel: self.reading(channel) for channel in self.columns}
+
+    def first_readings(self) -> dict[Channel, int]:
+        """Of the channels that were there from the start."""
+        return {c: column.values[0] for c, column in self.columns.items() if not column.since}
 
     def _store(self, readings: dict[Channel, int]) -> bool:
         """Returns whether storage had to be allocated."""
@@ -127,13 +136,18 @@ class Sampler:
         self._store(readings)
         self.count = 1
 
-    def take(self, collect: Callable[[], int], after_repeat: bool = False) -> None:
+    def take(
+        self, collect: Callable[[], int], after_repeat: bool = False, moved: _Moved = bool
+    ) -> None:
+        """`moved` says whether another thread has changed the heap since it was last asked."""
         for column in self._columns.values():  # a channel that falls silent has not changed
             column.values[self.count] = column.values[max(self.count - 1, 0)]
         self._store(self._collect(collect, after_repeat))
         garbage.clear_caches()
-        while self._store(self._read(on_device=False)):
-            pass  # read again, now that the new storage is part of the heap
+        for _ in range(_MOST_READINGS):
+            moved()
+            if not (self._store(self._read(on_device=False)) or moved()):
+                break  # else read again: new storage is part of the heap too
         self.count += 1
 
     def enlarge(self) -> None:
@@ -142,13 +156,13 @@ class Sampler:
         for column in self._columns.values():
             column.values *= _GROWTH_FACTOR
 
-    def retake(self, collect: Callable[[], int], hide_change: bool) -> None:
+    def retake(self, collect: Callable[[], int], hide_change: bool, moved: _Moved = bool) -> None:
         """Read the last sample again, after work of ours that may have moved the meters."""
         self.count -= 1
         for column in self._columns.values():  # kept in place: a copy would be on the heap
             column.figures[Column.SAVED] = column.values[self.count]
         self._retaking = True
-        self.take(collect)
+        self.take(collect, moved=moved)
         self._retaking = False
         for column in self._columns.values() if hide_change else ():
             column.shift(self.count - 1, column.figures[Column.SAVED])

@@ -17,15 +17,7 @@ from pytest_gpuleak.meters.meter_set import MeterSet
 
 
 class Session:
-    """A cause is confirmed once; later tests that show it are decided in a few runs.
-
-    Attributes:
-        namings: of the containers that were met, by their `id()`.
-        known: what became of each holder that was met.
-        buffers: those that leak into their own spare room, where no counter shows it.
-        taken: the wider fixtures that are up, and took much.
-        budget: seconds that repeats may still take.
-    """
+    """A cause is confirmed once; later tests that show it are decided in a few runs."""
 
     def __init__(
         self,
@@ -36,13 +28,13 @@ class Session:
     ) -> None:
         """`accepts` says whether a cause is ignored or in the baseline."""
         self.meters, self.accepts = meters, accepts
-        self.namings: dict[int, Naming] = {}
+        self.namings: dict[int, Naming] = {}  # of the containers that were met, by their `id()`
         self.allowance = Allowance(meters, workers)
         self.timeline = Timeline()
-        self.known: dict[str, Known] = {}
-        self.buffers: dict[str, Found] = {}
-        self.taken: list[Taken] = []
-        self.budget = inf if budget is None else budget
+        self.known: dict[str, Known] = {}  # what became of each holder that was met
+        self.buffers: dict[str, Found] = {}  # that leak into spare room, where no counter shows it
+        self.taken: list[Taken] = []  # the wider fixtures that are up, and took much
+        self.budget = inf if budget is None else budget  # seconds that repeats may still take
 
     def to_json(self) -> dict[str, Any]:
         """What a check in another process can use, and hand back."""

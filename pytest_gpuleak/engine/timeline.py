@@ -12,13 +12,10 @@ from pytest_gpuleak.units import MIB
 
 
 class Timeline:
-    """Follows one process.
-
-    Attributes:
-        keepers: the bytes that each family of tests or fixture left alive, by name and place.
-    """
+    """Follows one process."""
 
     def __init__(self) -> None:
+        # The bytes that each family of tests or fixture left alive, by name and place.
         self.keepers: Counter[tuple[str, str]] = Counter()
         self._added: Counter[Channel] = Counter()
 
@@ -32,13 +29,8 @@ class Timeline:
             self.keepers.update({(f"fixture {name}", place): n for place, n in taken.items()})
         levels = self._without_repeats(after_own_run)
         self._added.update(added)
-        return {
-            place: {
-                "live": footprint.live(levels, place),
-                "reserved": footprint.reserved(levels, place),
-            }
-            for place in PLACES
-        }
+        live, reserved = footprint.live, footprint.reserved
+        return {p: {"live": live(levels, p), "reserved": reserved(levels, p)} for p in PLACES}
 
     def live(self, readings: Readings) -> dict[str, int | None]:
         levels = self._without_repeats(readings)

@@ -33,7 +33,6 @@ class Trend(NamedTuple):
     per_run: float
     at_most: float = inf  # the upper confidence bound of `per_run`
     scatter: float = 0  # the standard deviation of single steps
-    least_step: float = 0
     fitted_from: int = 0
 
 
@@ -42,7 +41,7 @@ def steps_of(samples: Sequence[int]) -> list[int]:
 
 
 def _mean(values: Sequence[float]) -> float:
-    return sum(values) / len(values) if values else 0.0
+    return sum(values) / len(values)
 
 
 def _deviation(values: Sequence[float]) -> float:
@@ -102,8 +101,8 @@ def is_quiet(samples: Sequence[int], allowed: float, patience: int) -> bool:
 
 
 def recent_rate(samples: Sequence[int], runs: int) -> float:
-    runs = min(max(runs, len(samples) // 4), len(samples) - 1)
-    return (samples[-1] - samples[-1 - runs]) / runs if runs > 0 else 0.0
+    recent = samples[-max(runs, len(samples) // 4) - 1 :]
+    return (recent[-1] - recent[0]) / max(len(recent) - 1, 1)
 
 
 def _slopes(steps: Sequence[int], period: int) -> list[float]:
@@ -118,14 +117,11 @@ def _slopes(steps: Sequence[int], period: int) -> list[float]:
 def _fades(first: float, slopes: Sequence[float]) -> bool:
     """Whether each third is slower than the one before, or the last far slower than the start."""
     third = len(slopes) // 3
-    early, middle, late = (
-        _mean(part) for part in (slopes[:third], slopes[third:-third], slopes[-third:])
-    )
+    early, middle, late = map(_mean, (slopes[:third], slopes[third:-third], slopes[-third:]))
     if max(slopes[-third:]) - min(slopes[-third:]) <= _CONSTANT * late:
         return False  # whatever stopped before, this part goes on
-    return late < _SLOWER * middle < _SLOWER**2 * early or late < min(
-        _SLOWER**2 * early, _SLOWER**4 * first
-    )
+    is_far_slower = late < min(_SLOWER**2 * early, _SLOWER**4 * first)
+    return is_far_slower or late < _SLOWER * middle < _SLOWER**2 * early
 
 
 def _came_back(samples: Sequence[int], allowed: float) -> bool:
@@ -151,7 +147,7 @@ def fit(samples: Sequence[int], allowed: float, final: bool) -> Trend:
     """
     raw = steps_of(samples)
     runs, skipped = len(raw), len(samples) // 4
-    if final and not any(raw):
+    if not any(raw):
         return Trend(Shape.LEVEL, 0.0, 0.0, fitted_from=skipped)
     steps = _without_lone_step(raw)
     window = steps[skipped:]
@@ -162,8 +158,8 @@ def fit(samples: Sequence[int], allowed: float, final: bool) -> Trend:
     if len(slopes) > 1:
         t_value = _T_VALUES[min(len(slopes) - 2, len(_T_VALUES) - 1)]
         error = t_value * _deviation(slopes) / sqrt(len(slopes))
-    usual = median_low(slopes or [0.0])
-    if 3 * sum(abs(slope - usual) <= _CONSTANT * usual for slope in slopes) >= 2 * len(slopes) > 0:
+    usual = median_low(slopes)
+    if 3 * sum(abs(slope - usual) <= _CONSTANT * usual for slope in slopes) >= 2 * len(slopes):
         rate = usual  # most agree, so the others are disturbances
     shape = Shape.STEADY if rate > allowed and rate - error > allowed / 2 else Shape.UNCLEAR
     if shape is Shape.STEADY:
@@ -182,4 +178,4 @@ def fit(samples: Sequence[int], allowed: float, final: bool) -> Trend:
         died_out = final and median_low(slopes[len(slopes) // 2 :]) <= allowed
         died_out = died_out and _DWARFS * sum(steps[runs // 2 :]) <= sum(steps[: runs // 2])
         shape = Shape.LEVEL if died_out else Shape.FADING
-    return Trend(shape, rate, rate + error, _deviation(window), min(window, default=0), skipped)
+    return Trend(shape, rate, rate + error, _deviation(window), skipped)

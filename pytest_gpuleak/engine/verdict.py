@@ -35,11 +35,10 @@ def _cut_short(case: Case, rule: str) -> Final:
 
 
 def _still_growing(case: Case, account: Account) -> str:
-    series, found = account.series, account.trend
-    how = ", unevenly," if case.measured > _FEWEST_ALIKE else ""
-    how = ", more and more slowly," if found.shape is Shape.FADING else how
+    series = account.series
+    how = ", more and more slowly," if account.trend.shape is Shape.FADING else ""
     overall = (series.raw[-1] - series.raw[0]) / case.measured  # rare steps leave no fitted rate
-    rate = format_amount(found.per_run if found.per_run > 0 else overall, series.channel.unit)
+    rate = format_amount(max(account.trend.per_run, 0) or overall, series.channel.unit)
     return (
         f"{series.name} was still growing by {rate} per run{how} "
         f"after {plural(case.measured, 'measured run')} ({case.why_ended})"
@@ -52,7 +51,7 @@ def _may_yet_stop(case: Case, holder: Holder) -> Final:
         why = f"may only be filling {cache.id}, which was not yet full"
     elif holder.bound == "teardown":
         why = "keeps what it makes until its own tear-down"
-    elif case.courses[id(holder)].stopped_since is not None:
+    elif case.course(holder).stopped_since is not None:
         why = "got no longer, and was still replacing its older entries"
     elif holder.bound == "guessed":
         why = "has code that may evict, which had not yet begun to"
@@ -63,9 +62,9 @@ def _may_yet_stop(case: Case, holder: Holder) -> Final:
 def _untrusted(case: Case) -> Final | None:
     """Growth is no leak if the samples are in doubt, or the evidence was cut short."""
     recording = case.recording
-    if recording.doubt and all(a.series.channel.kind == "host" for a in case.leaking):
+    if case.is_in_doubt:
         return Final("inconclusive", "untrusted", recording.doubt)
-    if recording.surveyed_at is None:
+    if not case.is_traced:
         is_early = recording.stop in (Stop.FAILURE, Stop.END) and case.measured < _FEWEST_UNTRACED
         return _cut_short(case, "untrusted") if is_early or recording.stop is Stop.BUDGET else None
     # A list that is swept now and then grows steadily for a few runs.
@@ -81,10 +80,10 @@ def _untrusted(case: Case) -> Final | None:
 
 def _is_too_little(case: Case, account: Account) -> bool:
     """When time cuts the runs short, counters alone must show more than a warm-up could."""
-    own = account.series.own
-    small = account.series.channel.api == HEAP and own[-1] - own[0] < _THREAD_CACHE
+    rest = account.rest
+    small = account.series.channel.api == HEAP and rest.per_run * case.measured < _THREAD_CACHE
     is_held = any(share.is_counted for share in case.shares(Standing.LEAK, [account]))
-    is_faint = case.runs_seen < _FEWEST_ALIKE or (small and account.trend.scatter > _JITTER)
+    is_faint = case.runs_seen < _FEWEST_ALIKE or (small and rest.scatter > _JITTER)
     return is_faint and not is_held
 
 
@@ -103,10 +102,8 @@ def _of_a_new_leak(case: Case) -> Final:
         return Final("leak", "confirm", f"after this growth, {recording.stop_detail}")
     if case.measured > case.settings.max_runs and all(h.state != "held" for h in case.new_leaks):
         return Final("leak", "native-cache", f"it went on for {plural(case.measured, 'run')}")
-    is_early = recording.stop and not case.at_limit
-    return Final(
-        "leak", "confirm", f"the runs were ended by {case.why_ended}" if is_early else None
-    )
+    reason = f"the runs were ended by {case.why_ended}"
+    return Final("leak", "confirm", reason if recording.stop and not case.at_limit else None)
 
 
 def verdict(case: Case) -> Final:
@@ -117,9 +114,8 @@ def verdict(case: Case) -> Final:
         return Final("clean", "one-run-kept-nothing")
     if case.two_runs_kept_nothing:
         return Final("clean", "still")
-    if case.has_too_few_runs and (
-        case.measured < _FEWEST_ALIKE or (stop is Stop.FAILURE and not case.moving)
-    ):
+    is_unproved = case.measured < _FEWEST_ALIKE or (stop is Stop.FAILURE and not case.moving)
+    if case.has_too_few_runs and is_unproved:
         return _cut_short(case, "too-few-runs")
     if not case.moving:
         return Final("clean", "still")
@@ -130,8 +126,8 @@ def verdict(case: Case) -> Final:
         return _of_a_new_leak(case) if case.new_leaks else Final("leak", "known-leak")
     if case.pending:
         return _may_yet_stop(case, case.pending[0])
-    if stop is Stop.FAILURE or (stop is Stop.BUDGET and case.undecided):
-        return _cut_short(case, "unclear" if case.undecided else "explained")
+    if case.undecided and stop in (Stop.FAILURE, Stop.BUDGET):
+        return _cut_short(case, "unclear")
     if case.undecided:
         return Final("inconclusive", "unclear", _still_growing(case, case.undecided[0]))
-    return Final("clean", "explained")
+    return _cut_short(case, "explained") if stop is Stop.FAILURE else Final("clean", "explained")

@@ -59,16 +59,9 @@ class Watchdog:
         crashed = f"\ngpuleak: the process crashed in {which}. {self._remedy}\n"
         stuck = f"\ngpuleak: {which}, is stuck and cannot be interrupted. {self._remedy}\n"
         Watchdog._is_watching = True
-        self._library.gpuleak_watch_repeat(
-            self._log,
-            crashed.encode(),
-            stuck.encode(),
-            signals.INTERRUPT,
-            signals.STUCK,
-            min(seconds, _LONGEST_WAIT),
-            _GRACE_SECONDS,
-            self._terminates,
-        )
+        texts, numbers = (crashed.encode(), stuck.encode()), (signals.INTERRUPT, signals.STUCK)
+        waits = min(seconds, _LONGEST_WAIT), _GRACE_SECONDS
+        self._library.gpuleak_watch_repeat(self._log, *texts, *numbers, *waits, self._terminates)
         try:
             yield
         finally:

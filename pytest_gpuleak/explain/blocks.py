@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import gc
+import heapq
 import tracemalloc
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 from itertools import filterfalse
 from typing import Any, NamedTuple
 
@@ -21,6 +23,9 @@ from pytest_gpuleak.native.ledger import Callers
 UNKNOWN_ROUND = -1
 _ALIGNMENT = 16
 _LEAST_UNREACHED = 512  # bytes: objects' own sizes are known only so well
+_MOST_BLOCKS = 300_000  # that are followed: each takes about 0.1 ms and 1 kB
+_WORTH_OF_AN_OBJECT = 4096  # bytes
+_KEYS = {heap.MAPPED: MAPPED}  # by type; the others are on the heap
 ELSEWHERE, OBJECT = 0, 4  # beside the types of `heap`: a meter's block, and a Python object
 
 
@@ -34,6 +39,7 @@ class Survivor(NamedTuple):
     native: int | str | None = None  # the native code that did
     owner: int = 0  # the id of the Python object that stands for it
     serial: int = 0  # later blocks have higher ones
+    extent: int = 1  # the bytes that were asked for: what follows them is left from earlier blocks
 
 
 def _rounded(size: int) -> int:
@@ -41,21 +47,21 @@ def _rounded(size: int) -> int:
     return size if size <= _ALIGNMENT // 2 else -(-size // _ALIGNMENT) * _ALIGNMENT
 
 
-class Source:
-    """Finds the survivors on the host.
+def _rank(record: heap.Record) -> int:
+    """Small native blocks are the first to be left out: Python's own lead to the holders."""
+    return record.size + (record.type != heap.NATIVE) * _WORTH_OF_AN_OBJECT
 
-    Attributes:
-        replaced: by site, the bytes that outlived the first round and not the second.
-        freed: by size class, how many native blocks from before the second round died in it.
-        doubt: why the survivors cannot be trusted.
-    """
+
+class Source:
+    """Finds the survivors on the host."""
 
     follows_pointers = False
 
     def __init__(self) -> None:
+        # Bytes that outlived the first round and not the second: by site, and a meter's by size.
         self.replaced: Counter[tuple[int | Stack, str]] = Counter()
-        self.freed: Counter[int] = Counter()
-        self.doubt: str | None = None
+        self.released: Counter[tuple[float, str]] = Counter()
+        self.freed: Counter[int] = Counter()  # older native blocks that died in the second, by size
 
     def recording(self) -> AbstractContextManager[None]:
         """Surrounds each run."""
@@ -64,8 +70,8 @@ class Source:
     def end_first_round(self) -> None:
         raise NotImplementedError
 
-    def end(self, young: list[Any]) -> list[Survivor]:
-        """`young` are the tracked objects that were made since the first round began."""
+    def end(self, tracked: list[Any], young: list[Any]) -> list[Survivor]:
+        """`young` are the `tracked` objects made since the first round began. It may add some."""
         raise NotImplementedError
 
     def close(self) -> None:
@@ -86,33 +92,39 @@ class Ledger(Source):
     def __init__(self, ledger: heap.HostLedger) -> None:
         super().__init__()
         self._ledger = ledger
-        self._stacks: dict[int, Stack] = {}
+        self._stack = cache(lambda n: frames.past_our_hooks(map(Frame._make, ledger.stack(n))))
         self._callers = Callers()
 
     def recording(self) -> AbstractContextManager[None]:
         return self._ledger.recording()
 
     def end_first_round(self) -> None:
-        self._first = self._ledger.blocks()
+        self._first, self._halfway = self._ledger.blocks(), self._ledger.serial.value
         self._earlier_frees = self._ledger.older_frees()
 
-    def end(self, young: list[Any]) -> list[Survivor]:
-        records = self._ledger.blocks()
+    def end(self, tracked: list[Any], young: list[Any]) -> list[Survivor]:
+        """Of too many blocks, the least are counted with the largest from their line."""
+        ranks = heapq.nlargest(_MOST_BLOCKS + 1, map(_rank, self._ledger.blocks()))
+        least, records = max(ranks[_MOST_BLOCKS:], default=-1), self._ledger.blocks()
         self._ledger.stop()
         self.freed = self._ledger.older_frees() - self._earlier_frees
         if not self._ledger.is_intact:
-            self.doubt = "another tool replaced Python's allocator meanwhile"
-        first, found = {record.serial: record for record in self._first}, []
-        for address, size, serial, type_, site, caller in records:
-            key = MAPPED if type_ == heap.MAPPED else HEAP
-            is_late = first.pop(serial, None) is None
+            raise RuntimeError("another tool replaced Python's allocator meanwhile")
+        first = {record.serial: record for record in self._first if _rank(record) > least}
+        followed, left_out, found = [], Counter[tuple[int, bool]](), []
+        for record in records:
+            if _rank(record) > least:
+                followed.append(record)
+            else:
+                left_out[record.site, record.serial > self._halfway] += _rounded(record.size)
+        for address, size, serial, type_, site, caller in sorted(followed, key=_rank, reverse=True):
+            key, is_late = _KEYS.get(type_, HEAP), first.pop(serial, None) is None
             native = None if type_ == heap.PYTHON else caller
-            found.append(
-                Survivor(address, _rounded(size), is_late, key, type_, site, native, 0, serial)
-            )
+            amount = _rounded(size) + (left_out.pop((site, is_late), 0) if key == HEAP else 0)
+            facts = is_late, key, type_, site, native, 0, serial, size
+            found.append(Survivor(address, amount, *facts))
         for record in first.values():
-            key = MAPPED if record.type == heap.MAPPED else HEAP
-            self.replaced[record.site, key] += _rounded(record.size)
+            self.replaced[record.site, _KEYS.get(record.type, HEAP)] += _rounded(record.size)
             if record.type == heap.NATIVE:
                 self.freed[heap.size_class(record.size)] += 1
         return found
@@ -121,11 +133,7 @@ class Ledger(Source):
         self._ledger.close()
 
     def stack(self, site: int | Stack) -> Stack:
-        if not isinstance(site, int):
-            return site
-        if site not in self._stacks:
-            self._stacks[site] = frames.past_our_hooks(map(Frame._make, self._ledger.stack(site)))
-        return self._stacks[site]
+        return self._stack(site) if isinstance(site, int) else site
 
     def native(self, caller: int | str | None) -> str | None:
         return self._callers[caller,] if isinstance(caller, int) else caller
@@ -153,13 +161,10 @@ class Objects(Source):
             level = list(filter(birth_of, graph.parts(level)))
 
     def _survivors(self, tracked: list[Any], round_: int) -> dict[int, Survivor]:
-        stacks: dict[Any, Stack] = {}
-        found = {}
+        stack, found = cache(lambda birth: tuple(map(Frame._make, birth))), {}
         for item, birth in self._traced(tracked):
-            if birth not in stacks:
-                stacks[birth] = tuple(map(Frame._make, birth))
             size = sizes.own_bytes(item) + known_types.host_data(item)
-            found[id(item)] = Survivor(id(item), size, round_, HEAP, OBJECT, stacks[birth])
+            found[id(item)] = Survivor(id(item), size, round_, HEAP, OBJECT, stack(birth))
         return found
 
     def _note_unreached(self, traces: list[Any], found: dict[int, Survivor], round_: int) -> None:
@@ -176,14 +181,15 @@ class Objects(Source):
 
     def end_first_round(self) -> None:
         traces = tracemalloc._get_traces()  # type: ignore[attr-defined]
+        self._young = set(map(id, gc.get_objects()))  # listing the others will freeze them
         self._first = self._survivors(garbage.everything(), 0)
         self._note_unreached(traces, self._first, 0)
         tracemalloc.clear_traces()  # what has a traceback from now on is of the second round
 
-    def end(self, young: list[Any]) -> list[Survivor]:
+    def end(self, tracked: list[Any], young: list[Any]) -> list[Survivor]:
         if not tracemalloc.is_tracing():
-            self.doubt = "the test stopped tracemalloc"
-        tracked = garbage.everything()
+            raise RuntimeError("the test stopped tracemalloc")
+        young += (item for item in tracked if id(item) in self._young)
         traces = tracemalloc._get_traces()  # type: ignore[attr-defined]
         second = self._survivors(tracked, 1)
         tracemalloc.stop()
@@ -213,12 +219,10 @@ def of_a_meter(key: str, lists: Iterable[Iterable[Block]], source: Source) -> It
     """From its live blocks before the first round, and after each."""
     before, first, second = ({(b.address, b.serial, b.owner): b for b in some} for some in lists)
     for name in first.keys() - second.keys() - before.keys():
-        source.replaced[0, key] += int(first[name].amount)
+        source.released[first[name].amount, key] += int(first[name].amount)
     for name, block in second.items():
         site = block.stack or block.site
         is_linked = block.owner or (block.address and source.follows_pointers)
         if name not in before and (site or is_linked):
-            round_ = int(name not in first)
-            yield Survivor(
-                block.address, block.amount, round_, key, ELSEWHERE, site, block.native, block.owner
-            )
+            facts = int(name not in first), key, ELSEWHERE, site, block.native, block.owner
+            yield Survivor(block.address, block.amount, *facts)

@@ -92,10 +92,8 @@ def ways(
     known, climbs = _Roots(own, tools), {id(target): _Climb(target) for target in targets}
     if not climbs:
         return {}
-    objects = searchable(objects)
-    arrays = cache(
-        lambda: graph.instances(graph.untracked_containers(objects), known_types.arrays())
-    )
+    objects, kinds = searchable(objects), known_types.arrays()
+    arrays = cache(lambda: graph.instances(graph.untracked_containers(objects), kinds))
     above: dict[int, list[Any]] = {}
     while any(climb.paths for climb in climbs.values()):
         for climb in climbs.values():
@@ -105,7 +103,7 @@ def ways(
             found: dict[int, dict[int, Any]] = {key: {} for key in new}
             for parent, child in parents(objects, new):
                 found[id(child)][id(parent)] = parent
-            if known_types.arrays() and any(not found[key] for key in new.keys() & climbs.keys()):
+            if kinds and any(not found[key] for key in new.keys() & climbs.keys()):
                 for array, held in graph.holders_among(arrays(), new):  # they hide their entries
                     for child in held:
                         found[id(child)][id(array)] = array

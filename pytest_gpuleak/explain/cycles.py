@@ -4,22 +4,15 @@ from __future__ import annotations
 
 import gc
 import sys
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable
+from itertools import islice
 
 from pytest_gpuleak.explain import graph, known_types, loads, names
 from pytest_gpuleak.units import MIB
 
 _MOST_OBJECTS, _MOST_TRIES = 50_000, 200
-_NOT_THE_USERS = (
-    "builtins",
-    "_pytest",
-    "pytest",
-    "pluggy",
-    "functools",
-    "pytest_gpuleak",
-    "ctypes",
-)
+_NOT_THE_USERS = {"builtins", "functools", "ctypes", *known_types.TOOL_PACKAGES}
 
 
 def collect_and_describe(collect: Callable[[], int]) -> tuple[int, str | None]:
@@ -33,19 +26,6 @@ def collect_and_describe(collect: Callable[[], int]) -> tuple[int, str | None]:
         gc.set_debug(flags)
         del gc.garbage[kept:]
     return found + collect(), cycle
-
-
-def _search(starts: Iterable[int], links: dict[int, list[int]]) -> Iterator[list[int]]:
-    """Shortest paths from the starts, nearest first."""
-    waiting = deque([start] for start in starts)
-    seen = {path[0] for path in waiting}
-    while waiting:
-        path = waiting.popleft()
-        yield path
-        for following in links[path[-1]]:
-            if following not in seen:
-                seen.add(following)
-                waiting.append([*path, following])
 
 
 def _is_heavy(item: object) -> bool:
@@ -68,22 +48,15 @@ def _describe(garbage: list[object]) -> str | None:
         if heavy := list(filter(_is_heavy, parts)):
             owners[key] = min(heavy, key=sys.getrefcount)  # the one that little else holds
     # With a project's own meter, the best guess is an instance of the project's own classes.
-    starts = owners or [
-        k for k, item in objects.items() if names.package_of(type(item)) not in _NOT_THE_USERS
-    ]
-    for tries, upward in enumerate(_search(starts, held_by)):
-        member = upward[-1]
-        loop = next((p for p in _search([member], holds) if member in holds[p[-1]]), None)
-        if loop:
-            path = [objects[key] for key in loop]
+    users = (k for k, item in objects.items() if names.package_of(type(item)) not in _NOT_THE_USERS)
+    for upward in islice(graph.paths(owners or users, held_by.__getitem__), _MOST_TRIES):
+        ways = graph.paths(upward[-1:], holds.__getitem__)
+        if path := [objects[key] for key in next((w for w in ways if w[0] in holds[w[-1]]), ())]:
             # Start from an instance, not from its __dict__ or a list.
-            start = next(
-                (i for i, x in enumerate(path) if names.package_of(type(x)) != "builtins"), 0
-            )
+            is_plain = [names.package_of(type(item)) == "builtins" for item in path]
+            start = is_plain.index(min(is_plain))
             path = [*path[start:], *path[: start + 1]]
             text = " -> ".join([names.label(path[0]), *names.describe_path(path)])
             owned = owners.get(upward[0])
             return text if owned is None else f"{text}, which holds the {names.type_name(owned)}"
-        if tries == _MOST_TRIES:
-            break
     return None

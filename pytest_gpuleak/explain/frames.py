@@ -9,6 +9,7 @@ import re
 import sys
 import sysconfig
 from collections.abc import Iterable
+from itertools import takewhile
 
 from pytest_gpuleak.explain import names
 from pytest_gpuleak.meters.base import Frame, Stack
@@ -46,11 +47,8 @@ def _is_library(file: str) -> bool:
         return not file.startswith(("<doctest", "<ipython", "<stdin", "<python-input"))
     if file.startswith(_STANDARD) or _INSTALLED.search(file) or is_machinery(file):
         return True
-    return any(
-        file.startswith(f"{entry}{os.sep}") and _holds_packages(entry)
-        for entry in sys.path
-        if entry
-    )
+    folders = (entry for entry in filter(None, sys.path) if file.startswith(f"{entry}{os.sep}"))
+    return any(map(_holds_packages, folders))
 
 
 def is_users(file: str, home: str | None) -> bool:
@@ -72,11 +70,8 @@ def past_our_hooks(stack: Iterable[Frame]) -> Stack:
 
 def trim(stack: Stack) -> Stack:
     """The frames between the allocation and the test machinery."""
-    for index, frame in enumerate(stack):
-        if frame.file.startswith(_TRACER + os.sep):
-            stack = stack[:index]
-            break
-    return tuple(frame for frame in stack if not is_machinery(frame.file))
+    inner = takewhile(lambda frame: not frame.file.startswith(_TRACER + os.sep), stack)
+    return tuple(frame for frame in inner if not is_machinery(frame.file))
 
 
 def lead(stack: Stack, home: str | None) -> Frame | None:

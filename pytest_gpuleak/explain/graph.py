@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import gc
 from array import array
-from collections.abc import Collection, Iterator
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator
 from itertools import compress, filterfalse, repeat
 from operator import not_, or_
 from types import ModuleType
@@ -78,3 +79,14 @@ def holders_among(items: list[Any], held: Collection[int]) -> Iterator[tuple[Any
                 step = max(1, len(chunk) // 12)
                 for start in range(0, len(chunk), step):
                     yield from holders_among(chunk[start : start + step], held)
+
+
+def paths(starts: Iterable[int], following: Callable[[int], Iterable[int]]) -> Iterator[list[int]]:
+    """The shortest to each node that the starts lead to, nearest first."""
+    waiting = deque([start] for start in starts)
+    seen = {path[0] for path in waiting}
+    while waiting:
+        yield (path := waiting.popleft())
+        for node in filterfalse(seen.__contains__, following(path[-1])):
+            seen.add(node)
+            waiting.append([*path, node])

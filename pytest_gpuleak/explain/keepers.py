@@ -6,7 +6,7 @@ import re
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from pytest_gpuleak import garbage
@@ -29,7 +29,7 @@ class Keeper:
     id: str
     path: str
     only: Counter[str]
-    shared: Counter[str]
+    shared: Counter[str] = field(default_factory=Counter)
 
     @property
     def total(self) -> int:
@@ -119,7 +119,7 @@ def _described(
     named = [nodes[node] for node in way if weights[node] >= _MOST_OF_IT * weights[way[0]]]
     containers = [index for index, item in enumerate(named[:-1]) if sizes.length(item) is not None]
     containers = [i for i in containers if named[i] is not names.attributes_of(named[i - 1])]
-    name = naming.dotted(Named(root, named[: containers[-1] + 1] if containers else named))
+    name = naming.dotted(Named(root, named[: max(containers, default=len(named)) + 1]))
     text = " -> ".join([f"{root.text} ({names.label(path[0])})", *names.describe_path(path)])
     if any(other.id == HISTORY for other in group):
         return HISTORY, text
@@ -155,15 +155,11 @@ def _keepers(
             yield Keeper(*words, only, _by_place(kept) - only)
     every = {load for _, some in carriers.values() for load in some}
     if not wanted and (left := _by_place(every - keepers_of.keys())):
-        yield Keeper(
-            NAMELESS, "native code, or a cycle that waits for a collection", left, Counter()
-        )
+        yield Keeper(NAMELESS, "native code, or a cycle that waits for a collection", left)
 
 
 def _ranked(keepers: Iterable[Keeper]) -> list[Keeper]:
-    return sorted(
-        keepers, key=lambda keeper: (-keeper.total, -keeper.only.total(), len(keeper.path))
-    )
+    return sorted(keepers, key=lambda one: (-one.total, -one.only.total(), len(one.path)))
 
 
 def census() -> Census:

@@ -11,7 +11,8 @@ from typing import Any
 from pytest_gpuleak.explain import names
 
 # Their records grow with every run of a test, by design.
-TOOL_PACKAGES = frozenset({"_pytest", "pytest", "pluggy", "coverage", "hypothesis", "execnet"})
+OURS = "pytest_gpuleak"
+TOOL_PACKAGES = {OURS, "_pytest", "pytest", "pluggy", "coverage", "hypothesis", "execnet"}
 TOOL_MODULES_WITH_USERS_DATA = ("_pytest.mark",)  # a test's parameters stand in its marks
 _RUNTIME_TABLES = {"threading._active", "threading._shutdown_locks", "subprocess._active"}
 _RUNTIME_TABLES |= {"multiprocessing.process._children", "multiprocessing.util._finalizer_registry"}
@@ -20,6 +21,7 @@ _POOLS = (
     ("cupy.cuda.pinned_memory", "PinnedMemoryPool"),
     ("cupy.cuda.memory", "SingleDeviceMemoryPool"),
 )
+_CUPY, _JAX, _RMM = ("cupy", "ndarray"), ("jax._src.array", "ArrayImpl"), ("rmm", "DeviceBuffer")
 _MODULES_CACHES = {"re._cache": 512, "re._cache2": 256}
 
 _STANDARD = sys.stdlib_module_names | {"numpy"}
@@ -48,30 +50,22 @@ def _without_subclass_hooks() -> Any:
 
 
 def is_object_array(item: object) -> bool:
-    return any(
-        issubclass(type(item), array) and array.dtype.__get__(item).kind == "O"
-        for array in arrays()
-    )
+    return issubclass(type(item), arrays()) and arrays()[0].dtype.__get__(item).kind == "O"
 
 
 def hidden_parts(item: object) -> list[object]:
     """What an array or a tensor refers to, without telling the garbage collector."""
-    for array in arrays():
-        if issubclass(type(item), array):
-            entries = list(array.flat.__get__(item)) if is_object_array(item) else []
-            return [array.base.__get__(item), *entries]
+    if issubclass(type(item), arrays()):
+        entries = list(arrays()[0].flat.__get__(item)) if is_object_array(item) else []
+        return [arrays()[0].base.__get__(item), *entries]
     for tensor in tensors():
         with suppress(Exception), _without_subclass_hooks():
             return [tensor._base.__get__(item)]
     return []
 
 
-def _device_arrays() -> tuple[Any, ...]:
-    return (*_class("cupy", "ndarray"), *_class("jax._src.array", "ArrayImpl"))
-
-
 def has_storage(cls: type) -> bool:
-    known = (*arrays(), *tensors(), *_device_arrays(), *_class("rmm", "DeviceBuffer"))
+    known = *arrays(), *tensors(), *_class(*_CUPY), *_class(*_JAX), *_class(*_RMM)
     return any(type.__subclasscheck__(base, cls) for base in known)
 
 
@@ -91,10 +85,10 @@ def _storages(item: Any) -> Iterator[_Storage]:
     elif issubclass(cls, tensors()):
         with _without_subclass_hooks():
             yield from list(_of_a_tensor(item, tensors()[0]))
-    elif issubclass(cls, _class("cupy", "ndarray")):
-        memory = _device_arrays()[0].data.__get__(item).mem
+    elif issubclass(cls, _class(*_CUPY)):
+        memory = _class(*_CUPY)[0].data.__get__(item).mem
         yield memory.ptr, "device", memory.size
-    elif issubclass(cls, _class("rmm", "DeviceBuffer")):
+    elif issubclass(cls, _class(*_RMM)):
         yield item.ptr, "device", item.size
     elif not item.is_deleted():
         is_on_host = all(device.platform == "cpu" for device in item.sharding.device_set)
@@ -121,10 +115,10 @@ def is_bookkeeping(root: str, owner: object) -> bool:
     return root in _RUNTIME_TABLES or any(issubclass(type(owner), _class(*c)) for c in _POOLS)
 
 
-def enforced_limit(root: str | None, owner: object, length: int) -> int | None:
-    """The most entries that a well-known cache takes: a module's `root`, or a table of `owner`."""
+def enforced_limit(root: str, owner: object, length: int) -> int:
+    """The most entries of a well-known cache, or 0: a module's `root`, or a table of `owner`."""
     state = names.attributes_of(owner) or {}
-    limit: Any = _MODULES_CACHES.get(root or "")
+    limit: Any = _MODULES_CACHES.get(root)
     if issubclass(type(owner), _class("_sqlite3", "Connection")):
         limit = _SQLITE_CURSORS_PER_SWEEP  # it lists even cursors that are long gone
     elif issubclass(type(owner), _class("logging.handlers", "BufferingHandler")):
@@ -132,7 +126,7 @@ def enforced_limit(root: str | None, owner: object, length: int) -> int | None:
     elif issubclass(type(owner), _class("cachetools", "Cache")):
         with suppress(KeyError, ArithmeticError, ValueError):  # it may count bytes, or to infinity
             limit = int(state["_Cache__maxsize"] * length // state["_Cache__currsize"])
-    return limit if type(limit) is int and limit > 0 else None
+    return max(limit, 0) if type(limit) is int else 0
 
 
 def may_hold_a_handle(cls: type) -> bool:

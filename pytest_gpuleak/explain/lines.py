@@ -14,12 +14,10 @@ from pytest_gpuleak.explain import frames
 from pytest_gpuleak.meters.base import Frame, Stack
 from pytest_gpuleak.meters.support.stacks import current_stack
 
-# Lines after which the counters are read. A long test finishes untraced, and before that its
-# libraries do.
-_MOST_LINES, _MOST_LIBRARY_LINES = 100_000, 20_000
-_IDLE_TIMES, _IDLE_SLOTS = 3, 1 << 18  # a library's line that moved nothing so often is passed over
-_COST_OF_PASSING = 0.02  # of a line: it still takes a call of the tracer
-_MOST_SECONDS = 5  # spent reading, for a counter that is slow to read
+# The counters are read after so many lines, or for so long. A test that takes more finishes
+# untraced, and before that its libraries do.
+_MOST_LINES, _MOST_SECONDS = 100_000, 5
+_FOR_LIBRARIES = 1 / 2
 
 
 class Change(NamedTuple):
@@ -42,29 +40,25 @@ class _Tracer:
         self._counters, self._home, self._opcodes = counters, home, opcodes
         self._running: tuple[FrameType, int] | None = None
         self._lock = threading.RLock()
-        self._lines_left = _MOST_LINES if counters else 0
-        self._library_lines_left: float = _MOST_LIBRARY_LINES
-        self._seconds = 0.0
-        self._idle = bytearray(_IDLE_SLOTS)  # by a line's hash: a dict would move the heap
+        self._spent = 0.0  # of the most lines or seconds
         self.on_event = self._on_event  # bound once: while tracemalloc is on, allocating is slow
 
     def stop(self) -> None:
-        self._lines_left, self._running = 0, None
+        self._spent, self._running = 1, None
 
     def _is_users(self, frame: FrameType) -> bool:
         return frames.is_users(frame.f_code.co_filename, self._home)
 
     def _follows(self, frame: FrameType) -> bool:
         """The user's code, and for a while the libraries that it calls."""
-        return self._is_users(frame) or bool(
-            self._library_lines_left > 0
-            and frame.f_back
-            and frame.f_back.f_trace is self.on_event
-            and not frames.is_machinery(frame.f_code.co_filename)
-        )
+        if self._spent >= _FOR_LIBRARIES:
+            return self._spent < 1 and self._is_users(frame)
+        is_called = getattr(frame.f_back, "f_trace", None) is self.on_event
+        is_library = is_called and not frames.is_machinery(frame.f_code.co_filename)
+        return is_library or self._is_users(frame)
 
     def on_call(self, frame: FrameType, event: str, _: object) -> Any:
-        if self._lines_left <= 0 or not self._follows(frame):
+        if not self._follows(frame):
             return None
         if self._opcodes and self._is_users(frame):
             frame.f_trace = self.on_event  # since Python 3.13 this must come first
@@ -72,42 +66,22 @@ class _Tracer:
         return self.on_event
 
     def _on_event(self, frame: FrameType, event: str, _: object) -> Any:
-        if self._lines_left <= 0 or not self._follows(frame):
+        if not self._follows(frame):
             return None
         with self._lock:
-            self._after_a_line()
+            began = perf_counter()
+            try:
+                self._poll()
+            except Exception:  # an error here would be raised inside the test
+                return self.stop()
+            self._spent += max(1 / _MOST_LINES, (perf_counter() - began) / _MOST_SECONDS)
             current: FrameType | None = frame.f_back if event == "return" else frame
-            while current and current is not frame and not self._follows(current):
+            while current and not self._follows(current):
                 current = current.f_back
-            self._running = (
-                (current, current.f_lineno or 0) if current and self._lines_left else None
-            )
+            self._running = (current, current.f_lineno or 0) if current else None
         return self.on_event
 
-    def _after_a_line(self) -> None:
-        frame, line = self._running or (None, 0)
-        in_library = frame is not None and not self._is_users(frame)
-        slot = hash((id(frame and frame.f_code), line)) % _IDLE_SLOTS
-        if in_library and self._idle[slot] == _IDLE_TIMES:
-            self._library_lines_left -= _COST_OF_PASSING
-            return
-        began = perf_counter()
-        self._lines_left -= 1
-        self._library_lines_left -= in_library
-        try:
-            moved = self._poll()
-        except Exception:  # an error here would be raised inside the test
-            return self.stop()
-        if in_library and self._idle[slot] < _IDLE_TIMES:
-            self._idle[slot] = _IDLE_TIMES + 1 if moved else self._idle[slot] + 1
-        self._seconds += perf_counter() - began
-        if self._seconds > _MOST_SECONDS / 2:
-            self._library_lines_left = 0
-        if self._seconds > _MOST_SECONDS:
-            self.stop()
-
-    def _poll(self) -> bool:
-        moved = False
+    def _poll(self) -> None:
         for counter in self._counters:
             before, counter.value = counter.value, counter.read()
             if counter.value != before and self._running:
@@ -115,8 +89,6 @@ class _Tracer:
                 stack = (Frame(frame.f_code.co_filename, line), *current_stack(frame.f_back))
                 counter.changes.append(Change(stack, before, counter.value))
                 counter.value = counter.read()  # our own record may have moved it
-                moved = True
-        return moved
 
 
 @contextmanager

@@ -6,13 +6,13 @@ import bisect
 from collections import defaultdict
 from collections.abc import Collection, Generator, Iterator
 from contextlib import ExitStack
-from functools import partial
 from typing import Any
 
 from pytest_gpuleak import garbage
 from pytest_gpuleak.explain import frames, graph, lines, sizes, source, survey, tally, tracing
 from pytest_gpuleak.explain.holder import Holder
 from pytest_gpuleak.explain.scene import Found, Scene, Suspect
+from pytest_gpuleak.explain.survey import LengthAt
 from pytest_gpuleak.meters.base import HEAP, Block, Trace
 
 _FEWEST_BYTES = 16  # per run, by which a container's own storage must grow
@@ -24,11 +24,10 @@ def _containers() -> list[Any]:
     return tracked + graph.untracked_containers(tracked)
 
 
-def _lengthened(before: dict[int, int], scene: Scene) -> Iterator[Found]:
+def _lengthened(before: dict[int, int], scene: Scene) -> Iterator[tuple[Holder, LengthAt]]:
     """The containers that got longer. What they gained may be no new object: bytes, or None."""
-    objects, runs = _containers() if before else [], scene.runs
-    now = sizes.census(objects)
-    gains = {key: (now[key] - before[key]) / runs for key in now.keys() & before.keys()}
+    now = sizes.census(objects := _containers())
+    gains = {key: (now[key] - before[key]) / scene.runs for key in now.keys() & before.keys()}
     longer = (item for item in objects if gains.get(id(item), 0) > 0)
     rates = [(gains[id(item)] * sizes.slot_bytes(item), item) for item in longer]
     rates = sorted(rates, key=lambda pair: -pair[0])[:_MOST_CONTAINERS]
@@ -37,15 +36,14 @@ def _lengthened(before: dict[int, int], scene: Scene) -> Iterator[Found]:
     objects.clear()
     for rate, item in rates:
         if (named := namings.get(id(item))) and named.route and named.is_holder:
-            holder = Holder(named.id, "held", named.names, named.noun, named.way, {HEAP: rate})
-            holder.bound, holder.limit, holder.in_place = named.bound, named.limit, True
-            holder.intake = gains[id(item)]
-            yield Found(holder, survey.LengthAt(named.route, scene.roots))
+            holder = named.holder()
+            holder.per_run, holder.intake, holder.in_place = {HEAP: rate}, gains[id(item)], True
+            yield holder, LengthAt(named.route, scene.roots)
 
 
-def _find_writers(buffers: list[Found], scene: Scene) -> Iterator[None]:
+def _find_writers(buffers: list[tuple[Holder, LengthAt]], scene: Scene) -> Iterator[None]:
     """One more round, with their lengths read between lines."""
-    counters = [lines.Counter(partial(_length_or_0, one)) for one in buffers]
+    counters = [lines.Counter(length.or_0) for _, length in buffers]
     for _ in range(scene.runs):
         with lines.following(counters, scene.home, scene.caller):
             yield
@@ -54,10 +52,6 @@ def _find_writers(buffers: list[Found], scene: Scene) -> Iterator[None]:
         blocks = [Block(c.stack, (c.after - c.before) * size) for c in counter.changes]
         survey.describe(holder, {HEAP: [block for block in blocks if block.amount > 0]}, scene)
         holder.per_run[HEAP] = size * holder.intake * scene.runs
-
-
-def _length_or_0(found: Found) -> int:
-    return (found.length and found.length()) or 0
 
 
 def _by_serial(trace: Trace, counter: lines.Counter) -> Iterator[Block]:
@@ -104,7 +98,7 @@ def locate(
                 blocks = tally.from_changes(counter.changes, expected, busy_lines, scene.home)
             blocks = [block._replace(amount=block.amount / scene.runs) for block in blocks]
             found += _by_function(key, blocks, scene)
-    buffers = [one for one in _lengthened(lengths, scene) if one.holder.id not in known]
-    if buffers:
+    longer = _lengthened(lengths, scene) if lengths else ()
+    if buffers := [(holder, length) for holder, length in longer if holder.id not in known]:
         yield from _find_writers(buffers, scene)
-    return found + buffers
+    return found + [Found(*one) for one in buffers]

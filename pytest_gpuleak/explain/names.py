@@ -5,20 +5,13 @@ from __future__ import annotations
 import gc
 import inspect
 import sys
+import types
 from collections import deque
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from itertools import pairwise
-from types import (
-    CellType,
-    FrameType,
-    FunctionType,
-    GeneratorType,
-    GetSetDescriptorType,
-    MemberDescriptorType,
-    MethodType,
-    ModuleType,
-)
+from types import FrameType, FunctionType, MemberDescriptorType, ModuleType
 from typing import Any
 
 _LONGEST_KEY = 60
@@ -46,11 +39,12 @@ def package_of(cls: type) -> str:
     return module_of(cls).partition(".")[0]
 
 
+def _class_tables(cls: type) -> Iterator[Mapping[str, Any]]:
+    return (of_type(base, "__dict__") for base in of_type(cls, "__mro__"))
+
+
 def class_attribute(cls: type, name: str) -> Any:
-    for base in of_type(cls, "__mro__"):
-        if name in (attributes := of_type(base, "__dict__")):
-            return attributes[name]
-    return None
+    return next((table[name] for table in _class_tables(cls) if name in table), None)
 
 
 def attributes_of(item: object) -> dict[Any, Any] | None:
@@ -59,11 +53,10 @@ def attributes_of(item: object) -> dict[Any, Any] | None:
         return vars(item)
     if issubclass(type(item), type):
         return gc.get_referents(of_type(item, "__dict__"))[0]  # type: ignore[arg-type, no-any-return]
-    for base in of_type(type(item), "__mro__"):
-        descriptor = of_type(base, "__dict__").get("__dict__")
-        if type(descriptor) in (GetSetDescriptorType, MemberDescriptorType):
+    for descriptor in (table.get("__dict__") for table in _class_tables(type(item))):
+        if type(descriptor) in (types.GetSetDescriptorType, MemberDescriptorType):
             with suppress(AttributeError, TypeError):
-                found = descriptor.__get__(item)
+                found = descriptor.__get__(item)  # type: ignore[union-attr]
                 return found if type(found) is dict else None
     return None
 
@@ -82,15 +75,6 @@ def variables_of(frame: FrameType) -> dict[str, Any]:
     return found
 
 
-def slot_value(item: object, class_value: Any) -> Any:
-    """What the item has in this slot; anything but a slot is returned as it is."""
-    if type(class_value) is not MemberDescriptorType:
-        return class_value
-    with suppress(AttributeError, TypeError):
-        return class_value.__get__(item)
-    return None
-
-
 def _keys_of(mapping: dict[Any, Any], child: object) -> list[object]:
     return [key for key, value in list(dict.items(mapping)) if value is child]
 
@@ -103,14 +87,16 @@ def member_name(parent: Any, child: object) -> str | None:
     """The attribute, slot or generator's variable by which `parent` refers to `child`."""
     if name := key_of(attributes_of(parent) or {}, child):
         return name
-    if type(frame := parent.gi_frame if type(parent) is GeneratorType else parent) is FrameType:
+    frame = parent.gi_frame if type(parent) is types.GeneratorType else parent
+    if type(frame) is FrameType:
         return key_of(variables_of(frame), child)
     if type(parent) is FunctionType and child is parent.__defaults__:
         return "__defaults__"
-    for base in of_type(type(parent), "__mro__"):
-        for name, descriptor in of_type(base, "__dict__").items():
-            if type(descriptor) is MemberDescriptorType and slot_value(parent, descriptor) is child:
-                return str(name)
+    for name, slot in (entry for table in _class_tables(type(parent)) for entry in table.items()):
+        if type(slot) is MemberDescriptorType:
+            with suppress(AttributeError, TypeError):  # it is empty
+                if slot.__get__(parent) is child:
+                    return str(name)
     return None
 
 
@@ -131,7 +117,7 @@ def _edge(parent: Any, child: object) -> str:
             for index, item in enumerate(list(sequence.__iter__(parent))):
                 if item is child:
                     return f"[{index}]"
-    return ".cell_contents" if type(parent) is CellType else ""
+    return ".cell_contents" if type(parent) is types.CellType else ""
 
 
 def label(item: Any) -> str:
@@ -139,7 +125,7 @@ def label(item: Any) -> str:
         return f"class {of_type(item, '__name__')}"
     if type(item) is FunctionType:
         return f"function {item.__qualname__}"
-    if type(item) is MethodType and type(item.__func__) is FunctionType:
+    if type(item) is types.MethodType and type(item.__func__) is FunctionType:
         return f"method {item.__func__.__qualname__}"
     if type(item) is FrameType:
         return f"frame of {item.f_code.co_name}()"
@@ -167,18 +153,14 @@ def describe_path(path: list[Any]) -> list[str]:
 
 def _variable(function: Any, group: Any, member: object) -> str | None:
     """The name of a function's default value, or of a cell of its closure."""
-    code = function.__code__
+    code, named = function.__code__, {}
     if group is function.__closure__:
-        named = zip(code.co_freevars, function.__closure__, strict=True)
+        named = dict(zip(code.co_freevars, group, strict=True))
     elif group is function.__defaults__:
-        named = zip(
-            code.co_varnames[: code.co_argcount][::-1], function.__defaults__[::-1], strict=False
-        )
+        named = dict(zip(code.co_varnames[: code.co_argcount][::-1], group[::-1], strict=False))
     elif group is function.__kwdefaults__:
-        named = zip(function.__kwdefaults__, function.__kwdefaults__.values(), strict=True)
-    else:
-        return None
-    return next((name for name, value in named if value is member), None)
+        named = group
+    return key_of(named, member)
 
 
 def step_names(path: list[Any]) -> list[str | None]:

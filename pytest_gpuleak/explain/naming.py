@@ -9,7 +9,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from pytest_gpuleak.explain import known_types, names, sizes
-from pytest_gpuleak.explain.holder import Bound
+from pytest_gpuleak.explain.holder import Bound, Holder
 from pytest_gpuleak.explain.roots import Named, Route
 
 _MOST_NAMES = 24
@@ -29,11 +29,17 @@ class Naming(NamedTuple):
     way: str  # from its root, in words
     route: Route | None
     bound: Bound = "none"
-    limit: int | None = None
+    limit: int = 0
     is_holder: bool = True  # else it is the check's own, or a pool's list of what is in use
     owner: int = 0  # the id of the instance that has it
     home: str = "<native>"  # the file of the module that has its root
     above: tuple[int, ...] = ()  # the ids of the objects on the way to it
+
+    def holder(self, *further: str) -> Holder:
+        path = " -> ".join([self.way, *further])
+        holder = Holder(self.id, "held", self.names, self.noun, path)
+        holder.bound, holder.limit = self.bound, self.limit
+        return holder
 
 
 def _keyed(path: list[Any]) -> Iterator[str | None]:
@@ -66,13 +72,13 @@ def _best(ways: list[Named]) -> Named:
     return min(ways, key=rank)
 
 
-def _limit(named: Named) -> tuple[int | None, bool]:
+def _limit(named: Named) -> tuple[int, bool]:
     """The limit that is enforced, and whether that is its owner's, as of an lru_cache's table."""
     container, owner = named.path[-1], _owner(named)
     is_table = type(container) is dict and not names.member_name(owner, container)
     if is_table and sizes.cache_figure(owner, "currsize") == len(container):
         return sizes.built_in_limit(owner), True
-    variable = None if named.path[1:] else named.root.id
+    variable = "" if named.path[1:] else named.root.id
     known = known_types.enforced_limit(variable, owner, sizes.length(container) or 0)
     return sizes.built_in_limit(container) or known, bool(known) and owner is not None
 
@@ -108,7 +114,8 @@ def name(ways: list[Named], files: Iterable[str], home: str | None) -> Naming:
     bound: Bound = "enforced" if limit else "guessed" if _may_be_trimmed(named, files) else "none"
     if named.root.has_teardown or any(w.root.has_teardown and not w.path[1:] for w in ways):
         bound = "teardown"
-    bound = "tool" if named.is_tools else bound
+    if named.is_tools:
+        bound, limit = "tool", 0
     start = f"{named.root.text} ({names.label(named.path[0])})"
     way = " -> ".join([start, *names.describe_way([*named.path, None])])
     ways = [named, *(other for other in ways if other.is_tools == named.is_tools)]
@@ -122,7 +129,8 @@ def name(ways: list[Named], files: Iterable[str], home: str | None) -> Naming:
     )
     first, *others = list(dict.fromkeys(spelled))[:_MOST_NAMES]
     noun = names.type_name(ways[0].path[-1]).replace("_lru_cache_wrapper", "lru_cache")
-    is_holder = not (named.is_ours or known_types.is_bookkeeping(named.root.id, owner))
+    is_ours = named.is_tools and named.root.id.startswith(f"{known_types.OURS}.")
+    is_holder = not (is_ours or known_types.is_bookkeeping(named.root.id, owner))
     is_instance = names.package_of(type(owner)) != "builtins" and not issubclass(type(owner), type)
     instance = id(owner) if is_instance else 0
     file = names.file_of(named.root.module) if named.root.module else home or ""

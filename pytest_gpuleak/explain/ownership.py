@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,24 +18,17 @@ _callback_of = weakref.ref.__dict__["__callback__"].__get__
 
 @dataclass(eq=False)
 class Pile:
-    """An older object, and the survivors that it leads to.
-
-    Attributes:
-        is_slot: it has one entry, such as an attribute's value, which each run replaces.
-        intake: the entries that a round adds.
-        watched: the nodes whose death removes its entries: the keys of a weak dictionary, say.
-        kept: the blocks that a round adds to it, and to no pile before it.
-        shares_with: the pile that has most of what it reaches.
-    """
+    """An older object, and the survivors that it leads to."""
 
     holder: Any
     entries: list[Reference]
-    is_slot: bool = False
-    intake: float = 0
+    is_slot: bool = False  # it has one entry, such as an attribute's value, which each run replaces
+    is_named: bool = False  # that entry has a name of its own
+    intake: float = 0  # the entries that a round adds
     reach: set[int] = field(default_factory=set)
-    watched: set[int] = field(default_factory=set)
-    kept: list[Survivor] = field(default_factory=list)
-    shares_with: Pile | None = None
+    watched: set[int] = field(default_factory=set)  # nodes whose death removes entries: weak keys
+    kept: list[Survivor] = field(default_factory=list)  # what a round adds, and to no earlier pile
+    shares_with: Pile | None = None  # an earlier one, if most of what either reaches is shared
 
 
 def _has_slots(holder: Any, entries: list[Reference]) -> bool:
@@ -52,7 +45,7 @@ def _intake(found: Graph, holder: Any, entries: list[Reference]) -> float:
     nodes = {id(reference.entry): reference.node for reference in entries}
     if issubclass(type(holder), dict):  # a key and its value are one entry
         pairs = ((id(value), id(key)) for key, value in list(dict.items(holder)))
-        counted = [nodes.get(v, nodes.get(k)) for v, k in pairs if v in nodes or k in nodes]
+        counted = [nodes.get(value, nodes.get(key)) for value, key in pairs]
     else:
         counted = [reference.node for reference in entries]
     rounds = Counter(found.blocks[node].round for node in counted if node is not None)
@@ -89,13 +82,14 @@ def _piles_and_slots(found: Graph) -> tuple[list[Pile], list[Pile]]:
     slots: list[Pile] = []
     for entries in by_holder.values():
         holder = entries[0].holder
-        intake = 0 if _has_slots(holder, entries) else _intake(found, holder, entries)
+        is_named = _has_slots(holder, entries)
+        intake = 0 if is_named else _intake(found, holder, entries)
         if intake:
             piles.append(Pile(holder, entries, intake=intake, watched=_watched(found, entries)))
         else:
             # An old object's __dict__ can look new. Then the slots are that dict's.
             slots += (
-                Pile(holder, [one], is_slot=True)
+                Pile(holder, [one], True, is_named)
                 for one in entries
                 if id(one.entry) not in by_holder or one.entry is not names.attributes_of(holder)
             )
@@ -121,23 +115,38 @@ def _joined_slots(found: Graph, slots: list[Pile], taken: set[int]) -> list[Pile
     return list(dict.fromkeys(owners.values()))
 
 
-def _outgrown(found: Graph, nodes: set[int]) -> Iterator[Survivor]:
-    """By how much these blocks are larger than those from the same lines that they replaced."""
-    by_site: dict[tuple[Any, str], list[Survivor]] = defaultdict(list)
-    for _, second in found.by_round(nodes).values():
-        for block in second:
-            by_site[0 if block.type == ELSEWHERE else block.site, block.key].append(block)
-    for site, blocks in by_site.items():
-        if 0 < (before := found.source.replaced[site]) < (now := weight(blocks)):
-            yield from (block._replace(size=block.size * (1 - before / now)) for block in blocks)
+def _outgrown(found: Graph, nodes: set[int]) -> dict[int, Survivor]:
+    """By how much these blocks are larger than those from the same lines that they replaced.
+
+    A meter's freed blocks have left no line. They go by size, and the sizes that changed together.
+    """
+    latest = {node: found.blocks[node] for node in nodes if found.blocks[node].round == 1}
+    recurring = found.source.released.keys() & {(b.size, b.key) for b in latest.values()}
+
+    def by_size(size: float, key: str) -> tuple[Any, str]:
+        return size if (size, key) in recurring else 0, key
+
+    now = defaultdict(list)
+    for node, b in latest.items():
+        now[by_size(b.size, b.key) if b.type == ELSEWHERE else (b.site, b.key)].append(node)
+    before = Counter({alike: found.source.replaced[alike] for alike in now})
+    for (size, key), amount in found.source.released.items():
+        before[by_size(size, key)] += amount
+    return {
+        node: latest[node]._replace(size=latest[node].size * (1 - before[alike] / size))
+        for alike, some in now.items()
+        if 0 < before[alike] < (size := weight(map(latest.__getitem__, some)))
+        for node in some
+    }
 
 
 def _take(found: Graph, pile: Pile, owners: dict[int, Pile]) -> None:
     others = Counter(owners[node] for node in pile.reach & owners.keys())
     own = pile.reach - owners.keys()
     whole, pile.kept = weight(pile.kept), found.entries_of_a_round(own)
-    if others and 2 * weight(pile.kept) < whole:
-        pile.shares_with = others.most_common(1)[0][0]
+    for other, _ in others.most_common(1):
+        if 2 * (whole - weight(pile.kept)) > min(whole, weight(other.kept)):
+            pile.shares_with = other
     owners.update(dict.fromkeys(own, pile))
 
 
@@ -157,11 +166,17 @@ def share_out(
     for pile in piles:
         _take(found, pile, owners)
     slots = _joined_slots(found, slots, set(owners))
+    # One line may fill several attributes. The entries of a batch that was flushed are no such.
+    of_names = _outgrown(found, {node for slot in slots if slot.is_named for node in slot.reach})
     for slot in slots:
-        slot.kept = found.piled_up(slot.reach) or list(_outgrown(found, slot.reach))
+        larger = of_names if slot.is_named else _outgrown(found, slot.reach)
+        outgrown = [larger[node] for node in slot.reach & larger.keys()]
+        slot.kept = max(found.piled_up(slot.reach), outgrown, key=weight)
     slots = sorted((slot for slot in slots if slot.kept), key=lambda slot: -weight(slot.kept))
     for slot in in_order(slots[:_MOST_PILES]):
-        owners.update(dict.fromkeys(slot.reach, slot))
+        # It may only have the latest of several things that leak by themselves.
+        is_owner = 4 * weight(slot.kept) > weight(map(found.blocks.__getitem__, slot.reach))
+        owners.update(dict.fromkeys(slot.reach if is_owner else (), slot))
         piles.append(slot)
     for table in tables:  # a weak table only follows whatever keeps its keys alive
         if leaders := Counter(owners[node] for node in table.watched & owners.keys()):

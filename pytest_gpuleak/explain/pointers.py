@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import datetime
 import weakref
 from bisect import bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
+from datetime import datetime, time
 from itertools import chain, repeat
-from types import ModuleType
+from types import CoroutineType, GeneratorType, ModuleType
 from typing import Any, NamedTuple
 
 from pytest_gpuleak.explain import graph, sizes
@@ -18,7 +18,7 @@ from pytest_gpuleak.native import heap
 
 _Row = tuple[Any, Any, int, Any]  # as `heap.referrers` gives them
 # Their words own nothing. The last three can also end before their type's size, in other data.
-_WITHOUT_WORDS = [weakref.ref, type, str, datetime.datetime, datetime.time]
+_WITHOUT_WORDS = [weakref.ref, type, GeneratorType, CoroutineType, str, datetime, time]
 _LONGEST_HEADER = 32  # bytes of a block that come before the Python object in it
 
 
@@ -31,23 +31,18 @@ class Reference(NamedTuple):
 
 
 class Graph:
-    """A node is an index into `blocks`.
-
-    Attributes:
-        objects: the Python object in a node, where there is one.
-        references: from older objects. A container's pointers to its storage are left out.
-        may_lag: the runs are a program's steps, which end wherever its hook is.
-        takes_turns: as `Scene` has it.
-    """
+    """A node is an index into `blocks`."""
 
     def __init__(
         self, source: Source, survivors: list[Survivor], young: list[Any], everything: list[Any]
     ) -> None:
-        self.source, self.may_lag, self.takes_turns = source, False, False
+        self.source, self._replaced = source, source.replaced.copy()
+        self.may_lag = self.takes_turns = False  # as a `Scene` has `is_live` and `takes_turns`
         self.blocks: list[Survivor] = []
         self.edges: dict[int, list[int]] = defaultdict(list)
-        self.objects: dict[int, Any] = {}
-        self.references: list[Reference] = []
+        self.mentions: dict[int, list[int | None]] = defaultdict(list)  # from a pool's records
+        self.objects: dict[int, Any] = {}  # the Python object in a node, where there is one
+        self.references: list[Reference] = []  # but for a container's pointers to its storage
         self._starts: list[int] = []
         self._sizes: list[int] = []
         self._lay_out(survivors, young)
@@ -60,6 +55,7 @@ class Graph:
         self._link_objects()
         if source.follows_pointers:
             self._link_words()
+        self._drop_new_holders()
         self._link_elsewhere()
 
     def _lay_out(self, survivors: list[Survivor], young: list[Any]) -> None:
@@ -71,7 +67,7 @@ class Graph:
                 if rows[-1][0].serial > block.serial:
                     continue
                 rows.pop()
-            rows.append((block, 1 if block.type == OBJECT else int(block.size)))
+            rows.append((block, max(block.extent, 1)))
         self._set_ranges(rows)
         elsewhere = [block for block in survivors if block.type == ELSEWHERE]
         # An object from a free list has no block, and a device's address is in none.
@@ -131,15 +127,12 @@ class Graph:
                 continue
             if entry is not holder:
                 found[id(holder), node] = Reference(holder, node, entry)
-            elif self._is_storage(holder, node):
+            elif node not in self.objects and issubclass(type(holder), sizes.SELF_STORING):
                 self.blocks[node] = self.blocks[node]._replace(size=0)
             elif self._may_own(node, address):
                 found.setdefault((id(holder), node), Reference(holder, node, None))
         self.references = list(found.values())
         self._take_objects([r.entry for r in self.references if r.entry is not None])
-
-    def _is_storage(self, holder: Any, node: int) -> bool:
-        return node not in self.objects and issubclass(type(holder), sizes.SELF_STORING)
 
     def _may_own(self, node: int, address: int) -> bool:
         """Only its exact address owns a Python object: the collector's links point beside it."""
@@ -164,25 +157,50 @@ class Graph:
             if issubclass(type(item), (weakref.ref, bytes, str, int, float)):
                 searched[node] = False
         ranges = heap.Ranges(self._starts, self._sizes)
-        for node, target, address in heap.pointers(ranges, bytes(searched)):
-            if self._may_own(target, address):
+        links = list(heap.pointers(ranges, bytes(searched)))
+        # A list has told its entries, and the spare room in its storage has stale pointers.
+        storage = {to for node, to, _ in links if type(self.objects.get(node)) is list}
+        storage -= self.objects.keys()
+        for node, target, address in links:
+            if node not in storage and self._may_own(target, address):
                 self.edges[node].append(target)
+
+    def _drop_new_holders(self) -> None:
+        """An object with no block, that only survivors lead to, came from a free list."""
+        below = self.reach(node for node, block in enumerate(self.blocks) if block.size)
+        holders = [self.node_at(id(reference.holder)) for reference in self.references]
+        pairs = list(zip(holders, self.references, strict=True))
+        new = below - {reference.node for holder, reference in pairs if holder not in below}
+        self.references = [reference for holder, reference in pairs if holder not in new]
+
+    def _owners_of(self, places: set[int | None]) -> dict[int | None, list[int]]:
+        """A pool's records and its log have a block's address too, and own nothing. No Python
+        object leads to those, and nothing at all to the log."""
+        entries = [reference.node for reference in self.references]
+        from_python = self.reach([*self.objects, *entries])
+        from_any = set(chain.from_iterable(self.edges.values()))
+        pointing: dict[int | None, list[int]] = defaultdict(list)
+        for node, targets in self.edges.items():
+            for place in places.intersection(targets):
+                pointing[place].append(node)
+        for place, nodes in pointing.items():
+            owners = from_python.intersection(nodes) or from_any.intersection(nodes) or nodes
+            pointing[place] = list(owners)
+            for node in set(nodes).difference(owners):
+                self.edges[node] = [target for target in self.edges[node] if target != place]
+                self.mentions[node].append(place)
+        return pointing
 
     def _link_elsewhere(self) -> None:
         """A meter's block belongs to whatever is at its address, and was made where that was."""
         nodes = range(len(self._starts), len(self.blocks))
-        places = {self.node_at(self.blocks[node].address) for node in nodes}
-        pointing: dict[int, list[int]] = defaultdict(list)
-        for node, targets in self.edges.items() if nodes else ():
-            for place in places.intersection(targets):
-                pointing[place].append(node)  # type: ignore[index]
+        pointing = self._owners_of({self.node_at(self.blocks[node].address) for node in nodes})
         for node in nodes:
             block = self.blocks[node]
             owners = [n for n in map(self.node_at, (block.owner, block.address)) if n is not None]
             for owner in owners:
                 self.edges[owner].append(node)
             makers = [self.blocks[n] for owner in owners for n in (owner, *pointing[owner])]
-            # A pool's record of the block points to it too, and may be older than its owner.
             if not block.site and (makers := [maker for maker in makers if maker.site]):
                 maker = makers[0] if block.owner else max(makers, key=lambda m: m.serial)
                 self.blocks[node] = block._replace(site=maker.site)
@@ -190,9 +208,7 @@ class Graph:
     def is_python(self, node: int) -> bool:
         return self.blocks[node].type in (heap.PYTHON, OBJECT)
 
-    def reach(
-        self, nodes: Iterable[int], outside: set[int] | frozenset[int] = frozenset()
-    ) -> set[int]:
+    def reach(self, nodes: Iterable[int], outside: Set[int] = frozenset()) -> set[int]:
         """These nodes and all that they lead to, by way of none in `outside`."""
         found: set[int] = set()
         level = set(nodes) - outside
@@ -220,15 +236,13 @@ class Graph:
         or in native code of their size. Those that count use up `surplus`."""
         found = []
         for key, (first, second) in self.by_round(nodes).items():
-            replaced, added = self.source.replaced, []
+            replaced, added = self._replaced, []
             for block in second:
                 size = block.size - min(block.size, replaced[block.site, key])
                 replaced[block.site, key] -= int(block.size - size)
                 if size > 0 and block.type == heap.NATIVE:
-                    size_class = heap.size_class(block.size)
-                    if not surplus[size_class]:
-                        continue
-                    surplus[size_class] -= 1
+                    surplus[size_class := heap.size_class(block.size)] -= 1
+                    size = size if surplus[size_class] >= 0 else 0
                 if size > 0:
                     added.append(block._replace(size=size))
             found += min(first, added, key=weight)

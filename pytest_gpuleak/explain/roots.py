@@ -12,8 +12,6 @@ from typing import Any, NamedTuple
 
 from pytest_gpuleak.explain import frames, graph, known_types, names
 
-PACKAGE = "pytest_gpuleak"
-
 
 class Root(NamedTuple):
     id: str  # how a cause's id starts
@@ -32,8 +30,7 @@ class Tools(NamedTuple):
     def own_module(self, name: str) -> bool:
         if name.startswith(known_types.TOOL_MODULES_WITH_USERS_DATA):
             return False
-        package = name.partition(".")[0]
-        if package == PACKAGE or package in known_types.TOOL_PACKAGES:
+        if name.partition(".")[0] in known_types.TOOL_PACKAGES:
             return True
         while name and name not in self.modules:
             name = name.rpartition(".")[0]
@@ -75,10 +72,6 @@ class Named(NamedTuple):
     path: list[Any]  # starts with the root's value
     is_tools: bool = False
 
-    @property
-    def is_ours(self) -> bool:
-        return self.root.id.startswith(f"{PACKAGE}.") and self.is_tools
-
 
 def _table_of(item: Any) -> dict[Any, Any]:
     return item if issubclass(type(item), dict) else names.attributes_of(item) or {}
@@ -97,16 +90,6 @@ class Route(NamedTuple):
         root, pairs = named.root, pairwise(names.without_own_dicts(named.path))
         steps = [(names.key_of(_table_of(parent), child), id(child)) for parent, child in pairs]
         return cls(root.module, root.id.rpartition(".")[2], root.text, steps)
-
-    @property
-    def place(self) -> object:
-        """Equal for routes that take the same steps."""
-        return tuple(key if name is None else name for name, key in self.steps)
-
-    @property
-    def ends_in_a_name(self) -> bool:
-        """If not, it cannot find an object that has taken this one's place."""
-        return not self.steps or self.steps[-1][0] is not None
 
     def follow(self, own: Iterable[Root]) -> Any:
         """None if it is gone."""

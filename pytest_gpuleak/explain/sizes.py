@@ -63,11 +63,10 @@ def own_bytes(item: Any) -> int:
     return max(object.__sizeof__(item), 1)
 
 
-def built_in_limit(item: Any) -> int | None:
-    """A limit that native code enforces."""
-    if issubclass(type(item), deque):
-        return deque.maxlen.__get__(item)  # type: ignore[no-any-return]
-    return cache_figure(item, "maxsize")
+def built_in_limit(item: Any) -> int:
+    """A limit that native code enforces, or 0."""
+    is_deque = issubclass(type(item), deque)
+    return (deque.maxlen.__get__(item) if is_deque else cache_figure(item, "maxsize")) or 0
 
 
 def census(objects: list[Any]) -> dict[int, int]:

@@ -8,7 +8,6 @@ import linecache
 import os
 import warnings
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from pytest_gpuleak.explain import roots
 from pytest_gpuleak.meters.base import Frame
@@ -16,21 +15,11 @@ from pytest_gpuleak.meters.base import Frame
 _Definition = ast.FunctionDef | ast.AsyncFunctionDef
 
 
-class Function(NamedTuple):
-    qualname: str
-    first: int  # line, with its decorators
-    last: int
-
-    @property
-    def name(self) -> str:
-        return self.qualname.rpartition(".")[2]
-
-
-def _definitions(node: ast.AST, prefix: str = "") -> Iterator[Function]:
+def _definitions(node: ast.AST, prefix: str = "") -> Iterator[tuple[str, range]]:
     for child in ast.iter_child_nodes(node):
         if isinstance(child, _Definition):
             first = min(part.lineno for part in (child, *child.decorator_list))
-            yield Function(prefix + child.name, first, child.end_lineno or 0)
+            yield prefix + child.name, range(first, (child.end_lineno or 0) + 1)
         if isinstance(child, ast.ClassDef | _Definition):
             yield from _definitions(child, f"{prefix}{child.name}.")
         elif not isinstance(child, ast.expr):
@@ -38,8 +27,8 @@ def _definitions(node: ast.AST, prefix: str = "") -> Iterator[Function]:
 
 
 @functools.lru_cache(maxsize=256)
-def _functions(file: str) -> tuple[Function, ...]:
-    """Outer functions come before inner ones. Empty where there is no source."""
+def _functions(file: str) -> tuple[tuple[str, range], ...]:
+    """Their names and lines, outer ones first. Empty where there is no source."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -48,13 +37,9 @@ def _functions(file: str) -> tuple[Function, ...]:
         return ()
 
 
-def function_at(frame: Frame) -> Function | None:
-    around = (f for f in reversed(_functions(frame.file)) if f.first <= frame.line <= f.last)
-    return next(around, None)
-
-
-def line_at(frame: Frame) -> str:
-    return linecache.getline(frame.file, frame.line).strip()
+def function_at(frame: Frame) -> str:
+    """Its name, after those of the classes and functions around it."""
+    return next((name for name, lines in _functions(frame.file)[::-1] if frame.line in lines), "")
 
 
 @functools.lru_cache(maxsize=1024)
@@ -65,5 +50,4 @@ def _module_in(file: str) -> str:
 
 def dotted_name(frame: Frame) -> str:
     """Such as `solver.step.residual`."""
-    module, function = _module_in(frame.file), function_at(frame)
-    return f"{module}.{function.qualname}" if function else module
+    return f"{_module_in(frame.file)}.{function_at(frame)}".removesuffix(".")

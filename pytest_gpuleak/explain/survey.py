@@ -6,47 +6,36 @@ import atexit
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import count
 from typing import Any
 
-from pytest_gpuleak.explain import (
-    climbing,
-    frames,
-    names,
-    naming,
-    ownership,
-    roots,
-    sizes,
-    source,
-    tally,
-    unheld,
-)
+from pytest_gpuleak.explain import climbing, frames, names, naming, sizes, source, tally, unheld
 from pytest_gpuleak.explain.blocks import OBJECT, Survivor
-from pytest_gpuleak.explain.holder import Holder
+from pytest_gpuleak.explain.holder import Bound, Holder
 from pytest_gpuleak.explain.naming import Naming
-from pytest_gpuleak.explain.ownership import Pile
+from pytest_gpuleak.explain.ownership import Pile, share_out
 from pytest_gpuleak.explain.pointers import Graph, weight
-from pytest_gpuleak.explain.roots import Route
+from pytest_gpuleak.explain.roots import Root, Route, modules
 from pytest_gpuleak.explain.scene import Found, Scene
 from pytest_gpuleak.meters.base import HEAP, Block, Stack
 from pytest_gpuleak.native import heap
-
-GROUPS = count()
 
 
 @dataclass
 class LengthAt:
     route: Route
-    roots: Callable[[], Iterable[roots.Root]]
+    roots: Callable[[], Iterable[Root]]
 
     def __call__(self) -> int | None:
         return sizes.length(self.route.follow(self.roots()))
+
+    def or_0(self) -> int:
+        return self() or 0
 
 
 def describe(holder: Holder, blocks: Mapping[str, Sequence[Block]], scene: Scene) -> None:
     """Give it the amounts and lines of these blocks, which are per run, by their key."""
     for key, some in blocks.items():
-        holder.per_run[key] = holder.per_run.get(key, 0) + tally.total(some)
+        holder.take_in({key: tally.total(some)})
         holder.origins += tally.origins(some, scene.channels[key], scene.home)
     leads = (frames.lead(block.stack, scene.home) for some in blocks.values() for block in some)
     holder.lines = sorted(map(frames.place, set(filter(None, leads))))
@@ -77,8 +66,8 @@ class Survey:
     def __init__(self, found: Graph, everything: list[Any], scene: Scene) -> None:
         self._graph, self._everything, self._scene = found, everything, scene
         self._namings: dict[Pile, Naming] = {}
-        self._modules = {id(variables) for _, variables in roots.modules()}
-        self._groups: dict[Hashable, int] = {}
+        self._modules = {id(variables) for _, variables in modules()}
+        self._tied: dict[Hashable, Holder] = {}
         self._found: list[Found] = []
 
     def _blocks(self, kept: Iterable[Survivor]) -> dict[str, list[Block]]:
@@ -106,8 +95,8 @@ class Survey:
         limit, noun = sizes.built_in_limit(pile.holder), names.type_name(pile.holder)
         name = source.dotted_name(frame) if frame else unheld.RUNTIME
         way = f"native code, through a {noun}"
-        found = Naming(name, [], noun, way, None, "enforced" if limit else "none", limit)
-        return found._replace(is_holder=frame is not None)
+        bound: Bound = "enforced" if limit else "none"
+        return Naming(name, [], noun, way, None, bound, limit, is_holder=frame is not None)
 
     def _in_order(self, piles: list[Pile]) -> list[Pile]:
         def request(pile: Pile) -> tuple[Any, Any, list[str]]:
@@ -128,24 +117,19 @@ class Survey:
 
     def _newest_entry(self, pile: Pile) -> list[str]:
         """The way to the heaviest of the last few."""
-        ends = [reference for reference in pile.entries if reference.entry is not None]
-        ends = [] if pile.is_slot else ends[-4:][::-1] + ends[:4]
-        blocks = self._graph.blocks
-        weights = [weight(map(blocks.__getitem__, self._graph.reach([r.node]))) for r in ends]
-        entry = [ends[weights.index(max(weights))].entry] if ends else []
-        return names.describe_path([pile.holder, *entry])
+        ends = [] if pile.is_slot else [one for one in pile.entries if one.entry is not None]
+        ends, blocks, reach = ends[-4:][::-1] + ends[:4], self._graph.blocks, self._graph.reach
+        ends.sort(key=lambda end: -weight(blocks[node] for node in reach([end.node])))
+        return names.describe_path([pile.holder, *(end.entry for end in ends[:1])])
 
     def _add(self, found: Found, kept: list[Survivor], ties: Iterable[Hashable]) -> None:
         """Holders with a tie in common are one cause."""
         holder = found.holder
         describe(holder, self._blocks(kept), self._scene)
-        holder.group = next(GROUPS)
         ties = list(ties) if holder.bound != "tool" else []
-        joined = {self._groups[tie] for tie in ties if tie in self._groups}
+        joined = {self._tied.setdefault(tie, holder).group for tie in ties}
         for other, _ in self._found:
             other.group = holder.group if other.group in joined else other.group
-        self._groups = {t: holder.group if g in joined else g for t, g in self._groups.items()}
-        self._groups |= dict.fromkeys(ties, holder.group)
         self._found.append(found)
 
     def _users_stack(self, kept: list[Survivor]) -> Stack:
@@ -154,9 +138,7 @@ class Survey:
 
     def _add_pile(self, pile: Pile) -> None:
         named, item, scene = self._namings[pile], self._item(pile), self._scene
-        path = " -> ".join([named.way, *self._newest_entry(pile)])
-        holder = Holder(named.id, "held", named.names, named.noun, path)
-        holder.bound, holder.limit = named.bound, named.limit
+        holder = named.holder(*self._newest_entry(pile))
         is_plain = issubclass(type(item), sizes.COLLECTIONS)  # else an entry may be several objects
         holder.intake = (pile.intake if is_plain else min(pile.intake, scene.runs)) / scene.runs
         length = None
@@ -171,9 +153,9 @@ class Survey:
             ties += ((named.owner, stack[depth:]) for depth in range(len(stack)) if named.owner)
         self._add(Found(holder, length), pile.kept, filter(None, ties))
 
-    def _add_unheld(self, some: unheld.Unheld, owners: Mapping[int, Pile]) -> None:
+    def _add_unheld(self, some: unheld.Unheld, owners: Mapping[Any, Pile]) -> None:
         """It goes with a container that the same line fills, or whose entries it points to."""
-        holder = Holder(some.function, "cycle" if some.cycle else "lost")
+        holder = Holder(some.function, "cycle" if some.cycle else "lost", some.rivals)
         holder.path = some.cycle
         if 2 * weight(b for b in some.kept if b.type in (heap.PYTHON, OBJECT)) > weight(some.kept):
             holder.noun = "object"
@@ -182,17 +164,17 @@ class Survey:
         elif some.function == unheld.AT_EXIT:
             holder.state, holder.noun, holder.path = "held", "list of exit handlers", "atexit"
         stack = self._users_stack(some.kept)
-        targets = (node for start in some.nodes for node in self._graph.edges.get(start, ()))
+        tables = self._graph.edges, self._graph.mentions
+        targets = (to for table in tables for node in some.nodes for to in table.get(node, ()))
         served = Counter(owners[node] for node in targets if node in owners).most_common(1)
-        inner = frames.innermost(self._heaviest_stack(some.kept))
-        is_users = inner is not None and frames.is_users(inner.file, self._scene.home)
+        is_users = frames.innermost(self._heaviest_stack(some.kept)) in stack
         near: list[Hashable] = [(stack, is_users), (stack, not is_users), *dict(served)]
-        ties = [tie for tie in near if tie in self._groups]
+        ties = [tie for tie in near if tie in self._tied]
         self._add(Found(holder), some.kept, ties[:1] or ([(stack, None)] if stack else []))
 
     def holders(self, exit_handlers: int) -> list[Found]:
         """`exit_handlers` is how many there were before the runs."""
-        piles, owners = ownership.share_out(self._graph, self._in_order)
+        piles, owners = share_out(self._graph, self._in_order)
         left = set(range(len(self._graph.blocks))) - owners.keys()
         for pile in piles:
             self._add_pile(pile)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import linecache
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 
@@ -31,15 +32,14 @@ def _origin(line: Frame, blocks: list[Block], channel: Channel, home: str | None
     for block in blocks:
         by_stack[block.stack, block.native] += block.amount  # type: ignore[assignment]
     (stack, native), _ = by_stack.most_common(1)[0]
-    function, inner = source.function_at(line), frames.innermost(stack)
-    library = None
+    inner, library = frames.innermost(stack), None
     if inner and not frames.is_users(inner.file, home) and inner != line:
         library = f"{source.dotted_name(inner)} ({frames.display_path(inner.file)}:{inner.line})"
     return Origin(
         frames.display_path(line.file),
         line.line,
-        function.name if function else "",
-        source.line_at(line),
+        source.function_at(line).rpartition(".")[2],
+        linecache.getline(*line).strip(),
         per_run=round(total(blocks), 3),
         unit=channel.unit,
         meter=channel.meter,
@@ -52,12 +52,10 @@ def _origin(line: Frame, blocks: list[Block], channel: Channel, home: str | None
 
 def origins(blocks: Sequence[Block], channel: Channel, home: str | None) -> list[Origin]:
     """The lines that allocated most of these blocks, whose amounts are per run."""
-    lines = sorted(_by_line(blocks, home).items(), key=lambda entry: -total(entry[1]))
-    return [
-        _origin(line, found, channel, home)
-        for line, found in lines[:_MOST_ORIGINS]
-        if total(found) >= total(blocks) * _NEGLIGIBLE or line == lines[0][0]
-    ]
+    lines = list(_by_line(blocks, home).items())
+    lines.sort(key=lambda entry: (-total(entry[1]), not frames.is_users(entry[0].file, home)))
+    large = [one for one in lines[1:_MOST_ORIGINS] if total(one[1]) >= total(blocks) * _NEGLIGIBLE]
+    return [_origin(line, found, channel, home) for line, found in lines[:1] + large]
 
 
 def from_changes(
@@ -77,16 +75,14 @@ def from_changes(
             falls[int(block.amount)] -= 1
         else:
             unmatched.append(block)
-    ranked = sorted(
-        _by_line(unmatched or rises, home).items(),
-        key=lambda entry: (
-            total(entry[1]) < expected * _NEGLIGIBLE,
-            frames.place(entry[0]) not in kept_objects,
-            abs(total(entry[1]) - expected),
-        ),
-    )
+    lines = _by_line(unmatched or rises, home)
+
+    def rank(line: Frame) -> tuple[bool, bool, float]:
+        size, is_idle = total(lines[line]), frames.place(line) not in kept_objects
+        return size < expected * _NEGLIGIBLE, is_idle, abs(size - expected)
+
     found: list[Block] = []
-    for _, blocks in ranked:
+    for blocks in map(lines.__getitem__, sorted(lines, key=rank)):
         if (left := expected - total(found)) > 2 * expected * _NEGLIGIBLE:
             scale = min(1, left / total(blocks))
             found += [block._replace(amount=block.amount * scale) for block in blocks]

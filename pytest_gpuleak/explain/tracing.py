@@ -6,7 +6,6 @@ import atexit
 import gc
 from collections.abc import Callable, Generator, Sequence
 from contextlib import ExitStack
-from functools import partial
 from itertools import compress, count, repeat
 from operator import is_
 from typing import Any
@@ -23,10 +22,6 @@ ROUNDS = 2
 _NEGLIGIBLE = 512  # bytes per run
 
 
-class DisturbedError(Exception):
-    """The records cannot be trusted."""
-
-
 def open_traces(scene: Scene, channels: Sequence[Channel], undo: ExitStack) -> dict[str, Trace]:
     """Of the channels whose meters can record each block, by their keys."""
     meters = ((channel, scene.meters.sources[channel.meter]) for channel in channels)
@@ -40,29 +35,12 @@ def _without_our_own(survivors: list[Survivor], source: Source) -> list[Survivor
     return [block for block in survivors if block.site not in ours or block.type == ELSEWHERE]
 
 
-def _survey(
-    source: Source,
-    survivors: list[Survivor],
-    young: list[Any],
-    exit_handlers: int,
-    objects: list[Any],
-    scene: Scene,
-) -> list[Found]:
-    replaced = source.replaced.copy()
-    found = Graph(source, survivors, young, objects)
-    found.may_lag, found.takes_turns = scene.is_live, scene.takes_turns
-    holders = Survey(found, objects, scene).holders(exit_handlers)
-    source.replaced = replaced
-    return holders
-
-
 def _among_known_leaks(
     survey: Callable[[list[Any], Scene], list[Found]], young: list[Any], scene: Scene
 ) -> list[Found]:
     """Nothing, unless earlier tests' leaks hold all that survived. That spares the whole heap."""
     namings = {key: one for key, one in scene.namings.items() if one.id in scene.leaks}
-    own = list(scene.roots()) if namings else []
-    containers = [one.route.follow(own) for one in namings.values() if one.route]
+    containers = [one.route.follow(scene.roots()) for one in namings.values() if one.route]
     found = survey(containers + young, scene._replace(namings=namings)) if containers else []
     rest = [h for h, _ in found if h.id not in scene.leaks and h.bound != "tool"]
     is_all = sum(h.per_run.get(HEAP, 0) for h in rest) < _NEGLIGIBLE
@@ -89,23 +67,23 @@ def trace(
             if round_ and scene.is_live:  # so that steps in flight end, and store what they made
                 yield from repeat(None, scene.runs)
             scene.settle()
+            young = gc.get_objects() if round_ else []
+            for key, one in traces.items():  # first, since a meter may then free its own records
+                lists[key].append(list(one.survivors()))
             if not round_:
                 source.end_first_round()
-            young = gc.get_objects() if round_ else []
-            for key, one in traces.items():
-                lists[key].append(list(one.survivors()))
         everything = garbage.everything()
+        undo.callback(everything.clear)  # these two hold this frame
+        undo.callback(young.clear)
         del everything[next(compress(count(), map(is_, everything, repeat(young))))]
-        survivors = source.end(young)
-        if source.doubt:
-            raise DisturbedError(source.doubt)
+        survivors = source.end(everything, young)
         for key, some in lists.items():
             survivors += blocks.of_a_meter(key, some, source)
-        try:
-            survey = partial(
-                _survey, source, _without_our_own(survivors, source), young, exit_handlers
-            )
-            return _among_known_leaks(survey, young, scene) or survey(everything, scene)
-        finally:  # these hold this frame
-            young.clear()
-            everything.clear()
+        survivors = _without_our_own(survivors, source)
+
+        def survey(objects: list[Any], scene: Scene) -> list[Found]:
+            graph = Graph(source, survivors, young, objects)
+            graph.may_lag, graph.takes_turns = scene.is_live, scene.takes_turns
+            return Survey(graph, objects, scene).holders(exit_handlers)
+
+        return _among_known_leaks(survey, young, scene) or survey(everything, scene)

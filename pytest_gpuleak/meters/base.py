@@ -59,6 +59,7 @@ class Channel(NamedTuple):
     lingers: bool = False  # such a handle may end by itself, a moment after the run
     held_by: str = ""  # what keeps it, where no container does
     granule: int = 0  # the most that it may rise by for one small block
+    warmup: int = 0  # runs in which a reserve may grow by design, as new streams take turns
 
     @property
     def unit(self) -> str:
@@ -67,6 +68,11 @@ class Channel(NamedTuple):
     @property
     def is_live_heap(self) -> bool:
         return self.api == HEAP and self.layer is Layer.LIVE
+
+    @property
+    def is_resident(self) -> bool:
+        """Whether it is this process's resident set."""
+        return self.api == HEAP and self.layer is Layer.SYSTEM
 
     @property
     def what(self) -> str:

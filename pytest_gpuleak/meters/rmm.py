@@ -116,11 +116,13 @@ class Rmm(GpuLibrary, Peaks, Pools, Tracer):
         self._real = {}
 
     def idle(self) -> None:
-        """An adaptor with no live bytes must not keep its pool alive."""
-        self._made = [made for made in self._made if made.allocation_counts.current_bytes]
+        """An adaptor with no live bytes must not keep its resource alive."""
+        in_place = self._adaptors.values()
+        self._made = [m for m in self._made if m.allocation_counts.current_bytes or m in in_place]
 
     def settle(self) -> str | None:
         self._wrap()  # a test may have set a resource through a name that it imported earlier
+        self.idle()
         return super().settle()
 
     def _figures(self, which: str) -> dict[Channel, int]:

@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import count
 from typing import Any
 
 from pytest_gpuleak import garbage
@@ -28,7 +29,7 @@ from pytest_gpuleak.meters.support.high_water import HighWater
 from pytest_gpuleak.units import KIB, MIB
 
 _HISTORY_ENTRIES = 100_000
-_POOLED_STREAMS = 33  # 32 and the default one; each gets a cuBLAS workspace of its own
+_POOLED_STREAMS = 33  # 32 and the default one; each has its own reserve and cuBLAS workspace
 _SMALLEST_WORKSPACE = MIB
 _PINNED_SCALARS = 4 * KIB  # each `item()` borrows a few pinned bytes, which no tensor holds
 _STEPS = {"alloc": 1, "free_requested": -1}
@@ -119,7 +120,8 @@ class Torch(GpuLibrary, Peaks, Tracer, Caches, Pools):
             figures[self.live(device, in_allocator=not caching)] = stats["allocated_bytes"]["all"][
                 which
             ]
-            figures[self.reserved(device, in_allocator=caching)] = stats["reserved_bytes"]["all"][
+            reserve = self.reserved(device, in_allocator=caching)
+            figures[reserve._replace(warmup=_POOLED_STREAMS)] = stats["reserved_bytes"]["all"][
                 which
             ]
         return figures
@@ -152,19 +154,22 @@ class Torch(GpuLibrary, Peaks, Tracer, Caches, Pools):
         self._marks = {}
         self._marks = self._figures("peak")
 
+    def _start_history(self) -> None:
+        """With no entries. It has no stacks, because reading those back imports torch._dynamo."""
+        record = self._cuda().memory._record_memory_history
+        record(None)
+        record("all", context=None, max_entries=_HISTORY_ENTRIES)
+
     @contextmanager
     def _history(self) -> Iterator[bool]:
-        """Record the allocator's history, unless the tests are recording it themselves.
-
-        It is recorded without stacks, because reading those back imports torch._dynamo.
-        """
+        """Record the allocator's history, unless the tests are recording it themselves."""
         torch = imports.imported("torch")
         memory = self._cuda().memory
         is_in_use = getattr(torch._C, "_cuda_isHistoryEnabled", lambda: True)
         if torch.cuda.get_allocator_backend() != "native" or is_in_use():
             yield False
             return
-        memory._record_memory_history("all", context=None, max_entries=_HISTORY_ENTRIES)
+        self._start_history()
         try:
             yield True
         finally:
@@ -195,17 +200,19 @@ class Torch(GpuLibrary, Peaks, Tracer, Caches, Pools):
             stats = self._cuda().memory_stats_as_nested_dict(channel.device)
             return int(stats["allocation"]["all"]["allocated"])
 
-        def survivors() -> Iterator[Block]:
-            snapshot, serial = self._cuda().memory._snapshot(), allocations()
+        serials: dict[int, int] = {}  # of the latest block at each address
+
+        def survivors() -> list[Block]:
+            snapshot = self._cuda().memory._snapshot()
+            events = snapshot["device_traces"][channel.device]
+            addresses = [event["addr"] for event in events if event["action"] == "alloc"]
+            serials.update(zip(addresses, count(allocations() - len(addresses) + 1)))
+            self._start_history()  # or its entries would pass for a leak on the host
             blocks = (block for segment in snapshot["segments"] for block in segment["blocks"])
             live = {b["address"]: b["size"] for b in blocks if b["state"] == "active_allocated"}
-            for event in reversed(snapshot["device_traces"][channel.device]):
-                if event["action"] == "alloc":
-                    if event["addr"] in live:
-                        yield Block((), live.pop(event["addr"]), None, event["addr"], serial)
-                    serial -= 1
+            return [Block((), live[at], None, at, serials[at]) for at in live.keys() & serials]
 
-        if channel.kind != "device":
+        if channel != self.live(channel.device):  # type: ignore[arg-type]
             yield None
             return
         with self._history() as recording:

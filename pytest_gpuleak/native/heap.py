@@ -151,7 +151,7 @@ class HostLedger:
 
     def __init__(self) -> None:
         self._library = _library()
-        self._serial = _WORD.in_dll(self._library, "gpuleak_serial")
+        self.serial = _WORD.in_dll(self._library, "gpuleak_serial")
         self._tables: Any = None
         self.is_intact = True  # no other tool took the hooks away, so no free was missed
 

@@ -60,7 +60,7 @@ def _curve(name: str, place: str, tests: list[tuple[int, Result]]) -> dict[str, 
             start = (live or 0) - (kept or 0) - sum(taken.values()) if before is None else before
             points.append([number, max(start, 0), None])
         is_the_drivers = result.started_device and place == "host"
-        parts = {"its start of the GPU" if is_the_drivers else "": kept or 0} | taken
+        parts = {"the GPU driver's start-up" if is_the_drivers else "": kept or 0} | taken
         steps += ([len(points), size, who] for who, size in parts.items() if size >= _LEAST_STEP)
         points.append([number, live, after.get("reserved")])
     steps = sorted(steps, key=lambda step: -step[1])[:_MOST_STEPS]

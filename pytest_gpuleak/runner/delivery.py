@@ -105,7 +105,7 @@ class Delivery:
         for taken, place, size, holder in outliving.left_alive(ended, session.meters, test.runs):
             finding = None
             if (most := taken.limits.get(place)) is not None:
-                finding = Limit("kept", place, most).outlived(taken.title, size, holder)
+                finding = Limit("kept", place, most).finding(size, holder, taken.title)
             fails = finding and not self._setup.report_only
             if finding and fails:
                 told = text.printable(f"Finding ({finding.kind}): {finding.message}")
