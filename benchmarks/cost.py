@@ -3,6 +3,7 @@
 python benchmarks/cost.py [linalg] [trivial] [startup] [scale]
 python benchmarks/cost.py suite PYTEST_ARGUMENTS
 python benchmarks/cost.py cuda PYTEST_ARGUMENTS    # a PyTorch project's tests, on a GPU
+python benchmarks/cost.py gate PYTEST_ARGUMENTS    # the same, only fast and with device meters
 """
 
 import math
@@ -31,6 +32,7 @@ def pytest_terminal_summary():
 
 DEFAULT = ["--gpuleak"], [GPULEAK]
 FAST = ["--gpuleak", "--gpuleak-fast"], [GPULEAK]
+GATE = {"fast, device meters": ([*FAST[0], "--gpuleak-meters=cuda"], [GPULEAK])}
 
 
 def compare(name, target, tools, rounds=ROUNDS):
@@ -48,7 +50,8 @@ def compare(name, target, tools, rounds=ROUNDS):
         alarms = max(len(run.outcomes.items() - outcomes.items()) for run in made)
         unsure = max(sum(t["verdict"] == "inconclusive" for t in run.results) for run in made)
         times = f"{statistics.median(ratios):.2f} times ({ratios[0]:.2f} to {ratios[-1]:.2f})"
-        print(f"  {tool}: {times}, {alarms} alarms, {unsure} inconclusive")
+        causes = {cause for run in made for test in run.results for cause in test["causes"]}
+        print(f"  {tool}: {times}, {alarms} alarms of {len(causes)} causes, {unsure} inconclusive")
 
 
 def linalg():
@@ -63,12 +66,13 @@ def trivial():
 
 
 def cuda(target):
-    tools = {
-        "fast, device meters": ([*FAST[0], "--gpuleak-meters=cuda"], [GPULEAK]),
-        "default": DEFAULT,
-        "PyTorch's leak check": (["--torch-leak-check"], ["adapters"]),
-    }
+    theirs = ["--torch-leak-check"], ["adapters"]
+    tools = GATE | {"default": DEFAULT, "PyTorch's leak check": theirs}
     compare("on the GPU", target, tools, rounds=1)
+
+
+def gate(target):
+    compare("on the GPU", target, GATE, rounds=1)
 
 
 def suite(target):
@@ -137,7 +141,7 @@ def scale():
 
 if __name__ == "__main__":
     sys.stdout.reconfigure(line_buffering=True)
-    if sys.argv[1:2] in (["cuda"], ["suite"]):
+    if sys.argv[1:2] in (["cuda"], ["gate"], ["suite"]):
         globals()[sys.argv[1]](sys.argv[2:])
     else:
         for part in (linalg, trivial, startup, scale):
