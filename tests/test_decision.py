@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from series import HEAP, LIVE, MIB, NVML, RESERVED, SHARED, STREAMS, judged, series
+from series import HEAP, LIVE, MIB, NVML, RESERVED, SHARED, STREAMS, ended, judged, series
 
 from pytest_gpuleak.engine import replay
 from pytest_gpuleak.engine.case import Case
@@ -13,6 +13,7 @@ from pytest_gpuleak.engine.plan import Step, plan
 from pytest_gpuleak.engine.recording import Recording, Stop
 from pytest_gpuleak.engine.verdict import verdict
 from pytest_gpuleak.explain.holder import Holder
+from pytest_gpuleak.meters import children
 from pytest_gpuleak.settings import Settings
 
 RECORDINGS = sorted(Path(__file__).with_name("recordings").glob("*.json"))
@@ -278,3 +279,10 @@ def test_growth_that_the_first_trace_left_unexplained_is_traced_again_at_the_end
     recording = replace(traced(400, 11_400, bystander(400, size=10_000)), surveyed_at=4)
     assert decided(recording) is Step.TRACE
     assert decided(replace(recording, surveyed_at=400)) == "inconclusive"
+
+
+@pytest.mark.parametrize(("pool", "leaks"), [(LIVE, True), (children.LIVE["device"], False)])
+def test_only_a_childs_own_pools_excuse_growth_of_its_heap(pool, leaks):
+    heap = children.LIVE["host"]
+    result = ended({pool: series(lambda run: MIB, 20), heap: series(lambda run: 3000, 20)})
+    assert {growth.label: growth.exceeded for growth in result.growth}[heap.label] == leaks

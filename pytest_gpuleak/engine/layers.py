@@ -179,9 +179,13 @@ def compose(samples: Samples, settings: Settings, patience: int) -> list[Series]
         own = _less(raw, (samples[part] for part in accounted_for(channel, samples)))
         return Series(channel, role, raw, own, max(allowed, channel.wander))
 
-    found = [one(c, settings.threshold(c.kind)) for c in samples if c.api != HEAP]
+    heap_of_children = LIVE["host"]
+    others = (c for c in samples if c.api != HEAP and c != heap_of_children)
+    found = [one(channel, settings.threshold(channel.kind)) for channel in others]
+    if heap_of_children in samples:
+        theirs = _host_side_effects((s for s in found if s.channel.api == CHILDREN), patience)
+        found.append(one(heap_of_children, settings.host_threshold + theirs))
     allowed = settings.host_threshold + _host_side_effects(found, patience)
-    found = [s._replace(allowed=allowed) if s.channel == LIVE["host"] else s for s in found]
     shown = (series for series in found if series.role is Role.SHOWN)
     footprint = sum(max(0, trend.recent_rate(s.raw, patience)) * s.channel.footprint for s in shown)
     # One Python object has parts in both heaps, so they are judged as their sum.
