@@ -129,3 +129,17 @@ def test_another_threads_flush_is_not_taken_for_garbage(project):
     """).check("--gpuleak-max-runs=100")
     assert outcome["test_leak"]["causes"] == ["test_it.KEPT"]
     assert "1 failed, 1 passed" in outcome.last_line
+
+
+def test_a_container_is_another_threads_only_while_that_fills_it(project):
+    outcome = project.write("""
+        import threading, time
+        LOG, done = [], threading.Event()
+        def gather():
+            while not done.wait(0.002): LOG.append(bytes(10_000))
+        threading.Thread(target=gather, daemon=True).start()
+        def test_beside_it(): time.sleep(0.01)
+        def test_after_it(): done.set(), LOG.append(bytes(10_000))
+    """).run("--gpuleak", "--gpuleak-max-runs=60")
+    assert outcome["test_beside_it"]["verdict"] != "leak"
+    assert outcome["test_after_it"]["causes"] == ["test_it.LOG"]

@@ -286,3 +286,10 @@ def test_only_a_childs_own_pools_excuse_growth_of_its_heap(pool, leaks):
     heap = children.LIVE["host"]
     result = ended({pool: series(lambda run: MIB, 20), heap: series(lambda run: 3000, 20)})
     assert {growth.label: growth.exceeded for growth in result.growth}[heap.label] == leaks
+
+
+def test_another_threads_container_that_is_found_at_the_last_run_passes_no_leak():
+    found_late = bystander(400, size=16_000, lengths=[210])
+    recording = traced(400, 13_000, found_late, lost(16_400))
+    assert decided(recording) is Step.RUN
+    assert decided(recording, Settings(may_run_long=False)) == "inconclusive"

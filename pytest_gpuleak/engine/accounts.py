@@ -166,7 +166,9 @@ def open_account(series: Series, recording: Recording, course_of: _Courses, fina
             account.shares.append(Share(holder, per_run * course.gain / entries, True))
         elif not holder.in_place:
             others.append(holder)
-    if samples is not series.own or start:
+    if any(h.by_clock and len(h.lengths) <= _FEWEST_TO_FIT for h in recording.holders):
+        account.rest = Trend(Shape.UNCLEAR, whole.per_run)
+    elif samples is not series.own or start:
         account.rest = _fit(samples, start, series.allowed, final)
     if account.rest.shape is not Shape.LEVEL:
         _share_rest(account, others, course_of)

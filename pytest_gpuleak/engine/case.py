@@ -7,7 +7,7 @@ from functools import cached_property
 
 from pytest_gpuleak.engine import accounts, layers, lengths, trend
 from pytest_gpuleak.engine.accounts import Account, Share, Standing
-from pytest_gpuleak.engine.layers import Role, Samples, Series
+from pytest_gpuleak.engine.layers import Role, Series
 from pytest_gpuleak.engine.recording import Recording, Stop
 from pytest_gpuleak.engine.trend import Shape
 from pytest_gpuleak.explain.holder import Holder
@@ -41,6 +41,7 @@ class Case:
         self.is_last_chance = recording.seconds_left < _RUNS_TO_TRACE * recording.seconds_per_run
         self.runs_seen = self.measured + ROUNDS * self.is_traced
         self.ended = self.at_limit or recording.stop is not None
+        self.bystanders = [holder for holder in recording.holders if holder.by_clock]
         self._courses = {id(h): lengths.course(h, self.patience) for h in recording.holders}
 
     def course(self, holder: Holder) -> lengths.Course:
@@ -56,18 +57,18 @@ class Case:
         """A device-wide figure does not count."""
         return all(channel.layer is Layer.SHARED for channel in self.recording.samples)
 
-    def _kept_nothing(self, samples: Samples, part: float = 1) -> bool:
+    def _kept_nothing(self, every: list[Series], part: float = 1) -> bool:
         """Whether no meter moved between two samples, by more than this part of its threshold."""
-        if not samples or self.recording.stop is Stop.FAILURE or self._buffered:
+        is_blind = layers.has_coarse_heap(self.recording.samples) or self.is_buffered
+        if not every or is_blind or self.recording.stop is Stop.FAILURE:
             return False
-        every = layers.compose(layers.in_bytes(samples, None), self.settings, 1)
-        return not layers.has_coarse_heap(samples) and all(one.stayed(part) for one in every)
+        return all(one.stayed(part) for one in every)
 
     @cached_property
     def one_run_kept_nothing(self) -> bool:
         """With --gpuleak-fast, the test's own run or its first repeat moved no meter."""
-        samples = (self.recording.first_run, self.recording.samples, {})[min(self.measured, 2)]
-        return self.recording.fast and self._kept_nothing(samples)
+        is_early = self.recording.fast and self.measured < 2
+        return is_early and self._kept_nothing(self.series if self.measured else self.first_run)
 
     @cached_property
     def two_runs_kept_nothing(self) -> bool:
@@ -76,8 +77,8 @@ class Case:
         return (
             self.measured == recording.runs_before == 1
             and not (self.settings.is_min_runs_given or recording.coarse_bytes)
-            and self._kept_nothing(recording.first_run)
-            and self._kept_nothing(recording.samples, part=1 / 2)
+            and self._kept_nothing(self.first_run)
+            and self._kept_nothing(self.series, part=1 / 2)
         )
 
     @property
@@ -101,8 +102,12 @@ class Case:
         samples = layers.in_bytes(self.recording.samples, self.recording.traced_per_run)
         return layers.compose(samples, self.settings, self.patience)
 
+    @cached_property
+    def first_run(self) -> list[Series]:
+        return layers.compose(layers.in_bytes(self.recording.first_run, None), self.settings, 1)
+
     @property
-    def _buffered(self) -> bool:
+    def is_buffered(self) -> bool:
         """A buffer reserves ahead, so the counters can be still while it fills."""
         rates = (
             holder.per_run[HEAP] * (holder.lengths[-1] - holder.lengths[-2]) / holder.intake
@@ -113,7 +118,7 @@ class Case:
 
     @cached_property
     def moving(self) -> list[Series]:
-        buffered = [one for one in self.series if one.channel.is_live_heap and self._buffered]
+        buffered = [one for one in self.series if one.channel.is_live_heap and self.is_buffered]
         return [one for one in self.series if one in buffered or not one.is_still(self.patience)]
 
     @cached_property

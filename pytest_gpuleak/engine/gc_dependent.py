@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pytest_gpuleak.engine import layers
-from pytest_gpuleak.engine.sampler import Column, Sampler
+from pytest_gpuleak.engine.sampler import WATCHED_FOR_GARBAGE, Column, Sampler
 from pytest_gpuleak.model import Finding
 from pytest_gpuleak.units import format_amount
 
@@ -13,7 +13,7 @@ def findings(sampler: Sampler, measured_runs: int) -> list[Finding]:
     freed = {
         channel: column.figures[Column.FREED]
         for channel, column in sampler.columns.items()
-        if column.figures[Column.TIMES_FREED] >= max(1, measured_runs / 2)
+        if column.figures[Column.TIMES_FREED] >= max(1, min(measured_runs, WATCHED_FOR_GARBAGE) / 2)
     }
     parts = [
         f"{format_amount(amount, channel.unit)} of {layers.describe(channel)}"

@@ -45,10 +45,8 @@ def _stopped(series: Series, case: Case) -> Iterator[Finding]:
     least = _WORTH_A_FINDING if series.channel.kind == "host" else 1
     stopped = len(rises) >= 3 and rises[-1] <= len(steps) - 3
     if stopped and total >= max(least, sum(steps[run - 1] for run in rises) / 2):
-        amount, run = (
-            format_amount(total, series.channel.unit),
-            case.recording.run_number(rises[-1]),
-        )
+        amount = format_amount(total, series.channel.unit)
+        run = case.recording.run_number(rises[-1])
         full = (
             f", when this was full: {causes.with_its_limit(holder, case)}"
             for holder in case.recording.holders
@@ -129,7 +127,7 @@ def _blindness(case: Case) -> str | None:
     """Without an exact meter, a leak can hide in all the memory that is resident already."""
     samples = case.recording.samples
     resident = sum(values[0] for channel, values in samples.items() if channel.is_resident)
-    heap = 0 if layers.has_exact_heap(samples) else resident
+    heap = resident if layers.has_coarse_heap(samples) else 0
     if not (size := heap or case.recording.coarse_bytes):
         return None
     what, least = "the heap" if heap else "its child processes", format_size(size / case.measured)
@@ -147,11 +145,7 @@ def result(case: Case, final: Final) -> Result:
             found.reason = _blindness(case)
             found.notes = _creeping(case) if case.settings.is_marked else []
     else:
-        series = (
-            layers.compose(recording.first_run, case.settings, 1)
-            if final.verdict == "clean"
-            else []
-        )
+        series = case.first_run if final.verdict == "clean" else []
     shown = [one for one in series if any(one.raw) or one.channel.kind == "device"]
     found.growth = [_growth(one, leaking.get(one.channel), case) for one in shown]
     found.growth.sort(key=lambda growth: 0 if growth.exceeded else 1 + (growth.unit == "count"))

@@ -38,16 +38,13 @@ class Step(Enum):
 
 def _is_too_soon(case: Case) -> bool:
     """Counters alone are cheap, so a warm-up gets some runs to end before it is traced."""
-    holders = case.recording.holders
-    if case.is_traced:  # the samples from before another thread's container was found say little
-        return any(holder.by_clock and len(holder.lengths) <= case.patience for holder in holders)
-    if case.is_last_chance and _plainly_grows(case):
+    if case.is_traced or case.ended or (case.is_last_chance and _plainly_grows(case)):
         return False
     runs = _SCREEN_RUNS_IF_SLOW if case.is_slow else _SCREEN_RUNS
     suspects = [series for series in case.moving if series.role is not Role.RESERVE]
     rises = (sum(step > s.allowed for step in trend.steps_of(s.own)[1:]) for s in suspects)
     settling = all(trend.is_still(s.own[-runs:], s.allowed, runs) for s in suspects)
-    return case.measured < runs or ((settling or max(rises) < 2) and not holders)
+    return case.measured < runs or ((settling or max(rises) < 2) and not case.is_buffered)
 
 
 def _drifts(case: Case) -> bool:
@@ -80,11 +77,13 @@ def _wants_trace(case: Case) -> bool:
     if surveyed_at is None:
         rises = (a.series.own[-1] - a.series.own[-2] > a.series.allowed for a in case.undecided)
         is_open = any(rises) if case.settings.runs else bool(case.undecided)
-        return bool(case.leaking) or (is_open and (not case.recording.is_live or _drifts(case)))
+        is_open = is_open and (not case.recording.is_live or _drifts(case))
+        return is_open or bool(case.leaking or case.bystanders)  # a test may fill those by now
     is_old = case.ended and case.measured >= _STALE * surveyed_at
     if case.is_counted:  # also if nothing leaks
         return is_old and bool(case.undecided) and not case.pending
-    stops = filter(None, (case.course(holder).stopped_since for holder in case.recording.holders))
+    own = (holder for holder in case.recording.holders if holder.bound != "tool")
+    stops = filter(None, (case.course(holder).stopped_since for holder in own))
     has_filled = any(case.measured - since > surveyed_at for since in stops)
     return has_filled or is_old or case.runs_per_rise > case.recording.runs_per_round
 
@@ -172,7 +171,10 @@ def _must_wait(case: Case) -> bool:
 
 def _look_closer(case: Case) -> Step | None:
     recording = case.recording
-    if not case.ended and _is_too_soon(case):
+    # The samples from before another thread's container was found say little.
+    is_newly_found = any(len(holder.lengths) <= case.patience for holder in case.bystanders)
+    may_go_on = not recording.stop and (case.settings.may_run_long or not case.at_limit)
+    if _is_too_soon(case) or (is_newly_found and may_go_on):
         return Step.RUN
     if _wants_recheck(case):
         return Step.RECHECK

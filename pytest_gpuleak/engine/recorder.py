@@ -37,11 +37,9 @@ class _Watched:
         self.since = max(sampler.count - 1, 0)
         self.lengths = array("q", [read() or 0]) * sampler.capacity
 
-    def note(self, sample: int) -> bool:
-        """Returns whether that changed the sample."""
-        length, earlier = self.read(), self.lengths[sample]
+    def note(self, sample: int) -> None:
+        length = self.read()
         self.lengths[sample] = self.lengths[sample - 1] if length is None else length
-        return self.lengths[sample] != earlier
 
 
 class Recorder:
@@ -71,7 +69,7 @@ class Recorder:
 
     def after_first_run(self) -> None:
         self.start_meters()
-        self.take_in(list(self._session.buffers.values()))
+        self.take_in(list(self._session.watched.values()))
         # Freeze once: at each sample, a cycle that every run replaces would look like a leak.
         # Older garbage must not be set against the first run.
         self._take(partial(garbage.freeze, may_collect_all=False))
@@ -90,16 +88,18 @@ class Recorder:
         sampler = self.sampler
         for watched in self._watched:
             watched.note(sampler.count)
-        sampler.take(collect, after_repeat, self._note_bystanders)
+        sampler.take(collect, self._note_bystanders, after_repeat)
         if sampler.count == sampler.capacity:
             sampler.enlarge()
             for watched in self._watched:
                 watched.lengths *= sampler.capacity // len(watched.lengths)
             self.resume()
 
-    def _note_bystanders(self) -> bool:
+    def _note_bystanders(self) -> None:
         """Their entries can be taken from the heap's figure only if both are of one instant."""
-        return sum(w.note(self.sampler.count) for w in self._watched if w.holder.by_clock) > 0
+        for watched in self._watched:
+            if watched.holder.by_clock:
+                watched.note(self.sampler.count)
 
     def resume(self) -> None:
         """Go on sampling as if nothing had happened since the last sample."""
@@ -230,6 +230,8 @@ class Recorder:
             else:
                 self._watched.append(_Watched(holder, length, self.sampler))
 
-    def buffers(self, ids: Collection[str]) -> dict[str, Found]:
-        found = (Found(w.holder, w.read) for w in self._watched if w.holder.in_place)
-        return {one.holder.id: one for one in found if one.holder.id in ids}
+    def for_later_tests(self, leaks: Collection[str]) -> dict[str, Found]:
+        """A trace can miss a buffer with spare room, and a list that another thread empties."""
+        buffers = (w for w in self._watched if w.holder.in_place and w.holder.id in leaks)
+        bystanders = (w for w in self._watched if w.holder.by_clock)
+        return {w.holder.id: Found(w.holder, w.read) for w in (*buffers, *bystanders)}

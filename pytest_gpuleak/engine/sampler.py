@@ -13,8 +13,8 @@ from pytest_gpuleak.units import MIB
 
 _FIRST_CAPACITY, _GROWTH_FACTOR = 16, 8  # most checks take three or four samples
 _LARGE_GARBAGE = 8 * MIB  # on the host, where the collector keeps up with small objects
-_MOST_READINGS = 20  # for one sample
-_Moved = Callable[[], bool]
+WATCHED_FOR_GARBAGE = 16  # runs: later samples are read only after their collection
+_Note = Callable[[], object]
 
 
 class Column:
@@ -72,9 +72,10 @@ class Sampler:
         layers = (Layer.LIVE, Layer.ALLOCATOR)
         names = {channel.meter for channel in self._columns if channel.layer in layers}
         exact = (m for m in self._meters.awake(Source) if m.on_device and m.name in names)
-        readings = self._meters.read(() if self._retaking else exact)
+        is_watched = self.count <= WATCHED_FOR_GARBAGE and not self._retaking
+        readings = self._meters.read(exact if is_watched else ())
         before = {c: n for c, n in readings.items() if c.layer in layers and c in self._columns}
-        heap = self._native_heap() if after_repeat else {}
+        heap = self._native_heap() if after_repeat and is_watched else {}
         before |= {c: size for c, size in heap.items() if size > self.reading(c) + _LARGE_GARBAGE}
         cycle = None
         if after_repeat and self.cycle is None and any(before[c] > self.reading(c) for c in before):
@@ -136,18 +137,16 @@ class Sampler:
         self._store(readings)
         self.count = 1
 
-    def take(
-        self, collect: Callable[[], int], after_repeat: bool = False, moved: _Moved = bool
-    ) -> None:
-        """`moved` says whether another thread has changed the heap since it was last asked."""
+    def take(self, collect: Callable[[], int], note: _Note, after_repeat: bool = False) -> None:
+        """`note` is called just before the heap is read."""
         for column in self._columns.values():  # a channel that falls silent has not changed
             column.values[self.count] = column.values[max(self.count - 1, 0)]
         self._store(self._collect(collect, after_repeat))
         garbage.clear_caches()
-        for _ in range(_MOST_READINGS):
-            moved()
-            if not (self._store(self._read(on_device=False)) or moved()):
-                break  # else read again: new storage is part of the heap too
+        note()
+        if self._store(self._read(on_device=False)):  # new storage is part of the heap too
+            note()
+            self._store(self._read(on_device=False))
         self.count += 1
 
     def enlarge(self) -> None:
@@ -156,13 +155,13 @@ class Sampler:
         for column in self._columns.values():
             column.values *= _GROWTH_FACTOR
 
-    def retake(self, collect: Callable[[], int], hide_change: bool, moved: _Moved = bool) -> None:
+    def retake(self, collect: Callable[[], int], hide_change: bool, note: _Note = bool) -> None:
         """Read the last sample again, after work of ours that may have moved the meters."""
         self.count -= 1
         for column in self._columns.values():  # kept in place: a copy would be on the heap
             column.figures[Column.SAVED] = column.values[self.count]
         self._retaking = True
-        self.take(collect, moved=moved)
+        self.take(collect, note)
         self._retaking = False
         for column in self._columns.values() if hide_change else ():
             column.shift(self.count - 1, column.figures[Column.SAVED])

@@ -32,7 +32,7 @@ class Session:
         self.allowance = Allowance(meters, workers)
         self.timeline = Timeline()
         self.known: dict[str, Known] = {}  # what became of each holder that was met
-        self.buffers: dict[str, Found] = {}  # that leak into spare room, where no counter shows it
+        self.watched: dict[str, Found] = {}  # containers whose lengths each check reads at once
         self.taken: list[Taken] = []  # the wider fixtures that are up, and took much
         self.budget = inf if budget is None else budget  # seconds that repeats may still take
 

@@ -26,6 +26,9 @@ def _library() -> ctypes.CDLL | None:
         library = native.load("host")
     except native.NotBuiltError:
         return None
+    with_the_gil = ctypes.PyDLL(library._name)  # for a reading of the heap, as in its meter
+    for name in ("gpuleak_thread_cache_fill", "gpuleak_thread_caches_bytes"):
+        setattr(library, name, with_the_gil[name])
     library.gpuleak_thread_caches_bytes.restype = ctypes.c_int64
     library.gpuleak_poller_start.restype = ctypes.c_void_p
     library.gpuleak_poller_watch.argtypes = ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p
