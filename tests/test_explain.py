@@ -181,6 +181,16 @@ def test_a_long_loop_in_a_library_is_not_followed_to_its_end(monkeypatch):
     assert (at_first is not None, after_the_loop) == (True, None)
 
 
+def test_a_librarys_line_is_found_after_a_long_idle_loop():
+    library = {"kept": []}
+    source = "def work():\n    for _ in range(100_000):\n        pass\n    kept.append(1)\n"
+    exec(compile(source, "/site-packages/library.py", "exec"), library)
+    counter = lines.Counter(library["kept"].__len__)
+    with lines.following([counter], __file__):
+        (lambda: library["work"]())()
+    assert [change.stack[0] for change in counter.changes] == [("/site-packages/library.py", 4)]
+
+
 def test_a_string_holds_nothing_that_lies_behind_it(project):
     outcome = project.write("""
         import ctypes

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from time import perf_counter
 from types import FrameType
 from typing import Any, NamedTuple
@@ -18,6 +18,8 @@ from pytest_gpuleak.meters.support.stacks import current_stack
 # untraced, and before that its libraries do.
 _MOST_LINES, _MOST_SECONDS = 100_000, 5
 _FOR_LIBRARIES = 1 / 2
+_IDLE_TIMES, _IDLE_SLOTS = 3, 1 << 18  # a library's line that moved nothing so often is passed over
+_COST_OF_PASSING = 0.02  # of a line: it still takes a call of the tracer
 
 
 class Change(NamedTuple):
@@ -41,6 +43,7 @@ class _Tracer:
         self._running: tuple[FrameType, int] | None = None
         self._lock = threading.RLock()
         self._spent = 0.0  # of the most lines or seconds
+        self._idle = bytearray(_IDLE_SLOTS)  # by a line's hash: a dict would move the heap
         self.on_event = self._on_event  # bound once: while tracemalloc is on, allocating is slow
 
     def stop(self) -> None:
@@ -71,24 +74,31 @@ class _Tracer:
         with self._lock:
             began = perf_counter()
             try:
-                self._poll()
+                cost = self._poll()
             except Exception:  # an error here would be raised inside the test
                 return self.stop()
-            self._spent += max(1 / _MOST_LINES, (perf_counter() - began) / _MOST_SECONDS)
+            self._spent += max(cost / _MOST_LINES, (perf_counter() - began) / _MOST_SECONDS)
             current: FrameType | None = frame.f_back if event == "return" else frame
             while current and not self._follows(current):
                 current = current.f_back
             self._running = (current, current.f_lineno or 0) if current else None
         return self.on_event
 
-    def _poll(self) -> None:
+    def _poll(self) -> float:
+        """Note what the line that has just run changed. Returns its cost, in lines."""
+        frame, line = self._running or (None, 0)
+        slot = hash((id(getattr(frame, "f_code", None)), line)) % _IDLE_SLOTS
+        if frame and self._idle[slot] == _IDLE_TIMES and not self._is_users(frame):
+            return _COST_OF_PASSING
+        self._idle[slot] += self._idle[slot] < _IDLE_TIMES
         for counter in self._counters:
             before, counter.value = counter.value, counter.read()
-            if counter.value != before and self._running:
-                frame, line = self._running
+            if counter.value != before and frame:
+                self._idle[slot] = _IDLE_TIMES + 1
                 stack = (Frame(frame.f_code.co_filename, line), *current_stack(frame.f_back))
                 counter.changes.append(Change(stack, before, counter.value))
                 counter.value = counter.read()  # our own record may have moved it
+        return 1
 
 
 @contextmanager
@@ -106,16 +116,12 @@ def following(
     sys._getframe().f_trace_opcodes = opcodes  # Python 3.12 sends none unless some frame asks first
     for counter in counters:
         counter.value = counter.read()
-    earlier = sys.gettrace(), threading.gettrace(), caller.f_trace if caller else None
-    threading.settrace(tracer.on_call)
-    sys.settrace(tracer.on_call)
-    if caller:
-        caller.f_trace = tracer.on_event
-    try:
-        yield
-    finally:
-        sys.settrace(earlier[0])
-        threading.settrace(earlier[1])
+    with ExitStack() as undo:
+        undo.callback(tracer.stop)
         if caller:
-            caller.f_trace = earlier[2]
-        tracer.stop()
+            undo.callback(setattr, caller, "f_trace", caller.f_trace)
+            caller.f_trace = tracer.on_event
+        for module in (threading, sys):
+            undo.callback(module.settrace, module.gettrace())
+            module.settrace(tracer.on_call)
+        yield
