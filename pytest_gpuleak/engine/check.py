@@ -156,12 +156,7 @@ class Check:
 
     def _next_step(self) -> Step | None:
         self._check_limits()
-        settings, recording, measured = self._settings, self._recording, self._recorder.measured
-        recording.rechecked &= measured < self._recheck_is_good_until
-        fewest = settings.fewest_runs if settings.is_min_runs_given else 1
-        has_meters = any(channel.is_live_heap for channel in self._recorder.sampler.columns)
-        if measured < fewest and has_meters and not (recording.stop or recording.fast):
-            return Step.RUN  # as the plan would say, at more cost
+        self._recording.rechecked &= self._recorder.measured < self._recheck_is_good_until
         return plan(self._case())
 
     def _seconds_left(self) -> float:

@@ -148,7 +148,8 @@ class Inquiry:
             holder = self._holder_of(cache, (length() - earlier) / self.runs, found)
             if holder.intake > 0:
                 found.append(Found(holder, length))
-        recording, self._recorder.unwatched = self._recorder.recording, []
+        self._recorder.unwatched.clear()
+        recording = self._recorder.recording
         recording.located, recording.runs_per_round = False, self._period
         recording.surveyed_at = self._recorder.measured
         return found

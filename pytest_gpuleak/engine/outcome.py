@@ -29,9 +29,10 @@ def _growth(series: Series, account: Account | None, case: Case) -> Growth:
         is_stray = series.role is Role.BACKSTOP  # pages that come now and then are no rate
         rate = median_low(trend.steps_of(samples)) if is_stray else found.per_run
     threshold, per_run = case.settings.threshold(channel.kind), round(float(rate), 3)
-    figures = per_run, threshold, account is not None, list(samples)
-    source = channel.label, channel.device, channel.resolution, channel.layer is Layer.RESERVED
-    growth = Growth(channel.meter, channel.kind, channel.unit, *figures, *source, found.fitted_from)
+    meter, kind, unit = channel.meter, channel.kind, channel.unit
+    growth = Growth(meter, kind, unit, per_run, threshold, bool(account), [*samples], channel.label)
+    growth.device, growth.resolution = channel.device, channel.resolution
+    growth.reserved, growth.fitted_from = channel.layer is Layer.RESERVED, found.fitted_from
     if account and (channel.api, channel.layer) == (HEAP, Layer.ALLOCATOR):
         for other in (one for one in case.series if one.channel.is_resident):
             growth.resident = round(min(max(trend.fit(other.own, 0, final=True).per_run, 0), rate))

@@ -45,8 +45,6 @@ def by_counters(
 def on_any_thread(rise: int, run: Run, subject: Subject) -> Generator[bool, None, str]:
     """For the host: the ledger knows each thread's line as the peak rises."""
     gains: Counter[str] = Counter()
-    if heap.why_missing():
-        return ""
     with closing(blocks.open_source(may_patch=True)) as ledger:
         with ledger.recording():
             heap.start_counting(rise // _MARKS)

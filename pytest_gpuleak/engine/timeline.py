@@ -29,8 +29,10 @@ class Timeline:
             self.keepers.update({(f"fixture {name}", place): n for place, n in taken.items()})
         levels = self._without_repeats(after_own_run)
         self._added.update(added)
-        live, reserved = footprint.live, footprint.reserved
-        return {p: {"live": live(levels, p), "reserved": reserved(levels, p)} for p in PLACES}
+        return {
+            p: {"live": footprint.live(levels, p), "reserved": footprint.reserved(levels, p)}
+            for p in PLACES
+        }
 
     def live(self, readings: Readings) -> dict[str, int | None]:
         levels = self._without_repeats(readings)

@@ -37,9 +37,9 @@ class Survivor(NamedTuple):
     type: int
     site: int | Stack = 0  # the line that allocated it; `Source.stack` reads it
     native: int | str | None = None  # the native code that did
-    owner: int = 0  # the id of the Python object that stands for it
     serial: int = 0  # later blocks have higher ones
     extent: int = 1  # the bytes that were asked for: what follows them is left from earlier blocks
+    owner: int = 0  # the id of the Python object that stands for it
 
 
 def _rounded(size: int) -> int:
@@ -121,8 +121,7 @@ class Ledger(Source):
             key, is_late = _KEYS.get(type_, HEAP), first.pop(serial, None) is None
             native = None if type_ == heap.PYTHON else caller
             amount = _rounded(size) + (left_out.pop((site, is_late), 0) if key == HEAP else 0)
-            facts = is_late, key, type_, site, native, 0, serial, size
-            found.append(Survivor(address, amount, *facts))
+            found.append(Survivor(address, amount, is_late, key, type_, site, native, serial, size))
         for record in first.values():
             self.replaced[record.site, _KEYS.get(record.type, HEAP)] += _rounded(record.size)
             if record.type == heap.NATIVE:
@@ -224,5 +223,5 @@ def of_a_meter(key: str, lists: Iterable[Iterable[Block]], source: Source) -> It
         site = block.stack or block.site
         is_linked = block.owner or (block.address and source.follows_pointers)
         if name not in before and (site or is_linked):
-            facts = int(name not in first), key, ELSEWHERE, site, block.native, block.owner
-            yield Survivor(block.address, block.amount, *facts)
+            found = Survivor(block.address, block.amount, name not in first, key, ELSEWHERE, site)
+            yield found._replace(native=block.native, owner=block.owner)

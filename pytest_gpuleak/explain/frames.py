@@ -59,8 +59,7 @@ def installed_package(cause: str) -> str | None:
     """The one that a cause's id starts with."""
     package = cause.partition(".")[0]
     file = names.file_of(package)
-    is_installed = file != "None" and _is_library(file) and not _is_anonymous(file)
-    return package if is_installed else None
+    return package if _is_library(file) and not _is_anonymous(file) else None
 
 
 def past_our_hooks(stack: Iterable[Frame]) -> Stack:
@@ -95,7 +94,7 @@ def display_path(file: str) -> str:
         relative = os.path.relpath(file)
     except (OSError, ValueError):
         return file
-    return file if file.startswith("<") or relative.startswith(os.pardir) else relative
+    return file if relative.startswith(os.pardir) else relative
 
 
 def place(frame: Frame | None) -> str:

@@ -10,8 +10,8 @@ from typing import Any
 
 from pytest_gpuleak.explain import names
 
-# Their records grow with every run of a test, by design.
 OURS = "pytest_gpuleak"
+# Their records grow with every run of a test, by design.
 TOOL_PACKAGES = {OURS, "_pytest", "pytest", "pluggy", "coverage", "hypothesis", "execnet"}
 TOOL_MODULES_WITH_USERS_DATA = ("_pytest.mark",)  # a test's parameters stand in its marks
 _RUNTIME_TABLES = {"threading._active", "threading._shutdown_locks", "subprocess._active"}

@@ -11,7 +11,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from itertools import pairwise
-from types import FrameType, FunctionType, MemberDescriptorType, ModuleType
 from typing import Any
 
 _LONGEST_KEY = 60
@@ -49,12 +48,10 @@ def class_attribute(cls: type, name: str) -> Any:
 
 def attributes_of(item: object) -> dict[Any, Any] | None:
     """An object's own __dict__, past any property that stands in front of it."""
-    if type(item) is ModuleType:
-        return vars(item)
     if issubclass(type(item), type):
         return gc.get_referents(of_type(item, "__dict__"))[0]  # type: ignore[arg-type, no-any-return]
     for descriptor in (table.get("__dict__") for table in _class_tables(type(item))):
-        if type(descriptor) in (types.GetSetDescriptorType, MemberDescriptorType):
+        if type(descriptor) in (types.GetSetDescriptorType, types.MemberDescriptorType):
             with suppress(AttributeError, TypeError):
                 found = descriptor.__get__(item)  # type: ignore[union-attr]
                 return found if type(found) is dict else None
@@ -65,7 +62,7 @@ def file_of(module: str | None) -> str:
     return str((attributes_of(sys.modules.get(module or "")) or {}).get("__file__"))
 
 
-def variables_of(frame: FrameType) -> dict[str, Any]:
+def variables_of(frame: types.FrameType) -> dict[str, Any]:
     """Before Python 3.13, asking leaves a copy on the frame, which would keep them all alive."""
     table = frame.f_locals
     found = dict(table)
@@ -88,12 +85,12 @@ def member_name(parent: Any, child: object) -> str | None:
     if name := key_of(attributes_of(parent) or {}, child):
         return name
     frame = parent.gi_frame if type(parent) is types.GeneratorType else parent
-    if type(frame) is FrameType:
+    if type(frame) is types.FrameType:
         return key_of(variables_of(frame), child)
-    if type(parent) is FunctionType and child is parent.__defaults__:
+    if type(parent) is types.FunctionType and child is parent.__defaults__:
         return "__defaults__"
     for name, slot in (entry for table in _class_tables(type(parent)) for entry in table.items()):
-        if type(slot) is MemberDescriptorType:
+        if type(slot) is types.MemberDescriptorType:
             with suppress(AttributeError, TypeError):  # it is empty
                 if slot.__get__(parent) is child:
                     return str(name)
@@ -123,15 +120,15 @@ def _edge(parent: Any, child: object) -> str:
 def label(item: Any) -> str:
     if issubclass(type(item), type):
         return f"class {of_type(item, '__name__')}"
-    if type(item) is FunctionType:
+    if type(item) is types.FunctionType:
         return f"function {item.__qualname__}"
-    if type(item) is types.MethodType and type(item.__func__) is FunctionType:
+    if type(item) is types.MethodType and type(item.__func__) is types.FunctionType:
         return f"method {item.__func__.__qualname__}"
-    if type(item) is FrameType:
+    if type(item) is types.FrameType:
         return f"frame of {item.f_code.co_name}()"
     if type(item) is partial:
         return f"partial {label(item.func)}"
-    return "module" if type(item) is ModuleType else type_name(item)
+    return "module" if type(item) is types.ModuleType else type_name(item)
 
 
 def without_own_dicts(path: list[Any]) -> list[Any]:
@@ -168,7 +165,7 @@ def step_names(path: list[Any]) -> list[str | None]:
     found: list[str | None] = []
     for index, (parent, child) in enumerate(pairwise(path)):
         name = member_name(parent, child)
-        if index and type(path[index - 1]) is FunctionType:
+        if index and type(path[index - 1]) is types.FunctionType:
             name = _variable(path[index - 1], parent, child) or name
         if found and found[-1] in _TABLES_OF_ATTRIBUTES and issubclass(type(parent), dict):
             found[-1], name = None, key_of(parent, child)

@@ -40,7 +40,8 @@ def _among_known_leaks(
 ) -> list[Found]:
     """Nothing, unless earlier tests' leaks hold all that survived. That spares the whole heap."""
     namings = {key: one for key, one in scene.namings.items() if one.id in scene.leaks}
-    containers = [one.route.follow(scene.roots()) for one in namings.values() if one.route]
+    roots = list(scene.roots())
+    containers = [one.route.follow(roots) for one in namings.values() if one.route]
     found = survey(containers + young, scene._replace(namings=namings)) if containers else []
     rest = [h for h, _ in found if h.id not in scene.leaks and h.bound != "tool"]
     is_all = sum(h.per_run.get(HEAP, 0) for h in rest) < _NEGLIGIBLE
