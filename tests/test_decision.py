@@ -288,6 +288,13 @@ def test_only_a_childs_own_pools_excuse_growth_of_its_heap(pool, leaks):
     assert {growth.label: growth.exceeded for growth in result.growth}[heap.label] == leaks
 
 
+def test_a_long_run_does_not_end_just_as_the_growth_slows():
+    samples = {HEAP: series(lambda run: 30_000 if run < 560 else 5000 + 9000 * (run % 2), 650)}
+    recording = replace(traced(650, 0, lost(64)), samples=samples)
+    assert decided(recording) is Step.RUN
+    assert decided(replace(recording, stop=Stop.TIME)) == "inconclusive"
+
+
 def test_another_threads_container_that_is_found_at_the_last_run_passes_no_leak():
     found_late = bystander(400, size=16_000, lengths=[210])
     recording = traced(400, 13_000, found_late, lost(16_400))

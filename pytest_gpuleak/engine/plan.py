@@ -145,7 +145,9 @@ def _runs_wanted(case: Case) -> int:
     pending = [holder for holder in case.pending if _is_worth_waiting_for(case, holder)]
     unsure = [s.holder for s in case.shares(Standing.LEAK, case.undecided) if case.at_limit]
     if not (open_ := case.new_leaks or pending or filling or unsure):
-        return usual if case.growing_pools or (case.undecided and not case.pending) else 0
+        if case.undecided and not case.pending:  # a long run goes on until its end is clear
+            return usual if case.measured <= usual else _LONG_RUN_IF_NATIVE
+        return usual if case.growing_pools else 0
     if not case.settings.may_run_long or case.grown > case.settings.max_cache:
         return usual
     return max(usual, *(_runs_to_outlast(case, holder) for holder in open_))
