@@ -31,11 +31,11 @@ _PAUSE = 0.01
 class _Watched:
     """A container whose length is read with each sample."""
 
-    def __init__(self, holder: Holder, read: Callable[[], int | None], sampler: Sampler):
+    def __init__(self, holder: Holder, read: Callable[[], int | None], now: int, sampler: Sampler):
         self.holder, self.read = holder, read
         self.saved = array("q", [0])  # an int of its own would move the heap
         self.since = max(sampler.count - 1, 0)
-        self.lengths = array("q", [read() or 0]) * sampler.capacity
+        self.lengths = array("q", [now]) * sampler.capacity
 
     def note(self, sample: int) -> None:
         length = self.read()
@@ -228,7 +228,7 @@ class Recorder:
                 earlier.remove(same[0])
                 same[0].holder = holder
             else:
-                self._watched.append(_Watched(holder, length, self.sampler))
+                self._watched.append(_Watched(holder, length, now, self.sampler))
 
     def for_later_tests(self, leaks: Collection[str]) -> dict[str, Found]:
         """A trace can miss a buffer with spare room, and a list that another thread empties."""

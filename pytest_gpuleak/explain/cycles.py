@@ -53,8 +53,8 @@ def _describe(garbage: list[object]) -> str | None:
         ways = graph.paths(upward[-1:], holds.__getitem__)
         if path := [objects[key] for key in next((w for w in ways if w[0] in holds[w[-1]]), ())]:
             # Start from an instance, not from its __dict__ or a list.
-            packages = (names.package_of(type(item)) for item in path)
-            start = next((i for i, package in enumerate(packages) if package != "builtins"), 0)
+            is_plain = [names.package_of(type(item)) == "builtins" for item in path]
+            start = min(range(len(path)), key=is_plain.__getitem__)
             path = [*path[start:], *path[: start + 1]]
             text = " -> ".join([names.label(path[0]), *names.describe_path(path)])
             owned = owners.get(upward[0])

@@ -9,7 +9,7 @@ import re
 import sys
 import sysconfig
 from collections.abc import Iterable
-from itertools import takewhile
+from itertools import chain, takewhile
 
 from pytest_gpuleak.explain import names
 from pytest_gpuleak.meters.base import Frame, Stack
@@ -104,9 +104,9 @@ def place(frame: Frame | None) -> str:
 def short_stack(stack: Stack, home: str | None) -> list[str]:
     trimmed = trim(stack)
     users = [index for index, frame in enumerate(trimmed) if is_users(frame.file, home)]
-    shown = trimmed[: users[-1] + 1] if users else trimmed
+    shown = trimmed[: max(users, default=len(trimmed)) + 1]
     if len(shown) > _MOST_SHOWN:
-        shown = (*shown[:3], *shown[max(3, users[0] if users else 0) :][: _MOST_SHOWN - 3])
+        shown = (*shown[:3], *shown[max([3, *users[:1]]) :][: _MOST_SHOWN - 3])
     return list(map(place, shown))
 
 
@@ -122,4 +122,4 @@ def innermost(stack: Stack) -> Frame | None:
     """
     trimmed = trim(stack)
     named = (frame for frame in trimmed if not _is_anonymous(frame.file))
-    return next(named, trimmed[0] if trimmed else None)
+    return next(chain(named, trimmed), None)

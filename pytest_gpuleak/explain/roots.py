@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 
 from pytest_gpuleak.explain import frames, graph, known_types, names
 
+_variables_of = vars(ModuleType)["__dict__"].__get__  # past any lazy module's hooks
+
 
 class Root(NamedTuple):
     id: str  # how a cause's id starts
@@ -47,7 +49,7 @@ def modules() -> Iterator[tuple[str, dict[Any, Any]]]:
     every.pop("__mp_main__", None)  # multiprocessing's second name for the script
     every["__main__"] = every.pop("__main__", None)
     for name, module in every.items():
-        if issubclass(type(module), ModuleType) and (variables := names.attributes_of(module)):
+        if issubclass(type(module), ModuleType) and (variables := _variables_of(module)):
             yield name, variables
 
 
