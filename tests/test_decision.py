@@ -300,3 +300,9 @@ def test_another_threads_container_that_is_found_at_the_last_run_passes_no_leak(
     recording = traced(400, 13_000, found_late, lost(16_400))
     assert decided(recording) is Step.RUN
     assert decided(recording, Settings(may_run_long=False)) == "inconclusive"
+
+
+def test_such_a_container_on_the_host_leaves_no_doubt_of_a_leak_on_the_device():
+    recording = traced(8, 0, bystander(8, lengths=[5]), lost(MIB, LIVE.key), stop=Stop.TIME)
+    recording.samples[LIVE] = series(lambda run: MIB, 8)
+    assert decided(recording) == "leak"

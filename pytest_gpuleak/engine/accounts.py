@@ -148,11 +148,12 @@ def _share_rest(account: Account, others: list[Holder], course_of: _Courses) -> 
 def open_account(series: Series, recording: Recording, course_of: _Courses, final: bool) -> Account:
     """First the containers whose lengths are known, and then the others from what is left."""
     whole = _trend(series, recording, final)
-    account, samples, start, others = Account(series, whole, whole), series.own, 0, []
+    account, samples, others = Account(series, whole, whole), series.own, []
+    start = found_at = 0
     for holder in recording.holders:
         course, per_run = course_of(holder), series.amount_in(holder.per_run)
-        if holder.by_clock:  # there is no telling what it did before it was found
-            start = max(start, len(samples) - len(holder.lengths))
+        if holder.by_clock and per_run:  # there is no telling what it did before it was found
+            found_at = max(found_at, len(samples) - len(holder.lengths))
         elif course.stopped_since is not None and course.gain:
             matters = per_run > series.allowed / 4 or series.channel.key in holder.fills
             start = max(start, len(samples) - 1 - course.stopped_since) if matters else start
@@ -166,10 +167,10 @@ def open_account(series: Series, recording: Recording, course_of: _Courses, fina
             account.shares.append(Share(holder, per_run * course.gain / entries, True))
         elif not holder.in_place:
             others.append(holder)
-    if any(h.by_clock and len(h.lengths) <= _FEWEST_TO_FIT for h in recording.holders):
+    if found_at >= max(len(samples) - _FEWEST_TO_FIT, 1):  # too lately to fit what is left
         account.rest = Trend(Shape.UNCLEAR, whole.per_run)
     elif samples is not series.own or start:
-        account.rest = _fit(samples, start, series.allowed, final)
+        account.rest = _fit(samples, max(start, found_at), series.allowed, final)
     if account.rest.shape is not Shape.LEVEL:
         _share_rest(account, others, course_of)
     if account.unseen and account.rest.shape is Shape.STEADY:

@@ -303,7 +303,7 @@ class Check:
         result, settled = outcome.result(case, final), outcome.settled(case, final)
         replay.save_if_asked(recording, self._settings, result)
         self._session.known |= settled
-        self._session.watched |= self._recorder.for_later_tests(settled)
+        self._session.watched = self._recorder.for_later_tests(self._session.known)
         if self.executions > 1 or result.verdict == "clean":
             meters.credit(sampler.columns)
         result.warmup = recording.runs_before if self.executions > 1 else 0

@@ -20,8 +20,6 @@ def findings(sampler: Sampler, measured_runs: int) -> list[Finding]:
         for channel, amount in freed.items()
         if not layers.accounted_for(channel, freed)
     ]
-    if not parts:
-        return []
     message = f"only a garbage collection frees {', '.join(parts)} per run"
     cycle = f"; the cycle: {sampler.cycle}" if sampler.cycle else ""
-    return [Finding("gc-dependent", message + cycle)]
+    return [Finding("gc-dependent", message + cycle)] if parts else []

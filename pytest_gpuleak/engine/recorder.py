@@ -233,5 +233,5 @@ class Recorder:
     def for_later_tests(self, leaks: Collection[str]) -> dict[str, Found]:
         """A trace can miss a buffer with spare room, and a list that another thread empties."""
         buffers = (w for w in self._watched if w.holder.in_place and w.holder.id in leaks)
-        bystanders = (w for w in self._watched if w.holder.by_clock)
+        bystanders = (w for w in self._watched if w.holder.by_clock and len(set(w.lengths)) > 1)
         return {w.holder.id: Found(w.holder, w.read) for w in (*buffers, *bystanders)}
