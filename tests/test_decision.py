@@ -278,7 +278,7 @@ def test_another_threads_entries_do_not_explain_a_buffers_leaps():
 def test_growth_that_the_first_trace_left_unexplained_is_traced_again_at_the_end():
     recording = replace(traced(400, 11_400, bystander(400, size=10_000)), surveyed_at=4)
     assert decided(recording) is Step.TRACE
-    assert decided(replace(recording, surveyed_at=400)) == "inconclusive"
+    assert decided(replace(recording, surveyed_at=400)) is Step.RUN
 
 
 @pytest.mark.parametrize(("pool", "leaks"), [(LIVE, True), (children.LIVE["device"], False)])
@@ -306,3 +306,17 @@ def test_such_a_container_on_the_host_leaves_no_doubt_of_a_leak_on_the_device():
     recording = traced(8, 0, bystander(8, lengths=[5]), lost(MIB, LIVE.key), stop=Stop.TIME)
     recording.samples[LIVE] = series(lambda run: MIB, 8)
     assert decided(recording) == "leak"
+
+
+@pytest.mark.parametrize(("size", "expected"), [(1100, "clean"), (1200, "leak")])
+def test_a_tools_bytes_do_not_lift_steady_growth_over_the_threshold(size, expected):
+    tools = Holder("runtime", "lost", bound="tool", per_run={"heap": 128})
+    recording = traced(5000, size, tools, lost(size - 128))
+    assert decided(recording) == expected
+
+
+def test_steady_growth_within_the_error_of_other_entries_gets_a_long_run():
+    recording = traced(400, 11_400, bystander(400, size=10_000))
+    assert decided(recording) is Step.RUN
+    assert decided(recording, Settings(may_run_long=False)) == "inconclusive"
+    assert decided(traced(5000, 11_400, bystander(5000, size=10_000))) == "inconclusive"

@@ -65,11 +65,12 @@ class Account:
     def is_settled(self) -> bool:
         """Whether all that grows is bounded. The resident set must be steady to count at all."""
         allowed, open_ = self.series.allowed, self.total(Standing.LEAK, Standing.PENDING)
-        if self.rest.shape is Shape.LEVEL or self.series.role is Role.BACKSTOP:
+        if (rest := self.rest).shape is Shape.LEVEL or self.series.role is Role.BACKSTOP:
             return open_ <= allowed
         # Another thread's entries are not in the rest, so they explain none of it.
         explained = sum(s.per_run for s in self.shares if not s.holder.by_clock) - open_
-        is_flat = self.rest.at_most <= allowed and bool(self.shares)
+        at_most = rest.per_run - explained if rest.shape is Shape.STEADY else rest.at_most
+        is_flat = at_most <= allowed and bool(self.shares)
         return open_ + self.unseen <= allowed and (explained > allowed / 4 or is_flat)
 
 

@@ -38,19 +38,17 @@ class Case:
         self.patience = max(patience, recording.runs_to_drain)
         self.at_limit = self.measured >= settings.most_runs
         self.is_traced = recording.surveyed_at is not None
+        # A safety stop after so few runs may be due to frees that come late.
+        self.is_sudden = recording.stop is Stop.SAFETY and not self.is_traced
         self.is_last_chance = recording.seconds_left < _RUNS_TO_TRACE * recording.seconds_per_run
         self.runs_seen = self.measured + ROUNDS * self.is_traced
         self.ended = self.at_limit or recording.stop is not None
+        self.why_ended = recording.stop.value if recording.stop else "the limit on runs"
         self.bystanders = [holder for holder in recording.holders if holder.by_clock]
         self._courses = {id(h): lengths.course(h, self.patience) for h in recording.holders}
 
     def course(self, holder: Holder) -> lengths.Course:
         return self._courses.get(id(holder), lengths.Course(0))
-
-    @property
-    def is_sudden(self) -> bool:
-        """A safety stop after so few runs may be due to frees that come late."""
-        return self.recording.stop is Stop.SAFETY and not self.is_traced
 
     @property
     def has_no_meter(self) -> bool:
@@ -274,10 +272,6 @@ class Case:
         """The most bytes that one series has gained."""
         sizes = (a.series for a in self.accounts if a.series.channel.unit == "bytes")
         return max((series.own[-1] - series.own[0] for series in sizes), default=0)
-
-    @property
-    def why_ended(self) -> str:
-        return self.recording.stop.value if self.recording.stop else "the limit on runs"
 
     @property
     def creeps(self) -> bool:

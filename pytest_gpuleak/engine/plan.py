@@ -146,7 +146,9 @@ def _runs_wanted(case: Case) -> int:
     unsure = [s.holder for s in case.shares(Standing.LEAK, case.undecided) if case.at_limit]
     if not (open_ := case.new_leaks or pending or filling or unsure):
         if case.undecided and not case.pending:  # a long run goes on until its end is clear
-            return usual if case.measured <= usual else _LONG_RUN_IF_NATIVE
+            is_steady = Shape.STEADY in {account.rest.shape for account in case.undecided}
+            goes_on = case.measured > usual or (is_steady and case.settings.may_run_long)
+            return _LONG_RUN_IF_NATIVE if goes_on else usual
         return usual if case.growing_pools else 0
     if not case.settings.may_run_long or case.grown > case.settings.max_cache:
         return usual

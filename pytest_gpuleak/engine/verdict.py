@@ -38,7 +38,8 @@ def _still_growing(case: Case, account: Account) -> str:
     series = account.series
     how = ", more and more slowly," if account.trend.shape is Shape.FADING else ""
     overall = (series.raw[-1] - series.raw[0]) / case.measured  # rare steps leave no fitted rate
-    rate = format_amount(max(account.trend.per_run, 0) or overall, series.channel.unit)
+    fitted = max(account.trend.per_run, account.rest.per_run, 0)
+    rate = format_amount(fitted or overall, series.channel.unit)
     return (
         f"{series.name} was still growing by {rate} per run{how} "
         f"after {plural(case.measured, 'measured run')} ({case.why_ended})"
@@ -126,8 +127,8 @@ def verdict(case: Case) -> Final:
         return _of_a_new_leak(case) if case.new_leaks else Final("leak", "known-leak")
     if case.pending:
         return _may_yet_stop(case, case.pending[0])
-    if case.undecided and stop in (Stop.FAILURE, Stop.BUDGET):
-        return _cut_short(case, "unclear")
     if case.undecided:
+        if stop in (Stop.FAILURE, Stop.BUDGET):
+            return _cut_short(case, "unclear")
         return Final("inconclusive", "unclear", _still_growing(case, case.undecided[0]))
     return _cut_short(case, "explained") if stop is Stop.FAILURE else Final("clean", "explained")
