@@ -77,6 +77,7 @@ class Project:
             **keywords,
         )
         print(done.stdout)
+        assert "INTERNALERROR" not in done.stdout  # the reports can look complete in spite of one
         return Outcome(done.returncode, done.stdout, None)
 
     def plain(self, *arguments, prefix=(), **keywords):

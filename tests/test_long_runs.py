@@ -30,6 +30,7 @@ def test_they_follow_the_last_test_with_the_sessions_fixtures_still_up(project, 
     }
     assert mode or list(outcome.verdicts)[-1] == "test_few_runs_before_me"
     assert "1 failed, 2 passed" in outcome.last_line
+    assert outcome.status == pytest.ExitCode.TESTS_FAILED
     assert outcome["test_cache"]["runs"] > 600
     assert "and stopped at run" in outcome.findings("test_cache")["bounded-growth"]
     assert (project.path / "events").read_text() == "up down"

@@ -122,7 +122,6 @@ class Checker:
             test = self._test = self._postponed[0]
             item, runs, given = test.item, test.runs, test.plan.settings
             assert runs and test.result and given
-            internals.report_as(item)
             self._item, test.replay = item, None
             if may_run and not (
                 item.session.shouldfail or item.session.shouldstop or self._ranks.apart
@@ -132,7 +131,8 @@ class Checker:
                 test.result, _ = self._concluded(item, again, company, lambda: False)
             self._postponed.popleft()
             following = self._postponed[0].item if self._postponed else None
-            self._replay(test, following, runs.held(), runs.teardown)
+            with internals.reporting_as(item):
+                self._replay(test, following, runs.held(), runs.teardown)
         self._test = None
 
     def _concluded(

@@ -84,11 +84,16 @@ def tearing_down_to(session: pytest.Session, node: Callable[[Any], Any]) -> Iter
             state.teardown_exact = earlier
 
 
-def report_as(item: pytest.Item) -> None:
-    """A worker of pytest-xdist sends reports only for the test that it takes to be running."""
-    for plugin in item.config.pluginmanager.get_plugins():
-        if type(plugin).__name__ == "WorkerInteractor":
-            plugin.item_index = item.session.items.index(item)
+@contextmanager
+def reporting_as(item: pytest.Item) -> Iterator[None]:
+    """A worker of pytest-xdist sends reports only for the test that it takes to be running.
+    Afterwards it tells the scheduler that this test has ended, so it must get its own back."""
+    with ExitStack() as stack:
+        for plugin in item.config.pluginmanager.get_plugins():
+            if type(plugin).__name__ == "WorkerInteractor":
+                stack.callback(setattr, plugin, "item_index", plugin.item_index)
+                plugin.item_index = item.session.items.index(item)
+        yield
 
 
 def _fixture_finished_by(finalizer: object) -> pytest.FixtureDef[Any] | None:
