@@ -143,3 +143,16 @@ def test_a_container_is_another_threads_only_while_that_fills_it(project):
     """).run("--gpuleak", "--gpuleak-max-runs=60")
     assert outcome["test_beside_it"]["verdict"] != "leak"
     assert outcome["test_after_it"]["causes"] == ["test_it.LOG"]
+
+
+def test_a_mappings_own_popitem_is_no_sign_of_eviction(project):
+    outcome = project.write("""
+        import time, weakref
+        OWNERS = weakref.WeakKeyDictionary()
+        class Model: pass
+        def test_it():
+            time.sleep(0.02)
+            model = Model()
+            OWNERS[model] = model, bytes(8192)
+    """).run("--gpuleak", "--gpuleak-max-time=1")
+    assert outcome["test_it"]["causes"] == ["test_it.OWNERS.data"]

@@ -16,7 +16,7 @@ _MOST_NAMES = 24
 _EVICTS = (
     r"len\([\w.]*\b{0}\)\s*(?:[<>]=?|==|%)\s*[^\s0=]"  # len(x) > n
     r"|\b{0}\[(?::-|-[\w.]+:)"  # x[:-n], x[-n:]
-    r"|\b{0}\.pop(?:left\(|item\(|\(0\)|\(next\()"  # the oldest goes
+    r"|\b{0}\.pop(?:left\(|item\([^)]|\(0\)|\(next\()"  # the oldest goes
 )
 
 
