@@ -133,3 +133,30 @@ def test_bad_input():
         pytest_gpuleak.steps(3)
     with pytest.raises(ValueError, match="did you mean 'threshold'"):
         pytest_gpuleak.steps([], treshold=1)
+
+
+@pytest.mark.parametrize(
+    ("first", "longer"),
+    [
+        ("''", "total + 'x' * 3000"),
+        ("np.zeros(0)", "np.append(total, np.ones(500))"),
+        ("None", "np.array([total, bytes(3000)], object)"),
+    ],
+    ids=["text", "array", "chain"],
+)
+def test_a_variable_that_each_step_replaces_with_more(project, first, longer):
+    loop = f"import numpy as np\ntotal = {first}\nfor _ in steps(range(60)): total = {longer}"
+    assert "Held by __main__.total" in script(project, loop).output
+
+
+@pytest.mark.parametrize(("most", "status"), [(1000, 0), (1_000_000, 1)])
+def test_a_replay_buffer_is_given_the_steps_to_fill(project, most, status):
+    outcome = script(
+        project,
+        f"""
+        replay = []
+        for step in steps(range(11_000), max_time=300):
+            if len(replay) < {most}: replay.append(bytes(4096))
+    """,
+    )
+    assert (outcome.status, "Held by __main__.replay" in outcome.output) == (status, bool(status))

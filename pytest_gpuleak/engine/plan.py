@@ -114,6 +114,8 @@ def _is_worth_waiting_for(case: Case, holder: Holder) -> bool:
 def _runs_to_outlast(case: Case, holder: Holder) -> int:
     if holder.lengths and (holder.bound != "none" or not case.course(holder).gains):
         return _LONG_RUN_IF_GUESSED
+    if case.recording.is_live:  # it may be killed at any time, so it must tell soon
+        return 0
     if holder.state == "held":
         return _LONG_RUN
     on_host = (account for account in case.accounts if account.series.channel.api == HEAP)

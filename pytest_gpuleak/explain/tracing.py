@@ -62,11 +62,10 @@ def trace(
         source = blocks.open_source(may_patch)
         undo.callback(source.close)
         for round_ in range(ROUNDS):
-            for _ in range(scene.runs):
+            # A program's second round is twice as long: steps in flight must store what they made.
+            for _ in range(scene.runs * (1 + round_ * scene.is_live)):
                 with source.recording():
                     yield
-            if round_ and scene.is_live:  # so that steps in flight end, and store what they made
-                yield from repeat(None, scene.runs)
             scene.settle()
             young = gc.get_objects() if round_ else []
             for key, one in traces.items():  # first, since a meter may then free its own records

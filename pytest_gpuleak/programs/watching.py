@@ -88,7 +88,7 @@ class Watch:
         announce: Callable[[Result, Cause], None] = _log,
     ) -> None:
         self._session, self._program, self._announce = session, program, announce
-        self._settings = replace(given, may_run_long=False)
+        self._settings = given
         self._screen = Screen(session.meters, given)
         self._lock, self._pid = threading.Lock(), os.getpid()
         self._steps = self._next_run = self.in_flight = self._thread = 0
