@@ -18,6 +18,8 @@ _FROZEN_BY_PYTHON = 5000  # Python 3.12 keeps a few hundred immortal objects fro
 class _State:
     full_seconds = 0.02  # that a full collection takes
     last_full = perf_counter()
+    seconds_since = 0.0  # that other collections have taken since
+    survivors_died = False  # whether it found garbage
     froze = False  # whether what is frozen is our doing
     may_collect_all = True
 
@@ -29,10 +31,19 @@ def _ignore(unraisable: object) -> None:
 def collect(generation: int = 2) -> int:
     """Collect what is not frozen. A finalizer's error would be put on an innocent test."""
     hook, sys.unraisablehook = sys.unraisablehook, _ignore
+    began = perf_counter()
     try:
         return gc.collect(generation)
     finally:
         sys.unraisablehook = hook
+        _State.seconds_since += perf_counter() - began
+
+
+def is_full_collection_cheaper() -> bool:
+    """Each collection walks all that has survived since `freeze`, so a leak makes them ever dearer.
+    A full one and a new `freeze` mend that. But frozen cycles that die later pass for growth."""
+    is_safe = _State.may_collect_all and not _State.survivors_died
+    return is_safe and _State.seconds_since > 2 * _State.full_seconds
 
 
 def _caller_froze() -> bool:
@@ -61,6 +72,7 @@ def collect_everything() -> int:
     found = collect()
     _State.last_full = perf_counter()
     _State.full_seconds = _State.last_full - began
+    _State.seconds_since, _State.survivors_died = 0.0, found > 0
     return found
 
 

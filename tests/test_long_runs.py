@@ -42,3 +42,35 @@ def test_a_run_that_ends_early_still_reports_the_tests_that_waited(project, endi
     outcome = project.run("--gpuleak", "-x", "--deselect=test_it.py::test_leak")
     assert outcome["test_cache"]["verdict"] == "inconclusive"
     assert "2 passed" in outcome.last_line
+
+
+CYCLES = """
+    import collections, ctypes, gc
+    class Node:
+        def __init__(self): self.me, self.parts = self, [[] for _ in range(100)]
+"""
+
+
+def test_collections_do_not_walk_all_that_a_leak_has_kept(project):
+    project.write(f"""{CYCLES}
+    KEPT = []
+    def test_leak():
+        KEPT.append(Node())
+        if len(KEPT) == 900:
+            with open("walked", "w") as file: print(len(gc.get_objects()), file=file)
+    """)
+    outcome = project.run("--gpuleak", "--gpuleak-max-runs=900", "--gpuleak-max-time=200")
+    assert outcome["test_leak"]["causes"] == ["test_it.KEPT"]
+    assert int((project.path / "walked").read_text()) < 900 * 100 / 2
+
+
+def test_cycles_that_were_frozen_before_their_eviction_are_no_leak(project):
+    project.write(f"""{CYCLES}
+    api, MASK, hidden = ctypes.pythonapi, 0xFFFF << 32, collections.deque()
+    def test_cache():
+        node = Node()
+        api.Py_IncRef(ctypes.py_object(node))
+        hidden.append(id(node) ^ MASK)
+        if len(hidden) > 500: api.Py_DecRef(ctypes.c_void_p(hidden.popleft() ^ MASK))
+    """)
+    assert project.run("--gpuleak", "--gpuleak-max-time=200").verdicts == {"test_cache": "clean"}

@@ -157,6 +157,7 @@ class Check:
     def _next_step(self) -> Step | None:
         self._check_limits()
         self._recording.rechecked &= self._recorder.measured < self._recheck_is_good_until
+        self._recording.rechecked &= not garbage.is_full_collection_cheaper()
         return plan(self._case())
 
     def _seconds_left(self) -> float:

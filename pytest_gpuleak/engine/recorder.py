@@ -53,7 +53,8 @@ class Recorder:
         self._watched: list[_Watched] = []
         self.unwatched: list[Holder] = []  # those with no length to read
         self._thorough = False  # collect everything for each sample
-        self._collected = self._frees_are_late = False
+        self._collected_at = 0  # the sample of the latest full collection
+        self._frees_are_late = False
         self._levels_before: dict[Channel, int] = {}  # of what is waited for
 
     def start_meters(self) -> None:
@@ -151,15 +152,16 @@ class Recorder:
             sleep(_PAUSE)
 
     def _usual_growth(self, key: str) -> int:
-        """Of the channels with this key, without a warm-up's part."""
-        same = (values for c, values in self.sampler.samples(self.first).items() if c.key == key)
+        """Of the channels with this key, since the last full collection and without a warm-up."""
+        samples = self.sampler.samples(max(self.first, self._collected_at))
+        same = (values for channel, values in samples.items() if channel.key == key)
         steps = trend.steps_of(list(map(sum, zip(*same, strict=True))))
         return min(sum(steps), max(median_low(steps), 0) * len(steps) or sum(steps))
 
     def growth_goes_away(
         self, channels: Sequence[Channel], after_a_pause: bool, is_counted: bool
     ) -> bool:
-        """Whether a full collection, or a pause, frees most of what these channels have gained.
+        """Whether a full collection, or a pause, frees most of what these channels have lately gained.
 
         Frozen garbage and late frees can pass for growth. If they did, sampling starts afresh,
         with more care. Growth that `is_counted` by containers' lengths goes only if one shrinks.
@@ -182,8 +184,8 @@ class Recorder:
         went &= not any(holder.by_clock for holder in shrunk) and (bool(shrunk) or not is_counted)
         self._frees_are_late &= went
         # The first time, the garbage may have been an earlier test's.
-        self._thorough = went and (self._collected or self._frees_are_late)
-        self._collected, self.recording.rechecked = True, self._thorough or not went
+        self._thorough = went and (bool(self._collected_at) or self._frees_are_late)
+        self._collected_at, self.recording.rechecked = last, self._thorough or not went
         if not went:  # what the collection did free belongs to earlier tests
             for column in columns.values():
                 column.shift(last, column.figures[Column.SAVED])
