@@ -29,6 +29,7 @@ _RUNS_PER_LOOK = 16  # planning costs more as runs add up, so it is done after a
 _RUNS_BEFORE_DISKS = 4  # a test that is clean sooner has written little
 _LONGEST_RUN = 10  # times the first
 _MUCH_LATER = 16  # times as many runs, when garbage that was lost in the noise would stand out
+_RUNS_BETWEEN_FREEZES = 64  # each moves the meters a little, which must not outweigh a leak
 _LATEST = 8  # samples that the allowance looks at
 BUDGET_SPENT = "the time budget for repeats (--gpuleak-budget) was spent"
 
@@ -60,7 +61,7 @@ class Check:
         self._failure: str | None = None
         self._disks: dict[str, array[int]] = {}
         self._began = self._confirming_since = 0.0
-        self._recheck_is_good_until = 0
+        self._rechecked_at = 0
         self._moved_the_meters = True  # by work of ours, which is not the next run's growth
         self.judges_first_run = recording.fast or not settings.warmup
         self._meters.begin()
@@ -156,8 +157,9 @@ class Check:
 
     def _next_step(self) -> Step | None:
         self._check_limits()
-        self._recording.rechecked &= self._recorder.measured < self._recheck_is_good_until
-        self._recording.rechecked &= not garbage.is_full_collection_cheaper()
+        measured, then = self._recorder.measured, self._rechecked_at
+        pays = measured >= then + _RUNS_BETWEEN_FREEZES and garbage.is_full_collection_cheaper()
+        self._recording.rechecked &= measured < _MUCH_LATER * then and not pays
         return plan(self._case())
 
     def _seconds_left(self) -> float:
@@ -250,8 +252,7 @@ class Check:
         leaks = [account.series.channel for account in case.leaking or case.undecided]
         is_sudden, is_counted = case.is_sudden, case.is_counted and bool(case.leaking)
         del case
-        self._recording.rechecked = True
-        self._recheck_is_good_until = _MUCH_LATER * max(self._recorder.measured, 1)
+        self._recording.rechecked, self._rechecked_at = True, max(recorder.measured, 1)
         has_gone = recorder.growth_goes_away(leaks, is_sudden, is_counted)
         if has_gone or (recorder.finds_new_pools(everywhere=True) and not is_sudden):
             self._start_afresh()
