@@ -116,15 +116,6 @@ def test_a_leak_beside_swings_over_200_seeds(swing):
     assert set(verdicts(0)) == {"clean"}
 
 
-def test_when_time_is_up_swings_are_level_and_a_leak_beside_them_is_not():
-    def level(seed, leak):
-        swings = random.Random(seed)
-        samples = [run * leak + swings.randrange(100_000) for run in range(37)]
-        return trend.fit(samples, 1024, final=True).shape is trend.Shape.LEVEL
-
-    assert all(level(seed, 0) and not level(seed, 10_000) for seed in range(200))
-
-
 def test_a_lucky_climb_of_a_full_cache_is_no_leak():
     for seed in range(300):
         draw = random.Random(seed)

@@ -16,8 +16,6 @@ _T_VALUES = (70.7, 70.7, 22.2, 13.0, 9.7, 8.0, 7.1, 6.4, 6.0, 5.7, 5.5)
 _DWARFS = 4  # a step this many times as far from the usual as any other stands alone
 _SLOWER = 0.93  # than the stretch before; noise seldom does that twice in a row
 _CONSTANT = 0.02  # slopes this close together are the same
-_RUNS_TO_KNOW_NOISE = 32
-_LOST_IN_NOISE = 0.15  # of a typical swing: slower growth cannot be told from none
 RUNS_TO_SEE_SWINGS = 24  # a leak of a tenth of the swings has outgrown them by then
 
 
@@ -130,15 +128,6 @@ def _came_back(samples: Sequence[int], allowed: float) -> bool:
     return min(samples[-quarter:]) - min(samples[quarter : 2 * quarter]) <= allowed * 2 * quarter
 
 
-def _only_swings(samples: Sequence[int], allowed: float) -> bool:
-    """Whether it often falls, and came back but for a small part of its typical swing."""
-    steps = steps_of(samples)
-    usual = median_low(steps)
-    swing = median_low(abs(step - usual) for step in steps)
-    falls_often = sum(step < -allowed for step in steps) >= len(steps) / 4
-    return falls_often and _came_back(samples, max(allowed, _LOST_IN_NOISE * swing))
-
-
 def fit(samples: Sequence[int], allowed: float, final: bool) -> Trend:
     """The one statistical test: a slope with confidence bounds, over the last three quarters.
 
@@ -150,9 +139,8 @@ def fit(samples: Sequence[int], allowed: float, final: bool) -> Trend:
     if not any(raw):
         return Trend(Shape.LEVEL, 0.0, 0.0, fitted_from=skipped)
     steps = _without_lone_step(raw)
-    window = steps[skipped:]
-    if len(window) < _BLOCKS:  # among so few, a levelled step would pass for evidence
-        window = [step for step, real in zip(window, raw[skipped:], strict=True) if step == real]
+    pairs = zip(steps[skipped:], raw[skipped:], strict=True)
+    window = [step for step, real in pairs if step == real]  # a levelled step is no evidence
     slopes = _slopes(window, runs_per_rise(samples))
     rate, error = _mean(slopes), inf
     if len(slopes) > 1:
@@ -171,8 +159,6 @@ def fit(samples: Sequence[int], allowed: float, final: bool) -> Trend:
             shape = Shape.LEVEL
     elif final and sum(steps) <= allowed * runs and abs(raw[-1]) <= allowed:
         shape = Shape.LEVEL
-    if shape is Shape.UNCLEAR and final and runs >= _RUNS_TO_KNOW_NOISE:
-        shape = Shape.LEVEL if _only_swings(samples, allowed) else shape
     long_enough = runs >= RUNS_TO_SEE_SWINGS and len(slopes) >= _BLOCKS // 2
     if shape is not Shape.LEVEL and long_enough and _fades(_mean(steps[:skipped]), slopes):
         died_out = final and median_low(slopes[len(slopes) // 2 :]) <= allowed
