@@ -78,6 +78,10 @@ PLANS = {
     "too few runs": (growing(1, 0), Step.RUN),
     "a warm-up": (growing(3, can_trace=True), Step.RUN),
     "growth": (growing(4, can_trace=True), Step.TRACE),
+    "uneven growth while torch.compile recompiles": (
+        steps(190_000, 120_000, 70_000, 180_000, can_trace=True, doubt="it compiled"),
+        Step.RUN,
+    ),
     "growth with no block": (traced(4, 4096, located=False), Step.LOCATE),
     "a new leak": (holding(4, rechecked=False), Step.RECHECK),
     "an old trace": (replace(traced(400, 4096, lost()), surveyed_at=4), Step.TRACE),
@@ -109,6 +113,14 @@ def test_max_cache_is_for_a_cache_that_fills_slowly():
     large = holding(400, 100_000, "enforced", 4096, stop=Stop.TIME)
     assert (decided(large), decided(large, Settings(max_cache=512 * MIB))) == ("leak", "clean")
     assert decided(holding(20, 10 * MIB, "enforced", 128, stop=Stop.TIME)) == "clean"
+
+
+@pytest.mark.parametrize(("beside", "expected"), [(0, "clean"), (4 * MIB, "leak")])
+def test_a_caches_size_includes_what_the_driver_takes_for_its_handles(beside, expected):
+    cache = container(80, bound="enforced", limit=2048, per_run={STREAMS.key: 1})
+    samples = {STREAMS: series(lambda run: 1, 80), NVML: series(lambda run: beside, 80)}
+    recording = Recording("test", samples, holders=[cache], surveyed_at=80, **TRACED)
+    assert decided(replace(recording, stop=Stop.TIME)) == expected
 
 
 @pytest.mark.parametrize("runs", [3, 40, 400, 10_000])

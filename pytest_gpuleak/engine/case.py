@@ -177,17 +177,20 @@ class Case:
             return holder.lengths[-1] / holder.intake - course.stopped_since
         return (holder.limit - max(holder.lengths, default=0)) / (course.gain or 1)
 
+    @cached_property
+    def taken_by_handles(self) -> float:
+        """Device bytes per run that only the driver's figure shows, as of a module's constants."""
+        drivers = (s for s in self.moving if (s.channel.kind, s.role) == ("device", Role.COARSE))
+        fits = (trend.fit(series.own, series.allowed, final=True) for series in drivers)
+        return max((fit.per_run for fit in fits if fit.shape is Shape.STEADY), default=0)
+
     def size_when_full(self, holder: Holder) -> float:
         """On host and device. Address space is free."""
-        per_run = sum(
-            share.per_run
-            for account in self._opened
-            if account.series.channel.unit == "bytes"
-            if account.series.role is Role.EXACT or account.series.channel.layer is Layer.SYSTEM
-            for share in account.shares
-            if share.holder is holder
-        )
+        mine = [(a.series, s.per_run) for a in self._opened for s in a.shares if s.holder is holder]
+        real = [(s, n) for s, n in mine if s.role is Role.EXACT or s.channel.layer is Layer.SYSTEM]
+        per_run = sum(n for s, n in real if s.channel.unit == "bytes")
         per_run = per_run or holder.per_run.get(HEAP, 0)
+        per_run += self.taken_by_handles * any(s.channel.kind == "handles" for s, _ in real)
         return per_run * holder.limit / (self.course(holder).gain or holder.intake or 1)
 
     def cache_beside(self, holder: Holder) -> Holder | None:
@@ -226,8 +229,8 @@ class Case:
 
     @property
     def is_in_doubt(self) -> bool:
-        """Whether what seems to leak is only on the host, where the samples cannot be trusted."""
-        kinds = {account.series.channel.kind for account in self.leaking}
+        """Whether what may leak is only on the host, where the samples cannot be trusted."""
+        kinds = {account.series.channel.kind for account in self.leaking or self.undecided}
         return self.recording.doubt is not None and kinds == {"host"}
 
     @cached_property
@@ -269,9 +272,8 @@ class Case:
 
     @property
     def grown(self) -> int:
-        """The most bytes that one series has gained."""
-        sizes = (a.series for a in self.accounts if a.series.channel.unit == "bytes")
-        return max((series.own[-1] - series.own[0] for series in sizes), default=0)
+        """The most that one series has gained."""
+        return max((a.series.own[-1] - a.series.own[0] for a in self.accounts), default=0)
 
     @property
     def creeps(self) -> bool:

@@ -141,13 +141,6 @@ def _cause(parts: list[tuple[Account, Share, float]], case: Case) -> Cause:
     return cause
 
 
-def _taken_by_handles(case: Case) -> float:
-    """Device bytes per run that only the driver's figure shows, such as a module's constants."""
-    drivers = (s for s in case.moving if (s.channel.kind, s.role) == ("device", Role.COARSE))
-    fits = (trend.fit(series.own, series.allowed, final=True) for series in drivers)
-    return max((fit.per_run for fit in fits if fit.shape is Shape.STEADY), default=0)
-
-
 def causes(case: Case) -> list[Cause]:
     """What is too small to be a cause by itself is shared out among those that are."""
     groups: dict[int, list[tuple[Account, Share, float]]] = defaultdict(list)
@@ -166,6 +159,6 @@ def causes(case: Case) -> list[Cause]:
                 groups[share.holder.group].append((account, share, share.per_run))
     found = [_cause(parts, case) for parts in groups.values()]
     # The most exact account comes first, so no device memory leaks if that one counts handles.
-    if case.leaking[0].series.channel.kind == "handles" and (size := _taken_by_handles(case)):
+    if case.leaking[0].series.channel.kind == "handles" and (size := case.taken_by_handles):
         found[0].amounts.setdefault("device", round(size, 3))
     return sorted(found, key=Cause.rank)

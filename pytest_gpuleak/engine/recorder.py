@@ -161,7 +161,7 @@ class Recorder:
     def growth_goes_away(
         self, channels: Sequence[Channel], after_a_pause: bool, is_counted: bool
     ) -> bool:
-        """Whether a full collection, or a pause, frees most of what these channels have lately gained.
+        """Whether a full collection, or a pause, frees most of these channels' latest growth.
 
         Frozen garbage and late frees can pass for growth. If they did, sampling starts afresh,
         with more care. Growth that `is_counted` by containers' lengths goes only if one shrinks.
