@@ -195,3 +195,20 @@ def test_too_many_blocks_to_follow_keep_their_holder_and_amount(project):
         "test_it.KEPT",
         pytest.approx(810e3, rel=0.05),
     )
+
+
+@pytest.mark.parametrize("kind", ["bytearray", "numpy.ones"])
+def test_a_number_inside_an_old_container_is_no_pointer_to_its_storage(project, kind):
+    """A set has its hashes inside it, and a dict its version. The heap can have such addresses."""
+    outcome = project.write(f"""
+        import collections, ctypes, numpy
+        class Key:
+            def __hash__(self): return self.address + 4096
+        KEPT, KEY, SETS = collections.deque(maxlen=300), Key(), [set() for _ in range(100)]
+        def test_it():
+            KEPT.append({kind}(1 << 16))
+            KEY.address = ctypes.addressof(ctypes.c_char.from_buffer(KEPT[-1]))
+            SETS[len(KEPT)].add(KEY)
+    """).check()
+    assert outcome.verdicts == {"test_it": "clean"}
+    assert "into test_it.KEPT" in outcome.findings("test_it")["bounded-growth"]

@@ -127,19 +127,23 @@ class Graph:
                 continue
             if entry is not holder:
                 found[id(holder), node] = Reference(holder, node, entry)
+            elif not self._may_own(holder, node, address):
+                continue
             elif node not in self.objects and issubclass(type(holder), sizes.SELF_STORING):
                 self.blocks[node] = self.blocks[node]._replace(size=0)
-            elif self._may_own(node, address):
+            else:
                 found.setdefault((id(holder), node), Reference(holder, node, None))
         self.references = list(found.values())
         self._take_objects([r.entry for r in self.references if r.entry is not None])
 
-    def _may_own(self, node: int, address: int) -> bool:
-        """Only its exact address owns a Python object: the collector's links point beside it."""
+    def _may_own(self, holder: object, node: int, address: int) -> bool:
+        """Only its exact address owns a Python object: the collector's links point beside it.
+        A container has no native block, though a hash or a dict's version can point into one."""
         if node in self.objects:
             return address == id(self.objects[node])
-        block = self.blocks[node]
-        return block.type != heap.PYTHON or address - block.address <= 2 * _LONGEST_HEADER
+        if (block := self.blocks[node]).type == heap.PYTHON:
+            return address - block.address <= 2 * _LONGEST_HEADER
+        return not issubclass(type(holder), sizes.SELF_STORING)
 
     def _link_objects(self) -> None:
         for node, item in self.objects.items():
@@ -162,7 +166,7 @@ class Graph:
         storage = {to for node, to, _ in links if type(self.objects.get(node)) is list}
         storage -= self.objects.keys()
         for node, target, address in links:
-            if node not in storage and self._may_own(target, address):
+            if node not in storage and self._may_own(self.objects.get(node), target, address):
                 self.edges[node].append(target)
 
     def _drop_new_holders(self) -> None:
