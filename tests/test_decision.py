@@ -332,3 +332,8 @@ def test_steady_growth_within_the_error_of_other_entries_gets_a_long_run():
     assert decided(recording) is Step.RUN
     assert decided(recording, Settings(may_run_long=False)) == "inconclusive"
     assert decided(traced(5000, 11_400, bystander(5000, size=10_000))) == "inconclusive"
+
+
+def test_a_meter_that_fell_overall_is_not_said_to_grow():
+    result = judged(steps(80_000, -90_000, 30_000, -30_000, stop=Stop.TIME))
+    assert result.reason.startswith("malloc heap was still rising and falling after 4")

@@ -36,14 +36,12 @@ def _cut_short(case: Case, rule: str) -> Final:
 
 def _still_growing(case: Case, account: Account) -> str:
     series = account.series
-    how = ", more and more slowly," if account.trend.shape is Shape.FADING else ""
+    slowly = ", more and more slowly," if account.trend.shape is Shape.FADING else ""
     overall = (series.raw[-1] - series.raw[0]) / case.measured  # rare steps leave no fitted rate
-    fitted = max(account.trend.per_run, account.rest.per_run, 0)
-    rate = format_amount(fitted or overall, series.channel.unit)
-    return (
-        f"{series.name} was still growing by {rate} per run{how} "
-        f"after {plural(case.measured, 'measured run')} ({case.why_ended})"
-    )
+    rate = max(account.trend.per_run, account.rest.per_run, 0) or overall
+    growing = f"growing by {format_amount(rate, series.channel.unit)} per run{slowly}"
+    how, runs = growing if rate > 0 else "rising and falling", plural(case.measured, "measured run")
+    return f"{series.name} was still {how} after {runs} ({case.why_ended})"
 
 
 def _may_yet_stop(case: Case, holder: Holder) -> Final:
