@@ -135,7 +135,8 @@ def test_bounded_containers_are_never_convicted(project):
     assert outcome.status == 0
     assert outcome["test_sympy"]["verdict"] in ("clean", "inconclusive")
     assert "test_it.table, an lru_cache" in outcome.findings("test_cache")["bounded-growth"]
-    assert "test_it.classes" in outcome.findings("test_full_cache")["bounded-growth"]
+    (finding,) = outcome["test_full_cache"]["findings"]
+    assert finding["kind"] == "bounded-growth" and "test_it.classes" in finding["message"]
     assert "takes 5,000 entries" in outcome.findings("test_deque")["bounded-growth"]
     assert "test_it.make.made keeps what it makes" in outcome["test_factory"]["reason"]
 

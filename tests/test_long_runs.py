@@ -74,3 +74,18 @@ def test_cycles_that_were_frozen_before_their_eviction_are_no_leak(project):
         if len(hidden) > 500: api.Py_DecRef(ctypes.c_void_p(hidden.popleft() ^ MASK))
     """)
     assert project.run("--gpuleak", "--gpuleak-max-time=200").verdicts == {"test_cache": "clean"}
+
+
+@pytest.mark.parametrize("is_full", [False, True])
+def test_a_buffer_of_cycles_is_noted_if_it_filled_during_the_runs(project, is_full):
+    project.write(f"""{CYCLES}
+    RING = []
+    def test_ring():
+        RING.append(Node())
+        if len(RING) > 600: del RING[0]
+    for _ in range(600 * {is_full}): test_ring()
+    """)
+    outcome = project.run("--gpuleak", "--gpuleak-max-time=200")
+    assert outcome.verdicts == {"test_ring": "clean"}
+    noted = outcome.findings("test_ring").get("bounded-growth", "")
+    assert ("test_it.RING" in noted) is not is_full

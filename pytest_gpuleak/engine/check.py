@@ -5,6 +5,7 @@ from __future__ import annotations
 from array import array
 from collections.abc import Generator, Iterator
 from functools import partial
+from itertools import islice
 from operator import methodcaller
 from time import perf_counter
 
@@ -22,7 +23,7 @@ from pytest_gpuleak.engine.subject import Subject
 from pytest_gpuleak.engine.verdict import verdict
 from pytest_gpuleak.explain import frames
 from pytest_gpuleak.meters.base import Advisor, Source
-from pytest_gpuleak.model import Result
+from pytest_gpuleak.model import Finding, Result
 from pytest_gpuleak.settings import Settings
 
 _RUNS_PER_LOOK = 16  # planning costs more as runs add up, so it is done after a 16th more
@@ -58,6 +59,7 @@ class Check:
         self.executions = 1
         self.longest_run = settings.max_time  # seconds, after which a repeat counts as blocked
         self._notes: list[str] = []
+        self._filled: list[Finding] = []  # before sampling started afresh
         self._failure: str | None = None
         self._disks: dict[str, array[int]] = {}
         self._began = self._confirming_since = 0.0
@@ -255,6 +257,7 @@ class Check:
         self._recording.rechecked, self._rechecked_at = True, max(recorder.measured, 1)
         has_gone = recorder.growth_goes_away(leaks, is_sudden, is_counted)
         if has_gone or (recorder.finds_new_pools(everywhere=True) and not is_sudden):
+            self._filled += islice(outcome.filled(self._case()), 1)
             self._start_afresh()
 
     def _traced_runs(self, step: Step) -> Iterator[bool]:
@@ -311,7 +314,7 @@ class Check:
         result.warmup = recording.runs_before if self.executions > 1 else 0
         for cause in result.shares:
             cause.package = frames.installed_package(cause.id)
-        result.findings[:0] = gc_dependent.findings(sampler, recording.measured)
+        result.findings[:0] = *gc_dependent.findings(sampler, recording.measured), *self._filled
         result.notes += [*meters.notes, *self._notes_on(result, case)]
         return result
 

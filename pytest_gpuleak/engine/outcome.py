@@ -71,11 +71,13 @@ def _bounded(case: Case) -> Iterator[Finding]:
                 yield Finding("bounded-growth", message)
 
 
-def _emptied(case: Case) -> Iterator[Finding]:
+def filled(case: Case) -> Iterator[Finding]:
+    """Containers that took more or larger entries, and then got no longer."""
     for holder in case.recording.holders:
         course, most = case.course(holder), max(holder.lengths, default=0)
         size = sum(holder.per_run.values()) * most / (holder.intake or 1)
-        if course.stopped_since and course.gain and size >= _WORTH_A_FINDING:
+        has_grown = course.gain or 2 * case.grown > size
+        if course.stopped_since and has_grown and size >= _WORTH_A_FINDING:
             message = f"{causes.what_it_is(holder)}, grew to {causes.entries(most)}"
             yield Finding("bounded-growth", f"{message} ({format_size(size)}) and no further")
 
@@ -112,7 +114,7 @@ def _findings(case: Case, clean: bool) -> list[Finding]:
     found = list(_bounded(case))
     if clean and not found:
         exact = (series for series in case.series if series.role is Role.EXACT)
-        found += islice(chain(*(_stopped(series, case) for series in exact), _emptied(case)), 1)
+        found += islice(chain(*(_stopped(series, case) for series in exact), filled(case)), 1)
     for series, rate in ((pool.series, pool.trend.per_run) for pool in case.growing_pools):
         message = (
             f"{series.name} was still growing by {format_size(rate)} per run after "
