@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import gc
 import sys
 from collections.abc import Iterator
@@ -50,6 +51,7 @@ def _caller_froze() -> bool:
     return not _State.froze and gc.get_freeze_count() > _FROZEN_BY_PYTHON
 
 
+@atexit.register  # frozen objects are never finalised, so a file among them is never flushed
 def thaw() -> None:
     """Undo `freeze`. What the tests froze themselves stays frozen."""
     if _State.froze:

@@ -38,6 +38,10 @@ def program(name):
     return tool(shutil.which(name), name)
 
 
+def header(path):
+    return tool(os.path.exists(f"/usr/include/{path}"), f"the header {path}")
+
+
 def toolchain(name):
     folder = ROOT / ".toolchains" / name
     tool((folder / ".complete").exists(), f"the toolchain {name}")

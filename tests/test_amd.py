@@ -156,3 +156,9 @@ def test_fdinfo_counts_each_client_once(tmp_path):
             text = f"drm-pdev:\t{client[0]}\ndrm-client-id:\t{client[1]}\ndrm-total-vram:\t1 MiB\n"
             (tmp_path / "fdinfo" / str(descriptor)).write_text(text)
     assert drm.read_clients(str(tmp_path)) == {("a", "vram"): 2 * MIB, ("b", "vram"): MIB}
+
+
+@pytest.mark.parametrize(("setting", "cached"), [("", 0.002), ("40", 0.04), ("soon", 0.002)])
+def test_amd_smi_is_read_only_once_its_cache_has_expired(monkeypatch, setting, cached):
+    monkeypatch.setenv("AMDSMI_PROCESS_INFO_CACHE_MS", setting)
+    assert cached < amd_smi.cached_seconds() < 2 * cached

@@ -430,3 +430,90 @@ def test_a_growing_reserve(project):
     outcome = project.run("--gpuleak", "--gpuleak-max-runs=40")
     assert list(outcome.verdicts.values()) == ["clean", "clean", "leak"]
     assert outcome["test_never_reused"]["origins"][0]["line"] == 11
+
+
+CAPTURES = {
+    "torch": """
+        import torch
+        values = torch.ones(8, device="cuda") * 2
+        def capture(inside):
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                doubled = values * 2
+                inside()
+            graph.replay()
+            assert doubled[0].item() == 4
+    """,
+    "cupy": """
+        import cupy
+        values = cupy.ones(8) * 2
+        def capture(inside):
+            with cupy.cuda.Stream(non_blocking=True) as stream:
+                stream.begin_capture(cupy.cuda.runtime.streamCaptureModeGlobal)
+                doubled = values * 2
+                inside()
+                stream.end_capture().launch()
+                stream.synchronize()
+            assert doubled[0].item() == 4
+    """,
+}
+
+
+@pytest.mark.parametrize("where", ["steps", "lambda: ThreadPoolExecutor().submit(steps).result()"])
+@pytest.mark.parametrize("library", CAPTURES)
+def test_a_programs_steps_leave_a_capture_alone(project, library, where):
+    need(library)
+    project.write(CAPTURES[library], "graphs.py").write(
+        f"""
+        from concurrent.futures import ThreadPoolExecutor
+        from graphs import capture
+        def step(): pass
+        def steps():
+            for _ in range(3): step()
+        for _ in range(8): capture({where}), step()
+    """,
+        "main.py",
+    )
+    assert run(project, "--step=__main__.step", "--report-only", "main.py").status == 0
+
+
+def test_an_optimisers_step_can_be_captured(project):
+    need("torch")
+    project.write(
+        """
+        import torch
+        model, batch = torch.nn.Linear(8, 8).cuda(), torch.ones(8, device="cuda")
+        optimiser = torch.optim.SGD(model.parameters(), 0.1)
+        def train(): optimiser.zero_grad(), model(batch).sum().backward(), optimiser.step()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            for _ in range(3): train()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()): train()
+        graph.replay()
+    """,
+        "main.py",
+    )
+    assert run(project, "main.py").status == 0
+
+
+@pytest.mark.parametrize("library", CAPTURES)
+def test_samples_leave_another_threads_capture_alone(project, library):
+    need(library)
+    outcome = (
+        project.write(CAPTURES[library], "graphs.py")
+        .write("""
+        import pytest, threading
+        from concurrent.futures import ThreadPoolExecutor
+        from graphs import capture
+        @pytest.fixture(scope="module")
+        def capturing():
+            began, may_end = threading.Event(), threading.Event()
+            done = ThreadPoolExecutor().submit(capture, lambda: (began.set(), may_end.wait()))
+            began.wait()
+            yield
+            may_end.set()
+            done.result()
+        @pytest.mark.parametrize("n", range(2))
+        def test_it(capturing, n): pass
+    """)
+        .check()
+    )
+    assert outcome.status == 0

@@ -323,3 +323,17 @@ def test_a_busy_machine_does_not_shorten_the_runs(project):
             stack.callback(spinner.kill)
         outcome = project.run("--gpuleak", "--gpuleak-max-time=3", prefix=one)
     assert outcome.verdicts == {"test_it": "clean"}
+
+
+@pytest.mark.parametrize("version", ["3.12", "3.14"])
+def test_a_fork_finds_no_thread_of_ours(project, version):
+    needs.python_of(f"python-{version}", project)
+    outcome = project.write("""
+        import os, time
+        def test_it(recwarn):
+            time.sleep(0.01)
+            if not (child := os.fork()): os._exit(0)
+            os.waitpid(child, 0)
+            assert not recwarn.list
+    """).check("-Werror")
+    assert outcome.verdicts == {"test_it": "clean"}

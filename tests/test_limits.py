@@ -266,3 +266,60 @@ def test_large_host_memory_that_waits_for_a_collection(project):
     """).run("--gpuleak")
     assert "Model -> .me -> Model" in outcome.findings("test_large")["gc-dependent"]
     assert outcome.findings("test_small") == {}
+
+
+def test_a_peak_through_a_librarys_own_pointer_to_malloc(project):
+    needs.packages("lxml")
+    outcome = project.write("""
+        from lxml import etree
+        DOCUMENT = b"<a>" + b"<b c='1'/>" * 200_000 + b"</a>"
+        def test_it(): assert len(etree.fromstring(DOCUMENT)) == 200_000
+    """).check("--gpuleak-max-host-peak=20MB", "--gpuleak-fast")
+    assert "peak" in outcome.findings("test_it")
+
+
+def test_calls_that_pass_the_hooks_by_neither_meet_nor_fail_a_limit_wrongly(project):
+    project.write(
+        """
+        #include <stdlib.h>
+        #include <string.h>
+        #include <unistd.h>
+        static struct { void *(*allocate)(size_t); void (*release)(void *); } *volatile stored;
+        __attribute__((constructor)) static void store(void) {
+            stored = malloc(sizeof *stored);
+            stored->allocate = malloc, stored->release = free;
+        }
+        void small(void) { for (int i = 0; i < 100; i++) stored->release(malloc(1 << 20)); }
+        void large(void) {
+            void *block = stored->allocate(100 << 20);
+            memset(block, 1, 100 << 20);
+            usleep(50000);
+            stored->release(block);
+        }
+    """,
+        "stored.c",
+    )
+    project.execute([needs.program("cc"), "-shared", "-fPIC", "stored.c", "-o", "stored.so"])
+    outcome = project.write("""
+        import ctypes
+        library = ctypes.CDLL("./stored.so")
+        def test_small(): library.small()
+        def test_large(): library.large()
+    """).check("--gpuleak-max-host-peak=20MB")
+    assert outcome.findings("test_small") == {}
+    assert outcome["test_small"]["peak"]["host"]["rise"] < 2 << 20
+    assert list(outcome.findings("test_large")) == ["peak"]
+
+
+@pytest.mark.parametrize("python", ["python-3.14t", None])
+def test_a_peak_outside_malloc_never_passes_in_silence(project, python):
+    if python:
+        needs.python_of(python, project)
+    make = 'b"x" * size' if python else "mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_POPULATE)"
+    outcome = project.write(f"""
+        import mmap, pytest, time
+        @pytest.mark.parametrize("size", [200_000_000] * 3)
+        def test_it(size): {make}, time.sleep(0.03)
+    """).check("--gpuleak-max-host-peak=50MB")
+    for test in outcome.report["tests"]:
+        assert {finding["kind"] for finding in test["findings"]} & {"peak", "unmeasured-limit"}

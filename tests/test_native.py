@@ -1,6 +1,5 @@
 """The C code: under sanitizers, and against the vendors' own headers."""
 
-import os
 import re
 import subprocess
 from pathlib import Path
@@ -19,10 +18,6 @@ def cc(*arguments, source=None):
     done = subprocess.run(command, input=source, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout
-
-
-def header(path):
-    return needs.tool(os.path.exists(f"/usr/include/{path}"), path)
 
 
 def test_it_compiles_against_musl():
@@ -73,12 +68,12 @@ def test_openmp_declarations():
 
 
 def test_opencl_declarations():
-    header("CL/cl_layer.h")
+    needs.header("CL/cl_layer.h")
     cc("-fsyntax-only", HERE / "opencl_abi_check.c")
 
 
 def test_opencl_hooks_take_what_the_real_functions_do():
-    header("CL/opencl.h")
+    needs.header("CL/opencl.h")
     found = r"\b(cl[A-Z]\w+)\s*\(((?:[^()]|\([^()]*\))*)\)"
     ours = dict(re.findall(rf"static \w+ {found}", cc("-E", "-P", SOURCES / "opencl_layer.c")))
     real = dict(re.findall(found, cc("-E", "-P", "-xc", "-", source="#include <CL/opencl.h>")))
@@ -94,8 +89,8 @@ def test_opencl_hooks_take_what_the_real_functions_do():
 
 
 def test_amd_declarations():
-    header("rocm_smi/rocm_smi.h")
-    header("hip/hip_runtime_api.h")
+    needs.header("rocm_smi/rocm_smi.h")
+    needs.header("hip/hip_runtime_api.h")
     same = {
         "offsetof(rsmi_process_info_t, vram_usage)": rocm_smi.ProcessInfo.vram_usage.offset,
         "RSMI_MEM_TYPE_VRAM": rocm_smi.VRAM,

@@ -31,6 +31,7 @@ def convicting(outcome):
 
 
 def test_cases(project):
+    needs.header("CL/cl.h")  # for the suite's own C library
     path = CASES / "test_opencl.py"
     outcome = project.run("--gpuleak", "--gpuleak-require=opencl", path)
     assert len(outcome.report["tests"]) > 20

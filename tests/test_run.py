@@ -249,3 +249,37 @@ def test_step_never_raises(project):
 def test_the_example(project):
     outcome = run(project, "--step=__main__.answer", needs.ROOT / "examples" / "serve_requests.py")
     assert result(outcome) == ("leak", ["__main__.ANSWERS"])
+
+
+@pytest.mark.parametrize("ending", ["", "raise SystemExit(3)", "raise ValueError"])
+@pytest.mark.parametrize("step", ["__main__.step", "__main__.Log.write", "__main__.native"])
+def test_a_scripts_globals_are_finalised(project, step, ending):
+    source = f"""
+        import functools
+        class Log:
+            file = open("numbers", "w")
+            def write(self, number): print(number, file=self.file)
+            def __del__(self): print("finalised")
+        log = Log()
+        def step(number): log.write(number)
+        native = functools.partial(step)
+        for number in range(100): native(number)
+        {ending}
+    """
+    outcome = run(project.write(source, "main.py"), f"--step={step}", "main.py")
+    assert outcome.last_line == "finalised"
+    assert (project.path / "numbers").read_text().split() == list(map(str, range(100)))
+
+
+def test_a_watch_that_is_never_closed_loses_no_output(project):
+    project.write(
+        """
+        from pytest_gpuleak import watch
+        class Log:
+            def __del__(self): print("finalised")
+        log, watcher = Log(), watch()
+        for _ in range(3): watcher.step()
+    """,
+        "main.py",
+    )
+    assert project.python("main.py").output == "finalised\n"

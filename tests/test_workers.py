@@ -31,7 +31,7 @@ def test_a_workers_leak_has_a_holder_and_a_line(project, start, size):
     (cause,) = outcome.report["causes"]
     assert (cause["id"], cause["origins"][0]["line"]) == ("test_it.KEPT", 5)
     assert cause["amounts"]["host"] == pytest.approx(8192, rel=0.05)
-    assert "worker has (1, " in outcome.output
+    assert "worker has (2, " in outcome.output
 
 
 @pytest.mark.parametrize(("size", "stay"), [(2, 9), (2, 14), (3, 5), (20, 1)])
@@ -62,12 +62,36 @@ def test_however_the_workers_take_turns(project, size, stay):
 
 def test_it_can_be_turned_off(project):
     outcome = project.write("""
-        import multiprocessing, signal
+        import multiprocessing, psutil
+        def threads(): return psutil.Process().num_threads()
         def test_it():
             with multiprocessing.get_context("fork").Pool(1) as pool:
-                assert pool.apply(signal.getsignal, [signal.SIGURG]) == signal.SIG_DFL
+                assert pool.apply(threads) == 1
     """).check("--gpuleak-meters=-children")
     assert outcome.status == 0
+
+
+@pytest.mark.parametrize(
+    "wait", ["True", "libc.poll(struct.pack('ihh', requests, 1, 0), 1, -1) == 1"]
+)
+def test_asking_interrupts_no_system_call(project, wait):
+    outcome = project.write(f"""
+        import ctypes, multiprocessing, os, pytest, struct
+        def serve(requests, replies):
+            libc, byte = ctypes.CDLL(None), ctypes.create_string_buffer(1)
+            while {wait} and libc.read(requests, byte, 1) == 1: os.write(replies, byte.raw)
+        @pytest.fixture(scope="module")
+        def echo():
+            (requests, ours), (answers, replies) = os.pipe(), os.pipe()
+            fork = multiprocessing.get_context("fork")
+            fork.Process(target=serve, args=(requests, replies), daemon=True).start()
+            os.close(requests), os.close(replies)
+            return lambda: os.write(ours, b"x") and os.read(answers, 1)
+        @pytest.mark.parametrize("n", range(2))
+        def test_it(echo, n): assert echo() == b"x"
+    """).check()
+    assert (outcome.status, set(outcome.verdicts.values())) == (0, {"clean"})
+    assert [test["reason"] for test in outcome.report["tests"]] == [None, None]  # it did answer
 
 
 def test_other_children_say_what_was_not_seen(project):

@@ -52,6 +52,7 @@ class Check:
         self._recorder = Recorder(session, subject, settings.warmup)
         recording = self._recording = self._recorder.recording
         recording.fast = fast and settings.runs is None and settings.warmup > 0
+        recording.fast &= settings.max_host_peak is None  # only a repeat may be polled
         # There is one ledger, and an outer check may need it.
         recording.can_trace = not subject.lockstep and not Check._repeating
         for fact in ("lockstep", "others_follow", "is_live", "is_suspected", "steps_per_run"):

@@ -9,6 +9,7 @@ from pytest_gpuleak import garbage
 from pytest_gpuleak.explain import cycles
 from pytest_gpuleak.meters.base import Channel, Layer, Source
 from pytest_gpuleak.meters.meter_set import MeterSet
+from pytest_gpuleak.meters.support import cuda_driver
 from pytest_gpuleak.units import MIB
 
 _FIRST_CAPACITY, _GROWTH_FACTOR = 16, 8  # most checks take three or four samples
@@ -122,7 +123,8 @@ class Sampler:
 
     def take_first(self, collect: Callable[[], int]) -> None:
         """Storage for the host's channels is made beforehand, to spare a second reading."""
-        self._store(self._collect(collect, after_repeat=False))
+        with cuda_driver.sparing_captures():
+            self._store(self._collect(collect, after_repeat=False))
         expected = self._meters.on_host
         self._columns |= {channel: Column(0, self.capacity, 0) for channel in expected}
         garbage.clear_caches()
@@ -141,7 +143,8 @@ class Sampler:
         """`note` is called just before the heap is read."""
         for column in self._columns.values():  # a channel that falls silent has not changed
             column.values[self.count] = column.values[max(self.count - 1, 0)]
-        self._store(self._collect(collect, after_repeat))
+        with cuda_driver.sparing_captures():
+            self._store(self._collect(collect, after_repeat))
         garbage.clear_caches()
         note()
         if self._store(self._read(on_device=False)):  # new storage is part of the heap too

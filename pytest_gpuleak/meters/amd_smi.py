@@ -33,7 +33,7 @@ _NEEDS = (
 # amdsmi_proc_info_t as (length of its leading name, size). Its version does not tell which.
 _LAYOUTS = ((32, 224), (256, 704), (256, 672))
 _AFTER_NAME = struct.Struct("=I4xQ64xQ8xQ")  # pid, the compute driver's VRAM, GTT, fdinfo's VRAM
-_CACHED_SECONDS = 0.001  # for which the library repeats its last answer
+_CACHED_MILLISECONDS = 2  # for which the library repeats its last answer, unless set otherwise
 _MOST_PROCESSES = 256
 
 
@@ -51,6 +51,13 @@ def _handles(get: Callable[..., int]) -> list[c_void_p]:
     get(byref(count), None)
     handles = (c_void_p * count.value)()
     return [] if get(byref(count), handles) else [c_void_p(h) for h in handles[: count.value]]
+
+
+def cached_seconds() -> float:
+    """Return how long to wait for a fresh process list. The library counts whole milliseconds."""
+    given = os.environ.get("AMDSMI_PROCESS_INFO_CACHE_MS", "").strip()
+    milliseconds = int(given) if given.isdecimal() else _CACHED_MILLISECONDS
+    return (milliseconds + 1) / 1000
 
 
 def _driver_pids() -> set[int]:
@@ -89,7 +96,7 @@ class AmdSmi(Source):
 
     def read(self) -> Iterable[Reading]:
         rocm.require_listed()
-        time.sleep(_CACHED_SECONDS)
+        time.sleep(cached_seconds())
         readings = []
         for index, gpu in enumerate(self._gpus):
             known = _driver_pids()

@@ -16,7 +16,7 @@ from pytest_gpuleak.meters.base import (
     SuspendedError,
     UnavailableError,
 )
-from pytest_gpuleak.meters.support import waiting
+from pytest_gpuleak.meters.support import captures, waiting
 from pytest_gpuleak.model import MeterStatus
 from pytest_gpuleak.native import NotBuiltError
 from pytest_gpuleak.settings import SettingError, suggest
@@ -63,6 +63,7 @@ class MeterSet:
         self.notes: dict[str, None] = {}  # what the current test's check had to do without
         self.broken: set[str] = set()  # meters that failed during it
         self.on_host: dict[Channel, None] = {}  # the channels that were last read on the host
+        self.are_for_a_program = False  # its devices are then never waited for
         self._working: list[Source] = []
         self._opened: list[Source] = []
         self._awaited: list[str] = []  # the modules that some meters wait for
@@ -154,21 +155,26 @@ class MeterSet:
 
     def settle(self) -> str | None:
         """Run every settle step; returns what could not be finished."""
+        if captures.is_under_way():
+            return captures.UNDER_WAY
         for step in self.steps:
             try:
                 step()
             except Exception as error:
                 self.notes[f"A settle step raised {_reason(error)}"] = None
-        waiting.answers = {}
+        waiting.answers, waiting.is_for_a_program = {}, self.are_for_a_program
         try:
             unfinished = self.each(self.awake(Source), lambda source: source.settle())
         finally:
-            waiting.answers = None
+            waiting.answers, waiting.is_for_a_program = None, False
         return next(filter(None, unfinished), None)
 
     def read(self, sources: Iterable[Source]) -> dict[Channel, int]:
         readings: dict[Channel, int] = {}
+        is_capturing = captures.is_under_way()
         for source in sources:
+            if is_capturing and source.kind == "device":
+                continue
             try:
                 readings.update(source.read())
             except Exception as error:

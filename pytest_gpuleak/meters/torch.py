@@ -23,7 +23,7 @@ from pytest_gpuleak.meters.base import (
     Trace,
     Tracer,
 )
-from pytest_gpuleak.meters.support import imports, waiting
+from pytest_gpuleak.meters.support import captures, imports, waiting
 from pytest_gpuleak.meters.support.gpu_library import GpuLibrary
 from pytest_gpuleak.meters.support.high_water import HighWater
 from pytest_gpuleak.units import KIB, MIB
@@ -99,12 +99,17 @@ class Torch(GpuLibrary, Peaks, Tracer, Caches, Pools):
         self._marks: dict[Channel, int] = {}
         self._peaks = HighWater()
         self._pinned = _PinnedTensors()
-        self._latest: dict[Channel, int] = {}
+        self._captures = captures.TorchCaptures()
+
+    def close(self) -> None:
+        self._captures.close()
 
     def _cuda(self) -> Any:
         cuda = getattr(imports.imported("torch"), "cuda", None)
         if cuda is None or not cuda.is_initialized():
             raise IdleError(self.waits_for)
+        if captures.is_under_way():
+            raise IdleError(captures.UNDER_WAY)
         return cuda
 
     def _figures(self, which: str) -> dict[Channel, int]:
@@ -130,15 +135,15 @@ class Torch(GpuLibrary, Peaks, Tracer, Caches, Pools):
         cuda = self._cuda()
         if self.api == "cuda":
             return super().settle()
+        if not waiting.is_safe():
+            return None
         used = [device for device in range(cuda.device_count()) if cuda.memory_reserved(device)]
         finished = waiting.finishes(lambda: [cuda.synchronize(device) for device in used])
         return None if finished else "a ROCm device was still busy at a sample"
 
     def read(self) -> Iterable[Reading]:
         cuda = self._cuda()
-        if cuda.get_allocator_backend() != "native" and cuda.is_current_stream_capturing():
-            return self._latest.items()  # asking the driver's pool would break the capture
-        figures = self._latest = self._figures("current")
+        figures = self._figures("current")
         host: Any = getattr(cuda, "host_memory_stats_as_nested_dict", dict)()
         if "active_bytes" in host:
             live = self._pinned.live_bytes(host["active_bytes"]["allocated"])

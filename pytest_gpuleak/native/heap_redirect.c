@@ -11,11 +11,11 @@
 #include <unistd.h>
 
 #if defined(__x86_64__)
-enum { CALL_SLOT = R_X86_64_JUMP_SLOT, ADDRESS_SLOT = R_X86_64_GLOB_DAT };
+enum { CALL_SLOT = R_X86_64_JUMP_SLOT, ADDRESS_SLOT = R_X86_64_GLOB_DAT, VARIABLE = R_X86_64_64 };
 #elif defined(__aarch64__)
-enum { CALL_SLOT = R_AARCH64_JUMP_SLOT, ADDRESS_SLOT = R_AARCH64_GLOB_DAT };
+enum { CALL_SLOT = R_AARCH64_JUMP_SLOT, ADDRESS_SLOT = R_AARCH64_GLOB_DAT, VARIABLE = R_AARCH64_ABS64 };
 #else /* nothing matches, so the ledger reports that it cannot be installed */
-enum { CALL_SLOT = -1, ADDRESS_SLOT = -2 };
+enum { CALL_SLOT = -1, ADDRESS_SLOT = -2, VARIABLE = -3 };
 #endif
 
 typedef struct {
@@ -148,6 +148,14 @@ typedef struct {
     int to_hooks;
 } job;
 
+/* A variable that starts out as the address of a function, as libxml2's xmlMalloc does. */
+static int is_function_pointer(const library *l, const ElfW(Rela) *r) {
+    if ((int64_t)ELF64_R_TYPE(r->r_info) != VARIABLE || r->r_addend || r->r_offset % sizeof(void *)) return 0;
+    for (const ElfW(Phdr) *h = l->headers; h < l->headers + l->header_count; h++)
+        if (h->p_type == PT_LOAD && r->r_offset - h->p_vaddr < h->p_memsz) return (h->p_flags & (PF_W | PF_X)) == PF_W;
+    return 0;
+}
+
 /* A slot that leads anywhere else is left alone: another allocator's, or another tool's hook. */
 static int redirect_library(const library *l, void *handle, void *context) {
     job *j = context;
@@ -158,7 +166,7 @@ static int redirect_library(const library *l, void *handle, void *context) {
     for (int part = 0; part < 2; part++)
         for (const ElfW(Rela) *r = table.first[part]; r < table.end[part]; r++) {
             int64_t type = ELF64_R_TYPE(r->r_info);
-            if (type != CALL_SLOT && type != ADDRESS_SLOT) continue;
+            if (type != CALL_SLOT && type != ADDRESS_SLOT && !is_function_pointer(l, r)) continue;
             void **slot = (void **)(l->base + r->r_offset), *now = __atomic_load_n(slot, __ATOMIC_RELAXED);
             const ElfW(Sym) *symbol = &table.symbols[ELF64_R_SYM(r->r_info)];
             int is_unbound = j->to_hooks && type == CALL_SLOT && symbol->st_shndx == SHN_UNDEF &&

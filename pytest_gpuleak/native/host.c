@@ -38,7 +38,8 @@ typedef struct {
     pthread_mutex_t mutex;
     pthread_cond_t wake;
     pid_t pid;
-    int watching, ending, processor;
+    pid_t thread_id;
+    int watching, ending, has_ended, processor;
     malloc_info2 (*mallinfo2)(void);
     int64_t began, due, heap_peak, resident_peak;
 } poller;
@@ -96,6 +97,7 @@ static void *poll_until_ended(void *argument) {
     poller *p = argument;
     ask_for_short_slices();
     pthread_mutex_lock(&p->mutex);
+    p->thread_id = (pid_t)syscall(SYS_gettid);
     while (!p->ending) {
         int64_t due = p->watching ? p->due : nanoseconds() + TICK;
         struct timespec until = {due / 1000000000, due % 1000000000};
@@ -106,6 +108,34 @@ static void *poll_until_ended(void *argument) {
     return NULL;
 }
 
+static int is_ours(const poller *p) { return p && p->pid == getpid(); /* not in a forked child */ }
+
+static pthread_mutex_t latest_mutex = PTHREAD_MUTEX_INITIALIZER;
+static poller *latest;
+
+/* Returns once the kernel no longer counts the thread. Call it with `latest_mutex` locked. */
+static void end_thread(poller *p) {
+    if (!is_ours(p) || p->has_ended) return;
+    pthread_mutex_lock(&p->mutex);
+    p->ending = 1;
+    pthread_cond_signal(&p->wake);
+    pthread_mutex_unlock(&p->mutex);
+    pthread_join(p->thread, NULL);
+    for (int64_t until = nanoseconds() + 100 * TICK; nanoseconds() < until; sched_yield())
+        if (syscall(SYS_tgkill, p->pid, p->thread_id, 0)) break;
+    p->has_ended = 1;
+}
+
+/* Python warns of a fork in a process with several threads, so ours ends before any fork. */
+static void before_fork(void) {
+    pthread_mutex_lock(&latest_mutex);
+    end_thread(latest);
+}
+
+static void after_fork(void) { pthread_mutex_unlock(&latest_mutex); }
+
+static void guard_forks(void) { pthread_atfork(before_fork, after_fork, after_fork); }
+
 /* Without mallinfo2, it polls only the resident set. */
 GL_EXPORT poller *gpuleak_poller_start(malloc_info2 (*mallinfo2)(void)) {
     poller *p = calloc(1, sizeof *p);
@@ -113,7 +143,9 @@ GL_EXPORT poller *gpuleak_poller_start(malloc_info2 (*mallinfo2)(void)) {
     pthread_attr_t attributes;
     sigset_t all, previous;
     int failed;
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
     if (!p) return NULL;
+    pthread_once(&once, guard_forks);
     p->mallinfo2 = mallinfo2;
     p->pid = getpid();
     p->processor = -1;
@@ -128,12 +160,15 @@ GL_EXPORT poller *gpuleak_poller_start(malloc_info2 (*mallinfo2)(void)) {
     failed = pthread_create(&p->thread, &attributes, poll_until_ended, p);
     pthread_sigmask(SIG_SETMASK, &previous, NULL);
     pthread_attr_destroy(&attributes);
-    if (!failed) return p;
-    free(p);
-    return NULL;
+    if (failed) {
+        free(p);
+        return NULL;
+    }
+    pthread_mutex_lock(&latest_mutex);
+    latest = p;
+    pthread_mutex_unlock(&latest_mutex);
+    return p;
 }
-
-static int is_running(const poller *p) { return p && p->pid == getpid(); /* not in a forked child */ }
 
 /* A virtual processor can stall for many milliseconds. On the test's own, the poller stalls only
  * when the test does too. */
@@ -148,11 +183,14 @@ static void move_to_this_processor(poller *p) {
 }
 
 /* Starts or stops watching. Either way `peaks` gets the heap's and the resident set's since the
- * last call, or 0 if there was no time to look. */
-GL_EXPORT void gpuleak_poller_watch(poller *p, int watching, int64_t *peaks) {
+ * last call, or 0 if there was no time to look. Returns 0 if a fork has cut the watch short. */
+GL_EXPORT int gpuleak_poller_watch(poller *p, int watching, int64_t *peaks) {
     peaks[0] = peaks[1] = 0;
-    if (!is_running(p)) return;
-    if (watching) move_to_this_processor(p);
+    if (!is_ours(p)) return 0;
+    pthread_mutex_lock(&latest_mutex);
+    int is_polling = !p->has_ended;
+    if (watching && is_polling) move_to_this_processor(p);
+    pthread_mutex_unlock(&latest_mutex);
     pthread_mutex_lock(&p->mutex);
     int64_t now = nanoseconds();
     peaks[0] = p->heap_peak;
@@ -163,14 +201,14 @@ GL_EXPORT void gpuleak_poller_watch(poller *p, int watching, int64_t *peaks) {
     p->watching = watching;
     p->began = now;
     pthread_mutex_unlock(&p->mutex);
+    return is_polling;
 }
 
 GL_EXPORT void gpuleak_poller_end(poller *p) {
-    if (!is_running(p)) return;
-    pthread_mutex_lock(&p->mutex);
-    p->ending = 1;
-    pthread_cond_signal(&p->wake);
-    pthread_mutex_unlock(&p->mutex);
-    pthread_join(p->thread, NULL);
+    if (!is_ours(p)) return;
+    pthread_mutex_lock(&latest_mutex);
+    end_thread(p);
+    if (latest == p) latest = NULL;
+    pthread_mutex_unlock(&latest_mutex);
     free(p);
 }

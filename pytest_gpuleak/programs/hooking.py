@@ -6,6 +6,7 @@ import contextvars
 import functools
 import inspect
 from collections.abc import Callable
+from contextlib import ExitStack
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
@@ -30,6 +31,13 @@ class Stepper:
     def __init__(self, step: Callable[[], None]) -> None:
         self._step, self._in_flight, self.most_in_flight = step, 0, 0
         self._hooked: list[object] = []
+        self._undo = ExitStack()
+
+    def unhook(self) -> None:
+        """Put every function back. The collector does not look into a code object's constants, so
+        a hook that stayed would keep the function's globals from being finalised at exit."""
+        self._undo.close()
+        self._hooked.clear()
 
     def _enter(self) -> contextvars.Token[bool] | None:
         if _is_in_a_step.get():
@@ -85,6 +93,7 @@ class Stepper:
         constants = tuple(target if part == _TARGET else part for part in forward.co_consts)
         function.__code__ = forward.replace(co_consts=constants, co_name=code.co_name)
         vars(function)["__wrapped__"] = original  # for its signature
+        self._undo.callback(setattr, function, "__code__", code)
 
     def hook(self, owner: object, name: str) -> None:
         """Raises TypeError for what cannot be a step."""
@@ -101,6 +110,7 @@ class Stepper:
         if isinstance(found, FunctionType):
             self._redirect(found)
         else:
+            self._undo.callback(_unwrap, owner, name)
             setattr(owner, name, found := _Callable(found, self._around))
         self._hooked.append(found)
 
@@ -120,3 +130,9 @@ class _Callable:
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         bind = getattr(type(self.__wrapped__), "__get__", None)
         return _Callable(bind(self.__wrapped__, instance, owner), self._around) if bind else self
+
+
+def _unwrap(owner: object, name: str) -> None:
+    found = inspect.getattr_static(owner, name, None)
+    if isinstance(found, _Callable):  # else the program has bound the name anew
+        setattr(owner, name, found.__wrapped__)

@@ -26,7 +26,7 @@ from pytest_gpuleak.programs.holding import holders
 from pytest_gpuleak.programs.hooking import Stepper
 from pytest_gpuleak.programs.script import Script
 from pytest_gpuleak.programs.watching import Program, Watch
-from pytest_gpuleak.ranks import crew, launchers, merging
+from pytest_gpuleak.ranks import channels, crew, launchers, merging
 from pytest_gpuleak.report import files, html_report, ignore, json_report, terminal, text
 from pytest_gpuleak.report.baseline import Baseline
 from pytest_gpuleak.report.run import Run
@@ -195,6 +195,12 @@ class _Job:
         return termination
 
     def run(self) -> int:
+        try:
+            return self._run_and_report()
+        finally:
+            self._stepper.unhook()
+
+    def _run_and_report(self) -> int:
         ending = self._script.run()
         status = _status_of(ending)
         if os.getpid() != self._pid:  # a forked child has come to the script's end
@@ -203,6 +209,8 @@ class _Job:
             sys.last_value = ending  # so that its frames count as holders
             with suppress(MemoryError):
                 self._say(f"the program ran out of memory. The largest holders:\n{holders()}")
+        if launchers.rank() is not None:
+            channels.prepare_for_use_at_exit()
         with suppress(KeyboardInterrupt):
             threading._shutdown()  # type: ignore[attr-defined]  # its threads are the program too
         with suppress(Exception):

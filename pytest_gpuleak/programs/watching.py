@@ -20,6 +20,7 @@ from pytest_gpuleak.engine.session import Session
 from pytest_gpuleak.engine.subject import Subject
 from pytest_gpuleak.explain import frames
 from pytest_gpuleak.meters.custom import Meter
+from pytest_gpuleak.meters.support import captures, cuda_driver
 from pytest_gpuleak.model import Cause, Origin, Result
 from pytest_gpuleak.programs.screen import Screen, Suspicion
 from pytest_gpuleak.report import text
@@ -89,6 +90,7 @@ class Watch:
     ) -> None:
         self._session, self._program, self._announce = session, program, announce
         self._settings = given
+        session.meters.are_for_a_program = True
         self._screen = Screen(session.meters, given)
         self._lock, self._pid = threading.Lock(), os.getpid()
         self._steps = self._next_run = self.in_flight = self._thread = 0
@@ -118,8 +120,9 @@ class Watch:
         self._steps += 1
         if self._steps >= self._next_run and self._lock.acquire(blocking=False):
             try:
-                if self._is_open and os.getpid() == self._pid:
-                    self._advance()
+                if self._is_open and os.getpid() == self._pid and not captures.is_under_way():
+                    with cuda_driver.sparing_captures():
+                        self._advance()
             except Exception as error:
                 self._give_up(error)
             finally:

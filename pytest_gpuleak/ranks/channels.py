@@ -48,7 +48,10 @@ class _Store:
             *where, is_master=False, timeout=timedelta(seconds=_STORE_SECONDS)
         )
         self.rank, self.size, self._counts = rank, size, [0] * size
-        self._prefix = f"gpuleak/{self._store.add(f'gpuleak/sessions/{rank}', 1)}"
+        # The store outlives a restart of the workers, with the messages of the failed attempt.
+        restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        attempt = "gpuleak" if restarts == "0" else f"gpuleak/restart-{restarts}"
+        self._prefix = f"{attempt}/{self._store.add(f'{attempt}/sessions/{rank}', 1)}"
 
     def _key(self, rank: int, back: int = 0) -> str:
         return f"{self._prefix}/{rank}/{self._counts[rank] - back}"
@@ -134,6 +137,12 @@ class _Sockets:
         if self._waiting[rank]:
             return self._waiting[rank].pop()
         return self._peers[rank].recv_bytes() if self._peers[rank].poll() else None
+
+
+def prepare_for_use_at_exit() -> None:
+    """Import the modules that PyTorch needs and that cannot be imported once threads have ended."""
+    import_module("concurrent.futures.process")
+    import_module("concurrent.futures.thread")
 
 
 def connect(rank: int, size: int, deadline: float) -> Channel | None:

@@ -15,12 +15,19 @@ HOLDER = "a child process that outlives the test"
 _listdir = os.listdir  # a test's mock may be in place when we sample
 
 
+def threads(pid: int) -> list[int]:
+    """Return the ids of a process's threads; none if it has just ended."""
+    try:
+        return list(map(int, _listdir(f"/proc/{pid}/task")))
+    except OSError:
+        return []
+
+
 def _of(pid: int) -> list[int]:
     found: list[int] = []
-    with suppress(OSError):  # it has just ended
-        for thread in _listdir(f"/proc/{pid}/task"):
-            with suppress(FileNotFoundError, ProcessLookupError):
-                found += map(int, process.read_file(f"/proc/{pid}/task/{thread}/children").split())
+    for thread in threads(pid):
+        with suppress(OSError):  # it has just ended
+            found += map(int, process.read_file(f"/proc/{pid}/task/{thread}/children").split())
     return found
 
 

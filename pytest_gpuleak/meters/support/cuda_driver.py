@@ -10,9 +10,11 @@ from contextlib import contextmanager
 from ctypes import byref, c_int, c_size_t, c_uint, c_void_p
 
 from pytest_gpuleak.meters.base import IdleError, UnavailableError
-from pytest_gpuleak.meters.support import process, waiting
+from pytest_gpuleak.meters.support import captures, process, waiting
 
 NOT_STARTED = "the tests did not start CUDA"
+_RELAXED_CAPTURE_MODE = 2
+_IMPLICIT_CAPTURE_ERROR = 906
 _COUNT_DEVICES = """
 import ctypes, sys
 try:
@@ -59,6 +61,21 @@ def is_started() -> bool:
     except IdleError:
         return False
     return True
+
+
+@contextmanager
+def sparing_captures() -> Iterator[None]:
+    """Keep this thread's calls, such as a finalizer's frees, from ending another's capture."""
+    if not is_started():
+        yield
+        return
+    exchange_mode = started().cuThreadExchangeStreamCaptureMode
+    mode = c_int(_RELAXED_CAPTURE_MODE)
+    exchange_mode(byref(mode))
+    try:
+        yield
+    finally:
+        exchange_mode(byref(mode))
 
 
 def _devices(driver: ctypes.CDLL) -> range:
@@ -119,7 +136,7 @@ def free_memory() -> int | None:
     """The least on any device in use. Under MIG, that is of this process's own instance."""
     sizes, free = [], c_size_t()
     for device in active_devices() if is_started() else ():
-        with on_device(device):
+        with sparing_captures(), on_device(device):
             if not started().cuMemGetInfo_v2(byref(free), byref(c_size_t())):
                 sizes.append(free.value)
     return min(sizes, default=None)
@@ -128,9 +145,12 @@ def free_memory() -> int | None:
 @waiting.once_per_sample
 def synchronise() -> str | None:
     """Wait for every context in use; say so if one is still busy."""
-    if not is_started():
+    if not is_started() or not waiting.is_safe():
         return None
     driver, own = started(), c_void_p()
+    # The legacy stream is unusable while any blocking stream is being captured.
+    if driver.cuStreamIsCapturing(None, byref(c_int())) == _IMPLICIT_CAPTURE_ERROR:
+        return captures.UNDER_WAY
     driver.cuCtxGetCurrent(byref(own))
 
     def wait() -> None:

@@ -127,7 +127,8 @@ class Subscription:
             self._cupti.cuptiEnableCallback(1, handle, _RESOURCE_DOMAIN, call)
         pings = c_uint64.in_dll(library, "gpuleak_cuda_pings")
         before = pings.value
-        driver.cuMemFree_v2(c_uint64(0))
+        with cuda_driver.sparing_captures():
+            driver.cuMemFree_v2(c_uint64(0))
         if pings.value == before:
             self._unsubscribe()
             raise UnavailableError("CUPTI delivers no callbacks: it may not match the driver")

@@ -79,12 +79,14 @@ class _Poller:
     """
 
     def __init__(self) -> None:
+        self.was_cut_short = False  # in the latest run that was polled
         self._thread: int | None = None
         self._reports: list[Callable[[Peaks], None]] = []
         self._peaks = (ctypes.c_int64 * 2)()
 
     def _update(self, library: ctypes.CDLL, watching: bool) -> None:
-        library.gpuleak_poller_watch(self._thread, watching, self._peaks)
+        is_whole = library.gpuleak_poller_watch(self._thread, watching, self._peaks)
+        self.was_cut_short = not is_whole
         peaks = Peaks(*self._peaks)
         for report in self._reports:
             report(peaks)

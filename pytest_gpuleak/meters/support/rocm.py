@@ -131,5 +131,7 @@ def synchronise() -> str | None:
         device = current_device(hip)
     except IdleError:
         return None
+    if not waiting.is_safe():
+        return None
     finished = waiting.finishes(lambda: hip.hipSetDevice(device) or hip.hipDeviceSynchronize())
     return None if finished else "a ROCm device was still busy at a sample"

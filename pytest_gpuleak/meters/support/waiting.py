@@ -7,6 +7,8 @@ import functools
 import os
 from collections.abc import Callable
 
+from pytest_gpuleak.meters.support import captures
+
 SECONDS = 10.0
 
 
@@ -56,6 +58,12 @@ def finishes(work: Callable[[], object]) -> bool:
 
 
 answers: dict[object, str | None] | None = None  # of the waits made for the sample being settled
+is_for_a_program = False  # whether that sample is taken in the middle of a program's own work
+
+
+def is_safe() -> bool:
+    """Return whether a whole device may be waited for, which would end any capture on it."""
+    return not (is_for_a_program or captures.is_possible_on_another_thread())
 
 
 def once_per_sample(wait: Callable[[], str | None]) -> Callable[[], str | None]:

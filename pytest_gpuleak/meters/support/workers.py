@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import os
-import signal
 import sys
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 from pytest_gpuleak import child_signal
-from pytest_gpuleak.meters.support import imports, process
+from pytest_gpuleak.meters.support import children, imports, process
 
 _SECONDS_TO_BEGIN, _SECONDS_TO_ANSWER = 2, 60
 # A spawned child runs this as it unpickles its process. It may be another Python, without us.
@@ -33,11 +32,14 @@ def helpers() -> set[int | None]:
     return {tracker, getattr(_variable("forkserver", "_forkserver"), "_forkserver_pid", None)}
 
 
-def _listens(pid: int) -> bool:
-    with suppress(OSError, IndexError):
-        caught = process.read_file(f"/proc/{pid}/status").partition(b"SigCgt:")[2].split()[0]
-        return bool(int(caught, 16) >> (signal.SIGURG - 1) & 1)
-    return False
+def _listening_thread(pid: int) -> int | None:
+    """Return the kernel's id for our thread in a child, if the child has started one."""
+    for thread in children.threads(pid):
+        with suppress(OSError):  # that thread has just ended
+            name = process.read_file(f"/proc/{pid}/task/{thread}/comm").rstrip()
+            if name == child_signal.THREAD_NAME:
+                return thread
+    return None
 
 
 class Workers:
@@ -58,7 +60,7 @@ class Workers:
 
     def _after_fork(self) -> None:
         if self._is_open and os.getppid() == self._pid:
-            with suppress(ValueError):
+            with suppress(RuntimeError):  # no thread can be started
                 child_signal.listen(self._pid, is_forked=True)
 
     def __reduce__(self) -> tuple[Callable[..., object], tuple[object, ...]]:
@@ -73,15 +75,17 @@ class Workers:
     def listening(self) -> list[int]:
         started = (child._popen for child in list(_variable("process", "_children") or ()))
         pids = (popen.pid for popen in started if popen and popen.returncode is None)
-        return [pid for pid in pids if pid not in self._silent and _listens(pid)]
+        return [pid for pid in pids if pid not in self._silent and _listening_thread(pid)]
 
     def ask(self, pid: int, *question: object) -> Any:
-        """None if it does not answer, as in a long native call. It is then left alone."""
-        if pid in self._silent:
+        """None if it does not answer, as while native code holds the GIL. It is then left alone."""
+        if pid in self._silent or not (thread := _listening_thread(pid)):
             return None
         self.asked.add(pid)
         try:
-            return child_signal.ask(pid, list(question), _SECONDS_TO_BEGIN, _SECONDS_TO_ANSWER)
+            return child_signal.ask(
+                pid, thread, list(question), _SECONDS_TO_BEGIN, _SECONDS_TO_ANSWER
+            )
         except (OSError, ValueError):
             self._silent.add(pid)
             return None
