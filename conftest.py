@@ -1,3 +1,6 @@
+"""Scratch projects for the tests. pytest also loads this file for packages under .venv, so it
+imports nothing from tests/."""
+
 import json
 import os
 import subprocess
@@ -6,7 +9,6 @@ import textwrap
 from typing import NamedTuple
 
 import pytest
-from expectations import name_of
 
 # Sources for tests that need a leak and a clean neighbour, and little time.
 PAIR = """
@@ -14,6 +16,10 @@ KEPT = []
 def test_leak(): KEPT.append(bytes(4096))
 def test_clean(): assert len(bytes(4096)) == 4096
 """
+
+
+def name_of(nodeid):
+    return nodeid.partition("[")[0].rpartition("::")[2]
 
 
 class Outcome(NamedTuple):

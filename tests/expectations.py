@@ -5,6 +5,8 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+from conftest import name_of
+
 CASES = Path(__file__).with_name("cases")
 _COMMENT = re.compile(r"# leaks (\S+) (\d+|some)(?: in (\w+))?( somewhere)?")
 
@@ -29,10 +31,6 @@ def expected_leaks(path):
             per_run = None if match[2] == "some" else int(match[2])
             leaks[name] = Leak(match[1], per_run, None if match[4] else line)
     return leaks
-
-
-def name_of(nodeid):
-    return nodeid.partition("[")[0].rpartition("::")[2]
 
 
 def mismatches(path, tests, host_error=0.1):
