@@ -8,18 +8,18 @@ from collections.abc import Callable, Iterable
 from contextlib import closing
 
 from pytest_gpuleak import settings, units
-from pytest_gpuleak.engine import repeats
-from pytest_gpuleak.engine.check import Check
-from pytest_gpuleak.engine.repeats import Company, RepeatError
-from pytest_gpuleak.engine.session import Session
-from pytest_gpuleak.engine.subject import Subject
-from pytest_gpuleak.engine.watchdog import Watchdog
-from pytest_gpuleak.explain.roots import Root
+from pytest_gpuleak.checking import repeats
+from pytest_gpuleak.checking.check import Check
+from pytest_gpuleak.checking.repeats import RankGroup, RepeatError
+from pytest_gpuleak.checking.session import Session
+from pytest_gpuleak.checking.watchdog import Watchdog
+from pytest_gpuleak.heap.roots import Root
 from pytest_gpuleak.meters import built_in
 from pytest_gpuleak.meters.custom import CustomSource, Meter
 from pytest_gpuleak.meters.meter_set import MeterSet, Selection, check_names
 from pytest_gpuleak.model import Result
 from pytest_gpuleak.report import text
+from pytest_gpuleak.subject import Subject
 
 _STANDARD_ERROR = 2
 
@@ -86,7 +86,7 @@ def check(
     ):
         _call_first(fn)
         watchdog = Watchdog(subject.name, _STANDARD_ERROR, "The function must bear being repeated.")
-        return Outcome(**vars(repeats.finish(running, subject.repeat, watchdog, Company())))
+        return Outcome(**vars(repeats.finish(running, subject.repeat, watchdog, RankGroup())))
 
 
 def _call_first(fn: Callable[[], object]) -> None:

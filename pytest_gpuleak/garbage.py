@@ -5,9 +5,11 @@ from __future__ import annotations
 import atexit
 import gc
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator
+from itertools import chain, compress, repeat
+from operator import and_, is_not
 from time import perf_counter
+from typing import Any
 
 _AFFORDABLE = 100  # a full collection is worth it after this many times its own cost
 _clear_type_cache = getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache
@@ -45,6 +47,10 @@ def is_full_collection_cheaper() -> bool:
     A full one and a new `freeze` mend that. But frozen cycles that die later pass for growth."""
     is_safe = _State.may_collect_all and not _State.survivors_died
     return is_safe and _State.seconds_since > 2 * _State.full_seconds
+
+
+def last_full_collection_found_any() -> bool:
+    return _State.survivors_died
 
 
 def _caller_froze() -> bool:
@@ -99,34 +105,54 @@ def freeze_as_it_is() -> None:
         _State.froze = True
 
 
-@contextmanager
-def lent() -> Iterator[None]:
-    """Let other code freeze and unfreeze. Afterwards everything is frozen, as it was."""
-    theirs = _caller_froze()
-    try:
-        yield
-    finally:
-        collect()
-        gc.freeze()
-        _State.froze = not theirs
+def select(objects: Iterable[Any], is_wanted: Callable[[list[Any]], Iterable[object]]) -> list[Any]:
+    """Return some of the objects, in a way that lets no other thread see references to the others.
+
+    A thread inside `tuple(generator)` dies if anything else refers to its tuple, and one that
+    resizes an array fails likewise. So both arguments must be lazy and written in C. They are then
+    gone through in a single step, which no thread interrupts.
+    """
+    every: list[Any] = []
+    filling, emptying = map(every.extend, [objects]), map(list.clear, [every])
+    wanted = compress(every, is_wanted(every))
+    return list(chain(filter(None, filling), wanted, filter(None, emptying)))
 
 
-def recent() -> list[object]:
-    """The tracked objects that are cheap to list: all since `freeze`, or else the youngest."""
-    return gc.get_objects() if _State.froze else gc.get_objects(0) + gc.get_objects(1)
+def _without_tuples(objects: Iterator[Any], addresses: Collection[int] | None) -> list[Any]:
+    def is_wanted(every: list[Any]) -> Iterable[object]:
+        is_no_tuple = map(is_not, map(type, every), repeat(tuple))
+        if addresses is None:
+            return is_no_tuple
+        return map(and_, is_no_tuple, map(addresses.__contains__, map(id, every)))
+
+    return select(objects, is_wanted)
 
 
-def everything() -> list[object]:
-    """All tracked objects, the frozen ones too. Afterwards they are all frozen."""
-    gc.unfreeze()
-    found = gc.get_objects()
-    gc.freeze()
+def _tracked(*generations: int | None) -> Iterator[Any]:
+    return chain.from_iterable(map(gc.get_objects, generations))
+
+
+def recent() -> list[Any]:
+    """Return the tracked objects that are cheap to list: all since `freeze`, or the youngest."""
+    return _without_tuples(_tracked(None) if _State.froze else _tracked(0, 1), None)
+
+
+def unfrozen() -> list[Any]:
+    """Return all tracked objects that are not frozen, but for tuples."""
+    return _without_tuples(_tracked(None), None)
+
+
+def listed(addresses: Collection[int] | None = None) -> list[Any]:
+    """Return all tracked objects, or those at these addresses, but for tuples.
+
+    What the program froze is left out, since there is no way to freeze only that again.
+    """
+    had_frozen = _State.froze
+    thaw()
+    found = _without_tuples(_tracked(None), addresses)
+    if had_frozen:
+        freeze_as_it_is()
     return found
-
-
-def listed() -> list[object]:
-    """All tracked objects. If none was frozen, none is afterwards."""
-    return everything() if gc.get_freeze_count() > _FROZEN_BY_PYTHON else gc.get_objects()
 
 
 def clear_caches() -> None:

@@ -132,6 +132,7 @@ class Cause(Record):
     names: list[str] = field(default_factory=list)  # other ids that mean the same cause
     ranks: list[int] = field(default_factory=list)  # that show it, unless all do
     package: str | None = None  # the installed one that it lies in
+    confirmed: bool = True  # false if the wait for a stop was cut short
 
     @property
     def all_names(self) -> list[str]:

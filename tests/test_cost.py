@@ -1,9 +1,6 @@
 """How many executions a verdict takes."""
 
 import pytest
-from test_decision import TRACED, container, decided, growing, holding, steps
-
-from pytest_gpuleak.engine.plan import Step
 
 
 def test_the_own_run_is_one_of_two_still_runs_unless_min_runs_is_set(project):
@@ -67,25 +64,6 @@ def test_a_slow_warm_up_is_no_leak(project):
             if len(KEPT) < 2: KEPT.append(bytes(1 << 20))
     """).run("--gpuleak", "--gpuleak-max-time=2")
     assert outcome.verdicts == {"test_it": "clean"}
-
-
-def test_tracing_comes_early_when_time_is_short():
-    slow = {"can_trace": True, "rechecked": True, "seconds_per_run": 1}
-    assert decided(growing(2, seconds_left=10, **slow)) is Step.RUN
-    assert decided(growing(2, seconds_left=3, **slow)) is Step.TRACE
-
-
-def test_a_container_longer_than_any_cache_needs_no_confirming():
-    recording = holding(8, seconds_left=10)
-    assert decided(recording) is Step.RUN
-    recording.holders = [container(8, lengths=list(range(10**6, 10**6 + 9)))]
-    assert decided(recording) == "leak"
-
-
-def test_blocks_that_only_turn_over_need_no_long_wait():
-    swings = 9000, -8000, 12_000, -11_000
-    assert decided(steps(*swings, surveyed_at=4, **TRACED)) == "clean"
-    assert decided(steps(*swings, 30_000, surveyed_at=4, **TRACED)) is Step.RUN
 
 
 def test_what_a_reading_leaves_in_free_lists_costs_no_runs(project):

@@ -7,7 +7,7 @@ import textwrap
 import pytest
 
 import pytest_gpuleak
-from pytest_gpuleak.explain import lines
+from pytest_gpuleak.heap import lines
 
 
 def test_holders_are_named_without_running_users_code(project):

@@ -183,9 +183,6 @@ def test_the_search_of_pythons_objects_under_sanitizers(project):
 
 
 def test_too_many_blocks_to_follow_keep_their_holder_and_amount(project):
-    project.write(
-        "from pytest_gpuleak.explain import blocks\nblocks._MOST_BLOCKS = 5000", "conftest.py"
-    )
     outcome = project.write("""
         KEPT = []
         def test_it(): KEPT.append([n + 0.5 for n in range(20_000)])

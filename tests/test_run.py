@@ -235,9 +235,9 @@ def test_step_never_raises(project):
     project.write(
         """
         from pytest_gpuleak import watch
-        from pytest_gpuleak.engine import check
+        from pytest_gpuleak.checking import policy
         with watch() as watcher:
-            check.plan = None
+            policy.Policy.decide = None
             for _ in range(20): watcher.step()
         print(watcher.result.reason)
     """,

@@ -17,14 +17,12 @@ from series import (
     RUNS,
     SHARED,
     STREAMS,
-    adaptive,
+    decided,
     ended,
     series,
 )
 
-from pytest_gpuleak.engine import trend
-from pytest_gpuleak.engine.recording import Stop
-from pytest_gpuleak.settings import Settings
+from pytest_gpuleak.sampling import trend
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
@@ -39,20 +37,20 @@ def convicted(result):
 
 
 def steps_verdict(*steps):
-    return ended({HEAP: list(accumulate(steps, initial=0))}, Stop.TIME, seconds_per_run=1).verdict
+    return ended({HEAP: list(accumulate(steps, initial=0))}, cut_short=True).verdict
 
 
 @given(st.integers(1500, 10**8), st.integers(0, RUNS - 1), st.sampled_from([0, 544_768, -1000]))
 def test_steady_growth_is_exact_despite_one_step(size, at, jump):
     samples = series(lambda run: size + jump * (run == at))
-    assert convicted(adaptive({HEAP: samples})) == {"malloc heap": size}
+    assert convicted(decided({HEAP: samples})) == {"malloc heap": size}
 
 
 @given(st.integers(0, RUNS - 1), st.integers(1, 10**9))
 def test_one_step_is_clean(at, size):
     samples = {HEAP: series(lambda run: size * (run == at))}
-    assert adaptive(samples).verdict == "clean"
-    assert ended(samples, Stop.TIME).verdict == "clean" or at >= RUNS - 6
+    assert decided(samples).verdict == "clean"
+    assert ended(samples, cut_short=True).verdict == "clean" or at >= RUNS - 6
 
 
 @given(st.integers(2, 40), st.integers(0, 39))
@@ -75,7 +73,7 @@ def test_a_small_leak_behind_large_pages():
 
 @given(st.integers(3, 380), st.integers(16_384, 10**7))
 def test_growth_that_stops_is_clean_and_a_finding(entries, size):
-    result = adaptive({HEAP: series(lambda run: size * (run < entries))})
+    result = decided({HEAP: series(lambda run: size * (run < entries))})
     assert result.verdict == "clean"
     (finding,) = result.findings
     assert finding.kind == "bounded-growth"
@@ -92,14 +90,14 @@ def test_growth_that_stops_is_clean_and_a_finding(entries, size):
     ],
 )
 def test_fading_growth_is_inconclusive(step):
-    result = adaptive({HEAP: series(step)})
+    result = decided({HEAP: series(step)})
     assert result.verdict == "inconclusive"
     assert "more and more slowly" in result.reason
 
 
 def test_a_late_rare_load_of_code_does_not_keep_the_verdict_open():
     loads = (0, 1, 2, 4, 7, 11, 16, 25, 36, 80)
-    assert ended({STREAMS: series(lambda run: run in loads, 88)}, Stop.TIME).verdict == "clean"
+    assert ended({STREAMS: series(lambda run: run in loads, 88)}, cut_short=True).verdict == "clean"
 
 
 @pytest.mark.parametrize("swing", [20_000, 100_000])
@@ -108,7 +106,7 @@ def test_a_leak_beside_swings_over_200_seeds(swing):
         for seed in range(200):
             draw = random.Random(seed)
             samples = [draw.randrange(swing) + leak * run for run in range(RUNS + 1)]
-            yield adaptive({HEAP: samples}).verdict
+            yield decided({HEAP: samples}).verdict
 
     leaking = list(verdicts(10_000))
     assert leaking.count("leak") >= 190
@@ -121,32 +119,32 @@ def test_a_lucky_climb_of_a_full_cache_is_no_leak():
         draw = random.Random(seed)
         sizes = [draw.randrange(1 << 18) for _ in range(130)]
         held = [sum(sizes[run : run + 64]) for run in range(65)]
-        assert ended({LEDGER: held}, Stop.TIME).verdict != "leak", seed
+        assert ended({LEDGER: held}, cut_short=True).verdict != "leak", seed
 
 
 @given(st.integers(0, 10**6), st.sampled_from([HEAP, LIVE]), st.integers(100, 10**7))
 def test_wandering_is_never_a_leak(seed, channel, spread):
     draw = random.Random(seed)
-    assert adaptive({channel: [draw.randrange(spread) for _ in range(RUNS + 1)]}).verdict != "leak"
+    assert decided({channel: [draw.randrange(spread) for _ in range(RUNS + 1)]}).verdict != "leak"
 
 
 @given(st.integers(0, 10**6), st.integers(50, 400))
 def test_a_cache_of_random_keys_is_never_a_leak(seed, keys):
     draw, seen = random.Random(seed), set()
     samples = [seen.add(draw.randrange(keys)) or 8192 * len(seen) for _ in range(RUNS + 1)]
-    assert adaptive({HEAP: samples}).verdict != "leak"
+    assert decided({HEAP: samples}).verdict != "leak"
 
 
 @given(st.integers(0, 10**6))
 def test_uneven_growth_is_a_leak(seed):
     draw = random.Random(seed)
     samples = series(lambda run: draw.randrange(6000, 10_000))
-    assert convicted(adaptive({HEAP: samples})) == {"malloc heap": pytest.approx(8000, rel=0.1)}
+    assert convicted(decided({HEAP: samples})) == {"malloc heap": pytest.approx(8000, rel=0.1)}
 
 
 @given(st.integers(5, 390))
 def test_a_sawtooth_is_never_a_leak(period):
-    assert adaptive({HEAP: [8192 * (run % period) for run in range(RUNS + 1)]}).verdict != "leak"
+    assert decided({HEAP: [8192 * (run % period) for run in range(RUNS + 1)]}).verdict != "leak"
 
 
 def test_few_runs_convict_only_of_growth_that_is_alike():
@@ -166,12 +164,12 @@ def test_small_growth_in_a_slow_test_convicts_only_if_it_does_not_jitter():
 def test_one_leak_on_every_layer_is_reported_once():
     live = series(lambda run: 1 << 16)
     samples = {LIVE: live, RESERVED: paged(live), LEDGER: paged(live), NVML: paged(live)}
-    result = adaptive(samples | {HEAP: series(lambda run: 1500)})
+    result = decided(samples | {HEAP: series(lambda run: 1500)})
     assert (convicted(result), result.findings) == ({"pool live on device 0": 1 << 16}, [])
 
 
 def test_two_leaks_are_both_reported():
-    result = adaptive({LIVE: series(lambda run: 1024), HEAP: series(lambda run: MIB)})
+    result = decided({LIVE: series(lambda run: 1024), HEAP: series(lambda run: MIB)})
     assert convicted(result) == {"pool live on device 0": 1024, "malloc heap": MIB}
 
 
@@ -179,17 +177,17 @@ def test_two_leaks_are_both_reported():
 def test_a_growing_reserve_is_a_finding_and_past_max_cache_a_leak(step, verdict):
     reserved = series(lambda run: step)
     samples = {LIVE: series(lambda run: 0), RESERVED: reserved, LEDGER: reserved, NVML: reserved}
-    result = adaptive(samples | {HEAP: series(lambda run: 2000)})
+    result = decided(samples | {HEAP: series(lambda run: 2000)})
     assert (result.verdict, result.amounts()) == (verdict, {"device": step} if result.leaks else {})
     assert [finding.kind for finding in result.findings] == ["pool-growth"]
 
 
 def test_a_device_wide_figure_never_convicts():
     samples = {SHARED: series(lambda run: 8 * MIB), HEAP: series(lambda run: 0)}
-    assert adaptive(samples).verdict == "clean"
+    assert decided(samples).verdict == "clean"
 
 
 def test_an_allowed_handle_excuses_its_host_memory_too():
     samples = {STREAMS: series(lambda run: 1), HEAP: series(lambda run: 5000)}
-    assert convicted(adaptive(samples)) == {"cuda.stream on device 0": 1}
-    assert adaptive(samples, Settings(allow=frozenset({"cuda.stream"}))).verdict == "clean"
+    assert convicted(decided(samples)) == {"cuda.stream on device 0": 1}
+    assert decided(samples, allow=frozenset({"cuda.stream"})).verdict == "clean"

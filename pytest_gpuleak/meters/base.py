@@ -1,4 +1,4 @@
-"""What every source of readings looks like to the engine."""
+"""What every source of readings looks like to a check."""
 
 from __future__ import annotations
 
@@ -11,6 +11,11 @@ from pytest_gpuleak.model import Finding, Kind
 
 HEAP = "heap"  # the API of the channels that describe ordinary host memory
 CHILDREN = "children"  # and of those that describe other processes' memory
+
+
+def pool_key(library: str, device: object) -> str:
+    """Return the key of the bytes that a library's arrays take on one device."""
+    return f"arrays of {library}/{device}"
 
 
 class UnavailableError(Exception):
@@ -81,8 +86,14 @@ class Channel(NamedTuple):
 
     @property
     def key(self) -> str:
-        """Its name in a recording. The live heaps share one, as they are judged as a sum."""
+        """Its name in a holder's amounts. The live heaps share one, as they are judged as a sum."""
         return HEAP if self.is_live_heap else f"{self.meter}/{self.label}/{self.device}"
+
+    def amount_in(self, amounts: Mapping[str, float]) -> float:
+        """Return its part of a holder's amounts: by its ledger, or by the sizes of its arrays."""
+        has_arrays = (self.kind, self.layer) == ("device", Layer.LIVE)
+        in_arrays = amounts.get(pool_key(self.meter, self.device), 0) if has_arrays else 0
+        return max(amounts.get(self.key, 0), in_arrays)
 
 
 Reading = tuple[Channel, int]
@@ -128,7 +139,7 @@ class NativeCache(NamedTuple):
 class Source:
     """A meter. Each module of this package lists its own in `SOURCES`.
 
-    For one test the engine calls `begin` and `start`, then `settle` and `read` for each sample,
+    For one test a check calls `begin` and `start`, then `settle` and `read` for each sample,
     then `stop`. A method that raises `IdleError` or `SuspendedError` sits the test out; any other
     exception drops the meter for good. A meter that can do more also derives from the classes
     below.

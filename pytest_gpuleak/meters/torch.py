@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -85,7 +84,7 @@ class _PinnedTensors:
         if handed_out != self._handed_out:
             is_much = handed_out - self._handed_out > _PINNED_SCALARS
             self._handed_out = handed_out
-            self.find(gc.get_objects() if is_much else garbage.recent())
+            self.find(garbage.unfrozen() if is_much else garbage.recent())
         for storage in [storage for storage in self._storages if storage.expired()]:
             del self._storages[storage]
         return sum(self._storages.values())

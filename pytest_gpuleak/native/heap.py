@@ -71,7 +71,6 @@ def _library() -> ctypes.PyDLL:
     signatures: dict[str, tuple[Any, list[Any]]] = {
         "heap_blocks": (size, [pointer, size]),
         "pointers": (size, [pointer, pointer, pointer, size]),
-        "referrers": (ctypes.c_int, [anything, pointer, anything, anything, anything]),
         "sites_open": (ctypes.POINTER(_Tables), [anything]),
         "level_start": (ctypes.c_int, [ctypes.c_int64]),
         "size_class": (size, [size]),
@@ -117,33 +116,22 @@ def stop_counting() -> Level:
     return Level.in_dll(_library(), "gpuleak_level")
 
 
-def _rows(function: Any, width: int, *arguments: object) -> Iterator[tuple[int, ...]]:
+def _table(function: Any, width: int, *arguments: object) -> array[int]:
     """Call a function that fills a table and returns how many rows it needed."""
     capacity = 1 << 14
     while True:
         table = array("Q", [0]) * (width * capacity)
         count = function(*arguments, table.buffer_info()[0], capacity)
         if count <= capacity:
-            return zip(*[iter(table[: width * count])] * width, strict=True)
+            del table[width * count :]
+            return table
         capacity = count + count // 8
 
 
 def pointers(blocks: Ranges, is_searched: bytes) -> Iterator[tuple[int, ...]]:
     """For each word of a block that points into another: both their indices, and its value."""
-    return _rows(_library().gpuleak_pointers, 3, ctypes.byref(blocks), is_searched)
-
-
-def referrers(
-    objects: list[Any], targets: Ranges, passed_over: list[type], without_words: list[type]
-) -> Iterator[tuple[Any, Any, int, Any]]:
-    """Which of the objects, or of their untracked parts, refer to the targets.
-
-    A row is the listed object, the holder, the address, and the object there. Where
-    only a word of the holder points to the address, the holder stands for that too.
-    """
-    found: list[Any] = []
-    _library().gpuleak_referrers(objects, ctypes.byref(targets), passed_over, without_words, found)
-    return zip(*[iter(found)] * 4, strict=True)
+    table = _table(_library().gpuleak_pointers, 3, ctypes.byref(blocks), is_searched)
+    return zip(table[::3], table[1::3], table[2::3], strict=True)
 
 
 class HostLedger:
@@ -177,9 +165,9 @@ class HostLedger:
         self.is_intact &= bool(self._library.gpuleak_heap_remove_from_python())
         self._library.gpuleak_heap_remove()
 
-    def blocks(self) -> Iterator[Record]:
-        """Those that are alive now. Until it is read, the list is one array."""
-        return map(Record._make, _rows(self._library.gpuleak_heap_blocks, len(Record._fields)))
+    def blocks(self) -> array[int]:
+        """Return those that are alive now: the fields of one `Record` after another."""
+        return _table(self._library.gpuleak_heap_blocks, len(Record._fields))
 
     def older_frees(self) -> Counter[int]:
         """By size class, how many native blocks with no record have been freed in all runs."""

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from pytest_gpuleak.explain import keepers
-from pytest_gpuleak.explain.keepers import Keeper
+from pytest_gpuleak.heap import keepers
+from pytest_gpuleak.heap.keepers import Keeper
 from pytest_gpuleak.report.text import printable
 from pytest_gpuleak.units import KIB, format_size
 

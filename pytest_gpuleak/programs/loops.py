@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
 from pytest_gpuleak import api, settings
-from pytest_gpuleak.engine.session import Session
+from pytest_gpuleak.checking.session import Session
 from pytest_gpuleak.meters.custom import Meter
 from pytest_gpuleak.programs.watching import Program, Watch
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_gpuleak import api, options, settings, units
-from pytest_gpuleak.engine.session import Session
+from pytest_gpuleak.checking.session import Session
 from pytest_gpuleak.meters.base import Leftovers
 from pytest_gpuleak.meters.meter_set import check_names
 from pytest_gpuleak.meters.support import requirements

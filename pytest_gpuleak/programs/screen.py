@@ -13,10 +13,10 @@ from itertools import repeat
 from time import perf_counter
 from typing import NamedTuple
 
-from pytest_gpuleak.engine import layers, trend
-from pytest_gpuleak.engine.layers import Role
 from pytest_gpuleak.meters.base import Channel, Source
 from pytest_gpuleak.meters.meter_set import MeterSet
+from pytest_gpuleak.sampling import layers, trend
+from pytest_gpuleak.sampling.layers import Role
 from pytest_gpuleak.settings import Settings
 from pytest_gpuleak.units import KIB, format_amount
 

@@ -13,18 +13,18 @@ from types import FrameType
 from typing import Any
 
 from pytest_gpuleak import api, settings
-from pytest_gpuleak.engine.allowance import rates_of
-from pytest_gpuleak.engine.check import Check
-from pytest_gpuleak.engine.recording import Stop
-from pytest_gpuleak.engine.session import Session
-from pytest_gpuleak.engine.subject import Subject
-from pytest_gpuleak.explain import frames
+from pytest_gpuleak.checking.budget import End
+from pytest_gpuleak.checking.check import Check
+from pytest_gpuleak.checking.session import Session
+from pytest_gpuleak.heap import frames
 from pytest_gpuleak.meters.custom import Meter
 from pytest_gpuleak.meters.support import captures, cuda_driver
 from pytest_gpuleak.model import Cause, Origin, Result
 from pytest_gpuleak.programs.screen import Screen, Suspicion
 from pytest_gpuleak.report import text
+from pytest_gpuleak.sampling.allowance import rates_of
 from pytest_gpuleak.settings import Settings
+from pytest_gpuleak.subject import Subject
 
 _STEPS_TO_JUDGE = 32  # by the screen alone
 _IN_FLIGHT_IF_UNKNOWN = 8
@@ -110,7 +110,7 @@ class Watch:
         self._start(self._settings, 1)
 
     def _start(self, given: Settings, steps: int) -> None:
-        self._program.steps_per_run, self._program.is_suspected = steps, bool(self._suspicion)
+        self._program.steps_per_run = steps
         self._check = Check(self._session, given, self._program)
         self._runs: Generator[bool, None, Result] | None = None
         self._next_run = self._steps + steps
@@ -144,7 +144,7 @@ class Watch:
         elif self._check:
             if not self._runs:
                 self._check.end_first_run()
-                self._runs = self._check.runs()
+                self._runs = self._check.steps()
             try:
                 next(self._runs)
                 self._next_run = self._steps + self._program.steps_per_run
@@ -172,7 +172,7 @@ class Watch:
             self._screen.examined(suspicion, self._steps)
             if found.verdict == "inconclusive":
                 found.reason = f"{suspicion.words}, and {found.reason}"
-        self.is_unsafe |= bool(found.leaks) and Stop.SAFETY.value in (found.reason or "")
+        self.is_unsafe |= bool(found.leaks) and End.SAFETY.value in (found.reason or "")
         if new := [cause for cause in found.shares if cause.id not in earlier.causes]:
             for cause in new:
                 self._announce(found, cause)
@@ -209,7 +209,7 @@ class Watch:
         if suspicion := self._screen.over_the_whole_length(self._steps):
             result.verdict, result.reason = "inconclusive", f"{suspicion.words}, and {too_few}"
         elif result.rule == "unclear" and not self._suspicion and self._steps >= _STEPS_TO_JUDGE:
-            result.verdict, result.rule, result.reason = "clean", "explained", None
+            result.verdict, result.rule, result.reason = "clean", "excused", None
 
     def close(self) -> api.Outcome:
         """Stop watching, and return the result."""

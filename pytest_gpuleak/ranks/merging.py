@@ -20,6 +20,7 @@ def _causes(results: Sequence[Result]) -> list[Cause]:
                 k: max(cause.amounts.get(k, 0), share.amounts.get(k, 0)) for k in kinds
             }
             cause.names = list(dict.fromkeys(cause.names + share.names))
+            cause.confirmed = cause.confirmed or share.confirmed
             cause.ranks.append(rank)
     for cause in found.values():
         cause.ranks = cause.ranks if len(cause.ranks) < len(results) else []

@@ -26,6 +26,10 @@ _NO_MEMORY = re.compile(
     re.IGNORECASE,
 )
 _INSTALLED = re.compile(r"([^(]*[\\/])?((site|dist)-packages|lib[\\/]python3[.\w]*)[\\/]")
+NOT_CONFIRMED = (
+    "Not confirmed: the runs ended before a limit could show. If it has one, allow more with "
+    "--gpuleak-max-time, or accept it"
+)
 _ORIGINS_SHOWN = 3
 _LEDGERS = {"cupti": "cuda", "rocr": "rocm", "opencl-layer": "opencl"}
 _SAME_AMOUNT = 1.1  # tests whose amounts differ by less leak the same
@@ -137,6 +141,8 @@ def _explanation(cause: Cause, result: Result, most_origins: int | None) -> Iter
     yield from (_evidence(growth) for growth in result.leaks if growth.what in cause.amounts)
     if result.reason:
         yield f"  {result.reason[0].upper()}{result.reason[1:]}"
+    if not cause.confirmed:
+        yield f"  {NOT_CONFIRMED}"
     if cause.holder:
         yield f"  Held by {cause.holder}"
     if cause.package:

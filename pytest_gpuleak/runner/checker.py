@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING
 import pytest
 
 from pytest_gpuleak import settings
-from pytest_gpuleak.engine import repeats
-from pytest_gpuleak.engine.check import Check
-from pytest_gpuleak.engine.repeats import Company
-from pytest_gpuleak.engine.session import Session
-from pytest_gpuleak.engine.watchdog import Watchdog
+from pytest_gpuleak.checking import repeats
+from pytest_gpuleak.checking.check import Check
+from pytest_gpuleak.checking.repeats import RankGroup
+from pytest_gpuleak.checking.session import Session
+from pytest_gpuleak.checking.watchdog import Watchdog
 from pytest_gpuleak.meters.base import Leftovers, Pools, Source
 from pytest_gpuleak.meters.meter_set import check_names
 from pytest_gpuleak.meters.support import requirements
@@ -126,9 +126,9 @@ class Checker:
             if may_run and not (
                 item.session.shouldfail or item.session.shouldstop or self._ranks.apart
             ):
-                company = self._ranks.company(item, given)
+                group = self._ranks.group(item, given)
                 again = partial(postponed.check_again, test.result, runs, self._session, given)
-                test.result, _ = self._concluded(item, again, company, lambda: False)
+                test.result, _ = self._concluded(item, again, group, lambda: False)
             self._postponed.popleft()
             following = self._postponed[0].item if self._postponed else None
             with internals.reporting_as(item):
@@ -138,15 +138,15 @@ class Checker:
     def _concluded(
         self,
         item: pytest.Item,
-        repeat: Callable[[Watchdog, Company], Result],
-        company: Company,
+        repeat: Callable[[Watchdog, RankGroup], Result],
+        group: RankGroup,
         is_postponed: Callable[[], bool],
     ) -> tuple[Result, bool]:
         """The result of all ranks, and whether a long run must follow."""
         watchdog = Watchdog(naming.name(item), self._log, _REMEDY, self._ranks.are_several)
         try:
-            own = repeat(watchdog, company)
-            return company.one_result(own, is_postponed())
+            own = repeat(watchdog, group)
+            return group.one_result(own, is_postponed())
         except pytest.exit.Exception:
             raise
         except ApartError as error:
@@ -178,16 +178,16 @@ class Checker:
             given = given if peaks is None else replace(given, baseline_peaks=peaks)
         try:
             runs = test.runs = Rerun(item, nextitem, self._ranks.are_several)
-            runs.lockstep, company = bool(self._ranks.apart), self._ranks.company(item, given)
+            runs.lockstep, group = bool(self._ranks.apart), self._ranks.group(item, given)
             check = Check(self._session, given, runs, self._setup.fast)
         except Exception as error:  # pytest goes on to run the test as usual
             test.result = own_failure(item, error)
             return
         waits, test.levels_before = False, check.own_run.levels_before
         try:
-            if self._run_first(test, runs, check, company):
+            if self._run_first(test, runs, check, group):
                 finish = partial(repeats.finish, check, runs.repeat)
-                result, waits = self._concluded(item, finish, company, lambda: check.is_postponed)
+                result, waits = self._concluded(item, finish, group, lambda: check.is_postponed)
                 test.result = None if runs.trouble else result
         except BaseException:
             if runs.call:  # interrupted in a repeat: the test itself has passed
@@ -207,14 +207,14 @@ class Checker:
                 self._reporter.keep_place(test.result)
             test.replay = lambda: internals.finish_teardown(item, nextitem, teardown, log=False)
 
-    def _run_first(self, test: Test, runs: Rerun, check: Check, company: Company) -> bool:
+    def _run_first(self, test: Test, runs: Rerun, check: Check, group: RankGroup) -> bool:
         """Returns whether repeats follow.
 
         Run 1 must be called as deep in the stack as they are. Libraries keep the stack of their
         latest call, as `torch.manual_seed` does, and a deeper one would look like growth.
         """
         internals.call_deeper(partial(runs.first, check), frames=2)
-        test.trouble = company.after_own_run(runs.trouble)
+        test.trouble = group.after_own_run(runs.trouble)
         # With no channel, a rank whose run failed still repeats: the others will wait for it.
         return not test.trouble or runs.lockstep
 
@@ -258,7 +258,7 @@ class Checker:
                     notes.attach(report, note)
         if test is not None:
             self._deliver(test, report)
-        if report.when == "teardown" and self._session.taken:
+        if report.when == "teardown" and self._session.timeline.fixtures:
             with suppress(Exception):  # a wider fixture may have patched what we rely on
                 self._delivery.ended_fixtures(test, report)
 

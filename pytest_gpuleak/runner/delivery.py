@@ -7,9 +7,9 @@ from typing import Any
 
 import pytest
 
-from pytest_gpuleak.engine import outliving
-from pytest_gpuleak.engine.limits import Limit
-from pytest_gpuleak.engine.session import Session
+from pytest_gpuleak.checking.session import Session
+from pytest_gpuleak.footprint import fixtures
+from pytest_gpuleak.footprint.limits import Limit
 from pytest_gpuleak.model import MeterStatus, Result
 from pytest_gpuleak.report import ignore, text
 from pytest_gpuleak.report.baseline import Baseline
@@ -97,12 +97,14 @@ class Delivery:
     def ended_fixtures(self, test: Test | None, report: pytest.TestReport) -> None:
         """On a tear-down's report: what wider fixtures have left alive. A limit fails it."""
         session = self._session
-        ended = [taken for taken in session.taken if taken.at_teardown is not None]
-        session.taken = [taken for taken in session.taken if taken not in ended]
+        ended = [taken for taken in session.timeline.fixtures if taken.at_teardown is not None]
+        session.timeline.fixtures = [
+            taken for taken in session.timeline.fixtures if taken not in ended
+        ]
         if not (ended and test and test.runs) or test.trouble:  # pytest still has its arguments
             return
         left = []
-        for taken, place, size, holder in outliving.left_alive(ended, session.meters, test.runs):
+        for taken, place, size, holder in fixtures.left_alive(ended, session.meters, test.runs):
             finding = None
             if (most := taken.limits.get(place)) is not None:
                 finding = Limit("kept", place, most).finding(size, holder, taken.title)

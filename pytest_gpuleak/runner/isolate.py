@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple
 
 import pytest
 
-from pytest_gpuleak.engine.session import Session
+from pytest_gpuleak.checking.session import Session
 from pytest_gpuleak.model import Finding, Result
 from pytest_gpuleak.runner import internals, naming
 from pytest_gpuleak.runner.reports import is_subtest

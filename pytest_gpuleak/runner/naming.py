@@ -10,7 +10,7 @@ import sysconfig
 import pytest
 
 from pytest_gpuleak import options
-from pytest_gpuleak.explain import names
+from pytest_gpuleak.heap import names
 
 # The settings that a verdict depends on. Counts of runs and times only make it more or less sure.
 _DECISIVE = [name for name in options.PER_TEST if not name.endswith(("runs", "time", "growth"))]

@@ -8,7 +8,7 @@ from itertools import islice
 
 import pytest
 
-from pytest_gpuleak.engine.timeline import Timeline
+from pytest_gpuleak.footprint.timeline import Timeline
 from pytest_gpuleak.report.text import is_lack_of_memory, printable
 from pytest_gpuleak.runner import shared_state
 from pytest_gpuleak.units import format_size

@@ -9,7 +9,7 @@ from typing import Any
 
 import pytest
 
-from pytest_gpuleak.explain import frames
+from pytest_gpuleak.heap import frames
 
 _SEED = 0
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from pytest_gpuleak.engine import repeats
-from pytest_gpuleak.engine.check import Check
-from pytest_gpuleak.engine.repeats import Company, RepeatError, Vote
-from pytest_gpuleak.engine.session import Session
-from pytest_gpuleak.engine.watchdog import BlockedError, Watchdog
+from pytest_gpuleak.checking import repeats
+from pytest_gpuleak.checking.check import Check
+from pytest_gpuleak.checking.repeats import RankGroup, RepeatError, Vote
+from pytest_gpuleak.checking.session import Session
+from pytest_gpuleak.checking.watchdog import BlockedError, Watchdog
 from pytest_gpuleak.model import Result
 from pytest_gpuleak.runner.rerun import Rerun
 from pytest_gpuleak.settings import Settings
@@ -22,7 +22,7 @@ def check_again(
     session: Session,
     given: Settings,
     watchdog: Watchdog,
-    company: Company,
+    group: RankGroup,
 ) -> Result:
     """The new check's verdict, with what the first one measured of the test's own run."""
     runs.resume()
@@ -30,9 +30,9 @@ def check_again(
     try:
         with watchdog.installed(), watchdog.watching(first.runs + 1, given.max_time):
             runs.repeat(traced=False)
-        result = repeats.finish(check, runs.repeat, watchdog, company)
+        result = repeats.finish(check, runs.repeat, watchdog, group)
     except (RepeatError, BlockedError) as error:
-        company.agree(Vote(False, False, given.max_time, f"a repeat {error}", True, watchdog.fired))
+        group.agree(Vote(False, False, given.max_time, f"a repeat {error}", True, watchdog.fired))
         return replace(first, reason=f"after the other tests, a repeat {error}")
     finally:
         check.close()

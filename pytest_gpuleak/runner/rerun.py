@@ -11,11 +11,10 @@ from typing import Any
 
 import pytest
 
-from pytest_gpuleak.engine.check import Check
-from pytest_gpuleak.engine.repeats import RepeatError
-from pytest_gpuleak.engine.subject import Subject
-from pytest_gpuleak.explain import frames
-from pytest_gpuleak.explain.roots import Root, Tools
+from pytest_gpuleak.checking.check import Check
+from pytest_gpuleak.checking.repeats import RepeatError
+from pytest_gpuleak.heap import frames
+from pytest_gpuleak.heap.roots import Root, Tools
 from pytest_gpuleak.meters.support import process
 from pytest_gpuleak.report.text import printable
 from pytest_gpuleak.runner import internals, naming, other_plugins, random_state
@@ -24,6 +23,7 @@ from pytest_gpuleak.runner.item_state import ItemState
 from pytest_gpuleak.runner.recompiles import Recompiles
 from pytest_gpuleak.runner.reports import is_subtest, trouble
 from pytest_gpuleak.runner.temporary_folders import TemporaryFolders
+from pytest_gpuleak.subject import Subject
 
 _FIRST_PROGRESS, _PROGRESS_EVERY = 2.0, 10.0
 _TRACING_SLOWDOWN = 50

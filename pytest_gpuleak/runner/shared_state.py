@@ -10,7 +10,7 @@ from typing import Any
 
 import pytest
 
-from pytest_gpuleak.explain import frames, names
+from pytest_gpuleak.heap import frames, names
 from pytest_gpuleak.runner import internals
 
 _MOST_FUNCTIONS = 200

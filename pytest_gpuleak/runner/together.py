@@ -9,7 +9,7 @@ from typing import Any
 import pytest
 
 from pytest_gpuleak import garbage
-from pytest_gpuleak.engine.repeats import Company, Vote
+from pytest_gpuleak.checking.repeats import RankGroup, Vote
 from pytest_gpuleak.model import Result
 from pytest_gpuleak.ranks import crew, launchers, merging
 from pytest_gpuleak.ranks.crew import ApartError, Crew
@@ -48,15 +48,15 @@ class Ranks:
         except (OSError, RuntimeError, ApartError) as error:
             self._why_not = f"{NO_CHANNEL} (they could not reach each other: {error!r})"
 
-    def company(self, item: pytest.Item, given: Settings) -> Company:
-        return _Together(self.crew, item, given) if self.crew and not self.apart else Company()
+    def group(self, item: pytest.Item, given: Settings) -> RankGroup:
+        return _Together(self.crew, item, given) if self.crew and not self.apart else RankGroup()
 
     def leave(self) -> None:
         if self.crew:
             self.crew.leave()
 
 
-class _Together(Company):
+class _Together(RankGroup):
     """Once the ranks are out of step, its methods raise ApartError."""
 
     def __init__(self, joined: Crew, item: pytest.Item, given: Settings) -> None:

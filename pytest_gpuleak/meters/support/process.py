@@ -150,3 +150,9 @@ def _flush() -> None:
 @functools.cache
 def libc() -> ctypes.CDLL:
     return ctypes.CDLL(None)
+
+
+def return_free_memory() -> None:
+    """Have glibc hand the free pages of its heaps back to the system."""
+    if sys.platform == "linux" and hasattr(libc(), "malloc_trim"):
+        libc().malloc_trim(0)

@@ -8,15 +8,15 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from pytest_gpuleak import child_signal
 from pytest_gpuleak.meters.support import children, imports, process
+from pytest_gpuleak.workers import messages
 
 _SECONDS_TO_BEGIN, _SECONDS_TO_ANSWER = 2, 60
 # A spawned child runs this as it unpickles its process. It may be another Python, without us.
 _IN_A_SPAWNED_CHILD = """
 try:
-    from pytest_gpuleak import child_signal
-    child_signal.listen({parent}, is_forked=False)
+    from pytest_gpuleak.workers import messages
+    messages.listen({parent}, is_forked=False)
 except Exception:
     pass
 """
@@ -37,7 +37,7 @@ def _listening_thread(pid: int) -> int | None:
     for thread in children.threads(pid):
         with suppress(OSError):  # that thread has just ended
             name = process.read_file(f"/proc/{pid}/task/{thread}/comm").rstrip()
-            if name == child_signal.THREAD_NAME:
+            if name == messages.THREAD_NAME:
                 return thread
     return None
 
@@ -61,7 +61,7 @@ class Workers:
     def _after_fork(self) -> None:
         if self._is_open and os.getppid() == self._pid:
             with suppress(RuntimeError):  # no thread can be started
-                child_signal.listen(self._pid, is_forked=True)
+                messages.listen(self._pid, is_forked=True)
 
     def __reduce__(self) -> tuple[Callable[..., object], tuple[object, ...]]:
         return exec, (_IN_A_SPAWNED_CHILD.format(parent=self._pid) * self._is_open, {})
@@ -83,9 +83,7 @@ class Workers:
             return None
         self.asked.add(pid)
         try:
-            return child_signal.ask(
-                pid, thread, list(question), _SECONDS_TO_BEGIN, _SECONDS_TO_ANSWER
-            )
+            return messages.ask(pid, thread, list(question), _SECONDS_TO_BEGIN, _SECONDS_TO_ANSWER)
         except (OSError, ValueError):
             self._silent.add(pid)
             return None

@@ -1,0 +1,1 @@
+"""One check: repeating a test, waiting for its growth to stop, and judging what goes on."""

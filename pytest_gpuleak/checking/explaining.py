@@ -1,0 +1,218 @@
+"""Explaining the meters that rise: snapshots for the holders, and traced runs for their lines."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Iterator, Sequence
+from functools import partial
+from itertools import chain
+from typing import TypeVar
+
+from pytest_gpuleak import garbage
+from pytest_gpuleak.checking.budget import BUDGET_SPENT, Budget, End
+from pytest_gpuleak.checking.probe import Probe, Rising
+from pytest_gpuleak.checking.runs import Runs
+from pytest_gpuleak.checking.session import Session
+from pytest_gpuleak.heap import kinds, locating, tracing
+from pytest_gpuleak.heap.context import TraceContext
+from pytest_gpuleak.heap.holder import MAPPED, Holder
+from pytest_gpuleak.heap.lines import Suspect
+from pytest_gpuleak.heap.roots import Root, Roots
+from pytest_gpuleak.meters.base import CHILDREN, HEAP, Caches, Channel, Layer, NativeCache
+from pytest_gpuleak.meters.children import LIVE, Children
+from pytest_gpuleak.meters.support import process
+from pytest_gpuleak.sampling import layers, trend
+from pytest_gpuleak.sampling.allowance import resource_of
+from pytest_gpuleak.settings import Settings
+from pytest_gpuleak.subject import Subject
+from pytest_gpuleak.workers import tracing as tracing_in_workers
+
+_T = TypeVar("_T")
+_PART_OF_THE_RUNS = 16  # a round has one run for so many measured ones, which evens out chance
+_MOST_FOR_EVENNESS, _MOST_IN_A_ROUND = 32, 64
+_PART_OF_THE_TIME = 80  # of the runs that fit in max_time: traced runs are several times slower
+_RUNS_FOR_EACH_WORKER = 4
+
+
+class Explainer(kinds.Unseen):
+    """Keeps the latest explanation.
+
+    Attributes:
+        holders: of the growth.
+        explained_at: the measured runs that had been made by then; None before the first.
+        has_located: whether the meters have been read between lines since.
+        can_trace: whether there can be another explanation.
+        notes: why there could not.
+    """
+
+    def __init__(
+        self,
+        runs: Runs,
+        probe: Probe,
+        budget: Budget,
+        session: Session,
+        settings: Settings,
+        subject: Subject,
+    ) -> None:
+        self._runs, self._probe, self._budget = runs, probe, budget
+        self._session, self._settings, self._subject = session, settings, subject
+        self._meters = session.meters
+        self.holders: list[Holder] = []
+        self.explained_at: int | None = None
+        self.has_located = False
+        # There is one ledger, and an outer check may need it.
+        self.can_trace = not subject.lockstep and not Runs.in_a_repeat
+        self.notes: list[str] = []
+        self._round = 1
+
+    def _workers(self, rising: Sequence[Rising]) -> Children | None:
+        children = self._meters.sources.get(CHILDREN)
+        is_theirs = any(one.series.channel in LIVE.values() for one in rising)
+        return children if is_theirs and isinstance(children, Children) else None
+
+    def _runs_in_a_round(self, rising: Sequence[Rising], evens_out: bool) -> int:
+        """Return enough to take in a rise of the most exact meter.
+
+        A round that `evens_out` chance is longer, if runs are cheap.
+        """
+        period = trend.runs_per_rise(rising[0].series.own, max) if rising else 1
+        needed = max(period, self._subject.steps_to_drain // self._subject.steps_per_run)
+        if children := self._workers(rising):
+            needed = max(needed, _RUNS_FOR_EACH_WORKER * (len(children.workers.listening()) - 1))
+        cheap = self._budget.runs_in_max_time() / _PART_OF_THE_TIME
+        for_evenness = min(self._probe.measured / _PART_OF_THE_RUNS, cheap, _MOST_FOR_EVENNESS)
+        periods = int(max(needed, for_evenness if evens_out else 0) / period) or 1
+        return max(1, min(periods * period, _MOST_IN_A_ROUND, int(8 * cheap)))
+
+    def _fits(self, rising: Sequence[Rising], runs: int) -> bool:
+        rates = {resource_of(one.series.channel) or "host": one.trend.per_run for one in rising}
+        return self._session.allowance.fits(rates, runs)
+
+    def _may_run(self, rising: Sequence[Rising], runs: int) -> bool:
+        budget = self._budget
+        if not self.can_trace or (budget.end and not budget.end.allows_traced_runs):
+            return False
+        if not self._fits(rising, runs):
+            self.can_trace = False
+            self.notes.append("Too little is free to run it again and find the origin")
+        elif budget.session_seconds_left() < runs * budget.seconds_per_run:
+            self.can_trace = False
+            budget.stop(End.BUDGET, BUDGET_SPENT)
+        return self.can_trace
+
+    def _context(self, caches: Sequence[NativeCache] = ()) -> TraceContext:
+        meters, subject = self._meters, self._subject
+
+        def roots() -> Roots:
+            of_caches = (Root(c.id, c.id, c.holder) for c in caches if c.holder is not None)
+            return Roots([*subject.roots(), *of_caches], subject.tools())
+
+        def settle() -> None:
+            meters.settle()
+            garbage.collect()
+            garbage.clear_caches()
+            meters.settle()
+
+        channels: dict[str, Channel] = {c.key: c for c in self._probe.sampler.columns}
+        for channel in self._probe.sampler.columns:
+            if channel.api == HEAP:
+                channels = {HEAP: channel, MAPPED: channel} | channels
+        counts = self._round, self._probe.measured
+        return TraceContext(
+            meters, channels, subject.file, roots, settle, *counts,
+            self._settings.host_ledger, subject.caller,
+        )  # fmt: skip
+
+    def _entries(self, meter: Caches, cache: NativeCache) -> int:
+        return sum(self._meters.each([meter], lambda _: cache.entries()))
+
+    def _holder_of(self, cache: NativeCache, holders: list[Holder]) -> Holder:
+        """It takes the place of any parts of it that were found, as its meter knows more."""
+        holder = Holder(cache.id, "cache", noun="native cache", path=cache.id)
+        holder.limit, holder.setting = cache.limit or 0, cache.setting
+        holder.largest_entry = cache.largest_entry
+        holder.fills = sorted({c.key for c in filter(cache.fills, self._probe.sampler.columns)})
+        for part in [part for part in holders if part.id.startswith(holder.id)]:
+            holders.remove(part)
+            holder.origins += part.origins
+            holder.take_in(part.per_run)
+        return holder
+
+    def _trace(self, rising: Sequence[Rising]) -> Generator[None, None, list[Holder]]:
+        meters = self._meters
+        lists = meters.each(meters.awake(Caches), lambda m: [(m, c) for c in m.caches()])
+        caches = [(cache, partial(self._entries, meter, cache)) for meter, cache in chain(*lists)]
+        before = [entries() for _, entries in caches]
+        context = self._context([cache for cache, _ in caches])
+        channels = [one.series.channel for one in rising]
+        trace = tracing.trace(context, [c for c in channels if c.layer is not Layer.RESERVED])
+        if children := self._workers(rising):
+            trace = tracing_in_workers.beside(trace, children.workers, context)
+        holders = yield from trace
+        for (cache, entries), earlier in zip(caches, before, strict=True):
+            holder = self._holder_of(cache, holders)
+            holder.length = entries()
+            holder.entries_per_run = (holder.length - earlier) / (tracing.ROUNDS * self._round)
+            if holder.entries_per_run > 0 or holder.per_run:
+                holders.append(holder)
+        return holders
+
+    def _ignoring_errors(
+        self, steps: Generator[None, None, _T]
+    ) -> Generator[bool, None, _T | None]:
+        """Make the runs that `steps` asks for. If they fail, the meters have to judge alone."""
+        runs, problem = self._runs, None
+        try:
+            while not runs.failure and self._budget.end is not End.PROGRAM:
+                next(steps)
+                yield from runs.traced()
+            problem = runs.failure
+        except StopIteration as end:
+            return end.value  # type: ignore[no-any-return]
+        except Exception as error:
+            problem = f"{type(error).__name__}: {error}"
+        finally:
+            steps.close()
+        if runs.failure and runs.was_blocked:
+            self._budget.stop(End.FAILURE, runs.failure)
+        else:
+            runs.failure = None  # a run that is not traced may still pass
+        self.can_trace = False
+        if problem:
+            self.notes.append(f"Tracing failed, so the origin may be missing: {problem}")
+        return None
+
+    def explain(self, rising: Sequence[Rising]) -> Iterator[bool]:
+        """Find the holders anew, if there can be traced runs."""
+        self._round = self._runs_in_a_round(rising, evens_out=True)
+        if not self._fits(rising, tracing.ROUNDS * self._round):
+            self._round = 1
+        if not self._may_run(rising, tracing.ROUNDS * self._round):
+            return
+        self._budget.begin_run()
+        holders = yield from self._ignoring_errors(self._trace(rising))
+        process.return_free_memory()  # what the snapshots left resident could hide a leak
+        self._budget.reserve_the_last_run()
+        if holders is not None:
+            self.holders, self.explained_at, self.has_located = holders, self._probe.measured, False
+            self._probe.traced_bytes = sum(holder.per_run.get(HEAP, 0) for holder in holders)
+
+    def _suspect(self, channel: Channel, per_run: float) -> Suspect:
+        columns = self._probe.sampler.columns
+        if channel.meter == "pymalloc" and channel.is_live_heap:  # too slow to read at each line
+            channel = next((c for c in columns if c.native_heap and c.is_live_heap), channel)
+        parts = [] if channel.layer is Layer.RESERVED else layers.accounted_for(channel, columns)
+        return Suspect(channel, per_run, parts)
+
+    def locate(self, unexplained: Sequence[tuple[Rising, float]]) -> Iterator[bool]:
+        """Add the functions in which these meters rise by what no holder explains."""
+        self.has_located = True
+        rising = [one for one, _ in unexplained]
+        self._round = self._runs_in_a_round(rising, evens_out=False)
+        if not self._may_run(rising, self._round):
+            return
+        suspects = {
+            one.series.keys[0]: self._suspect(one.series.channel, per_run)
+            for one, per_run in unexplained
+        }
+        steps = locating.locate(self._context(), suspects, self.holders)
+        self.holders += (yield from self._ignoring_errors(steps)) or ()

@@ -1,0 +1,290 @@
+"""The policy: screen, explain, judge, wait. docs/verdicts.md says the same in words.
+
+Growth is excused only by a stop that was seen, by a declared limit within `max_cache`, or by the
+user. Time only cuts the waiting short.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+from math import inf
+from typing import NamedTuple
+
+from pytest_gpuleak.checking import numbers, verdicts
+from pytest_gpuleak.checking.budget import Budget, End
+from pytest_gpuleak.checking.explaining import Explainer
+from pytest_gpuleak.checking.judging import Judgement
+from pytest_gpuleak.checking.probe import Probe, Rising
+from pytest_gpuleak.checking.runs import Runs
+from pytest_gpuleak.checking.session import Session
+from pytest_gpuleak.checking.verdicts import Decision
+from pytest_gpuleak.heap.holder import Holder
+from pytest_gpuleak.meters.base import HEAP
+from pytest_gpuleak.sampling import trend
+from pytest_gpuleak.sampling.layers import Role
+from pytest_gpuleak.sampling.trend import Shape, Trend
+from pytest_gpuleak.settings import MARKED_MIN_RUNS, Settings
+from pytest_gpuleak.subject import Subject
+
+# These only save time or spread it; they decide no verdict.
+_STRETCH = 16  # the meters are looked at again after a 16th more runs
+_EXPLAIN_AGAIN_AFTER = 32  # times as many runs, in case other holders have taken over
+_STALE_AFTER = 3  # times as many runs, when the wait is over
+_SLOW_PART = 10  # a screen that has taken this part of max_time is dearer than an explanation
+_SMALLEST_NATIVE_RECORD = 64  # bytes per run
+
+
+class Policy(NamedTuple):
+    """Decides one check. `decide` is a generator that yields whenever the subject must run."""
+
+    runs: Runs
+    probe: Probe
+    budget: Budget
+    explainer: Explainer
+    session: Session
+    settings: Settings
+    subject: Subject
+    is_fast: bool
+
+    def decide(self) -> Generator[bool, None, Decision]:
+        probe, budget, explainer = self.probe, self.budget, self.explainer
+
+        # 1. Screen: leave if the meters are still.
+        if not probe.has_a_meter and probe.may_get_a_meter:
+            yield from self.runs.measured()
+        if not probe.has_a_meter:
+            return verdicts.NO_METER
+        if self._kept_nothing_at_first():
+            return verdicts.STILL
+        while self._may_run(self.settings.most_runs) and self._screen_goes_on():
+            yield from self.runs.measured()
+            if self._kept_nothing_at_first():
+                return verdicts.STILL
+        if probe.measured < self.settings.fewest_runs and not budget.runaway:
+            return verdicts.cut_short(budget, "too-few-runs")
+
+        wanted = self.settings.most_runs
+        while self._rising(wanted):
+            # 2. Explain what still grows, unless that is only garbage or a pool that was missed.
+            if self._needs_explaining(wanted):
+                if self._was_misled():
+                    return (yield from self._afresh())
+                yield from explainer.explain(self._rising(wanted))
+            if not explainer.has_located and self._judge(wanted).unexplained():
+                yield from explainer.locate(self._judge(wanted).unexplained())
+
+            # 3. Judge each holder. A known cause or a declared limit needs no wait.
+            judgement = self._judge(wanted)
+            wanted = self._runs_to_wait(judgement)
+            if not self._may_run(wanted):
+                return self._verdict(judgement, wanted)
+            if self._must_postpone(judgement, wanted):
+                return verdicts.POSTPONED
+            del judgement  # it would be on the heap at the next sample
+
+            # 4. Wait for the growth to stop, on the meters alone.
+            if (yield from self._wait(wanted)):
+                return (yield from self._afresh())
+
+        if budget.end is End.FAILURE:
+            return verdicts.cut_short(budget, "failed-repeat")
+        if self._creeps():
+            yield from explainer.explain([])
+        return verdicts.STILL
+
+    def _may_run(self, most: float) -> bool:
+        return not self.budget.end and self.probe.measured < most
+
+    def _is_careful(self) -> bool:
+        """Return whether there is still time for the extra runs that find a rare or hidden leak."""
+        settings = self.settings
+        is_marked = settings.is_marked and settings.min_runs == MARKED_MIN_RUNS
+        is_wanted = (is_marked and not self.subject.is_live) or self.probe.has_coarse_heap
+        is_cheap = self.budget.seconds_per_run * numbers.CAREFUL_RUNS < self.settings.max_time
+        return is_wanted and is_cheap and not settings.runs
+
+    def _still_runs(self) -> int:
+        if not self._is_careful():
+            return numbers.STILL_RUNS
+        affordable = int(numbers.CAREFUL_SECONDS / self.budget.seconds_per_run)
+        return max(min(numbers.CAREFUL_RUNS, affordable), self.settings.min_runs)
+
+    def _rising(self, wanted: float) -> list[Rising]:
+        """Return the meters whose growth has not stopped, with what else is known of them."""
+        probe, runaway = self.probe, self.budget.runaway
+        found = probe.rising(self._still_runs(), is_final=not self._may_run(wanted))
+        # A buffer's spare room shows only as resident memory, while the heap's figure is still.
+        is_resident = any(one.series.channel.is_resident for one in found)
+        if is_resident and not any(one.series.channel.is_live_heap for one in found):
+            heaps = (series for series in probe.series() if series.channel.is_live_heap)
+            found[:0] = (Rising(heap, Trend(Shape.LEVEL, 0)) for heap in heaps)
+        return [one._replace(trend=one.series.if_runaway(runaway) or one.trend) for one in found]
+
+    def _kept_nothing_at_first(self) -> bool:
+        """Return whether the subject's own run and its first repeat are enough to clear it."""
+        probe, settings = self.probe, self.settings
+        if probe.has_coarse_heap or self.budget.end is End.FAILURE or probe.first != 1:
+            return False
+        if self.is_fast and probe.measured < 2:
+            latest = probe.series() if probe.measured else probe.own_run()
+            return bool(latest) and all(series.stayed(1) for series in latest)
+        if probe.measured != 1 or settings.is_min_runs_given or probe.coarse_children:
+            return False
+        own_run = probe.own_run()
+        is_own_run_still = bool(own_run) and all(series.stayed(1) for series in own_run)
+        repeat = probe.series()
+        has_risen = any(series.rises_in_the_last(1) for series in repeat)
+        return is_own_run_still and all(s.stayed(1 / 2) for s in repeat) and not has_risen
+
+    def _screen_goes_on(self) -> bool:
+        """Return whether more runs are cheaper than an explanation. Most warm-ups end soon."""
+        measured, budget = self.probe.measured, self.budget
+        if measured < self.settings.fewest_runs:
+            return True
+        if not (rising := self._rising(inf)):
+            return self._is_careful() and measured < self._still_runs()
+        series = [one.series for one in rising if one.series.role is not Role.RESERVE]
+        rises = max((one.rises_in_the_last(numbers.STILL_RUNS) for one in series), default=0)
+        is_slow = budget.seconds_spent() * _SLOW_PART > self.settings.max_time
+        is_last_chance = budget.runs_left() < numbers.STILL_RUNS and rises == measured
+        is_plain = measured >= numbers.STILL_RUNS and rises >= (
+            2 if is_slow else numbers.STILL_RUNS
+        )
+        return not (is_plain or is_last_chance or measured >= trend.RUNS_TO_SEE_SWINGS)
+
+    def _needs_explaining(self, wanted: float) -> bool:
+        explained_at, measured = self.explainer.explained_at, self.probe.measured
+        if explained_at is not None:
+            return measured >= _STALE_AFTER * explained_at
+        judged = self._judge(wanted).meters  # a reserve within max_cache is not among them
+        return bool(judged) and not verdicts.is_in_doubt(judged, self._doubt())
+
+    def _doubt(self) -> str | None:
+        return self.probe.sampler.unsettled or self.subject.doubt(self.runs.executions)
+
+    def _was_misled(self) -> bool:
+        """Return whether a full collection, a pause or a search for pools voids the samples."""
+        end = self.budget.end
+        if self.settings.runs or (end and not end.allows_traced_runs):
+            return False
+        judged = self._judge(0).meters
+        channels = [one.series.channel for one in judged if one.series.role is not Role.BACKSTOP]
+        is_sudden = end is End.SAFETY and self.explainer.explained_at is None
+        self.runs.has_moved_the_meters = True
+        if self.probe.growth_was_garbage(channels, may_be_freed_late=is_sudden):
+            return True
+        return self.explainer.explained_at is None and not end and self.probe.finds_new_pools()
+
+    def _afresh(self) -> Generator[bool, None, Decision]:
+        self.probe.start_afresh()
+        self.budget.start_afresh()
+        self.explainer.explained_at = None
+        return (yield from self.decide())
+
+    def _judge(self, wanted: float) -> Judgement:
+        explainer, end = self.explainer, self.budget.end
+        holders = [] if explainer.explained_at is None else explainer.holders
+        for_safety = end in (End.SAFETY, End.ALLOWANCE)
+        return Judgement(
+            self._rising(wanted), holders, self.settings, self.subject.name, for_safety
+        )
+
+    def _waited_for(self, holder: Holder, judgement: Judgement) -> float:
+        """Return the runs that an earlier test could give this cause; infinite if accepted."""
+        members = [h for h in judgement.group_of(holder) if h is holder or h.is_container]
+        if any(self.session.accepts(name) for member in members for name in member.all_names):
+            return inf
+        return max(self.session.waited_for.get(member.known_as, 0) for member in members)
+
+    def _new_leaks(self, judgement: Judgement) -> list[Holder]:
+        """Return the convicted holders that this test should wait for."""
+        within_reach = min(self.budget.runs_in_max_time(), numbers.LONG_WAIT)
+        convicted = judgement.convicted()
+        waits = {holder: self._waited_for(holder, judgement) for holder in convicted}
+        known = {h.group for h in convicted if waits[h] * numbers.MUCH_FURTHER > within_reach}
+        return [holder for holder in convicted if holder.group not in known]
+
+    def _runs_to_wait(self, judgement: Judgement) -> int:
+        """Return the number of measured runs up to which a stop could still change the verdict."""
+        settings, usual = self.settings, self.settings.most_runs
+        longest = max(numbers.LONG_WAIT, usual) if settings.may_run_long else usual
+        if new := self._new_leaks(judgement):
+            on_host = any(leak.series.channel.api == HEAP for leak in judgement.leaks)
+            if not on_host and not any(holder.evidence == "object" for holder in new):
+                return usual
+            rate = max(leak.leaked for leak in judgement.leaks)
+            return int(min(longest, max(usual, settings.max_cache / rate)))
+        if any(pool not in judgement.leaks for pool in judgement.pools):
+            return usual
+        if judgement.leaks:
+            return 0
+        if unclear := judgement.unclear(self.explainer.explained_at is not None):
+            return longest if any(one.series.channel.api == HEAP for one in unclear) else usual
+        # Until a cache is full it may hide a leak, so it is filled if that takes little.
+        beside = list(filter(None, map(judgement.cache_beside, judgement.undecided())))
+        for cache in beside or judgement.caches():
+            to_go = judgement.runs_until_it_stops(cache)
+            runs = int((judgement.runs + to_go) * 3 / 2) + numbers.STILL_RUNS
+            is_cheap = runs <= usual and 4 * runs <= self.budget.runs_in_max_time()
+            if is_cheap or (beside and runs <= longest and runs <= self.budget.runs_left()):
+                return runs
+        return 0
+
+    def _must_postpone(self, judgement: Judgement, wanted: int) -> bool:
+        """Thousands of runs can use up what native code keeps, such as MPI's communicators."""
+        usual = self.settings.max_runs
+        if not self.subject.others_follow or min(wanted, self.budget.runs_left()) <= usual:
+            return False
+        return judgement.kept_natively() > _SMALLEST_NATIVE_RECORD
+
+    def _wait(self, wanted: int) -> Generator[bool, None, bool]:
+        """Run until the growth stops or is due to be explained. Return whether it was garbage."""
+        probe = self.probe
+        self.runs.has_moved_the_meters = True
+        until = min(wanted, _EXPLAIN_AGAIN_AFTER * (self.explainer.explained_at or 0) or wanted)
+        if self.explainer.explained_at is None:
+            until = min(wanted, 2 * probe.measured)
+        elif wanted < _STALE_AFTER * until:
+            until = wanted
+        until = max(until, min(wanted, 2 * probe.measured))
+        while self._may_run(until) and self._rising(inf):
+            stretch = min(1 + probe.measured // _STRETCH, until - probe.measured)
+            if probe.measured + stretch == wanted and self._waits_for_the_clock():
+                yield from self.runs.measured(stretch - 1)
+                stretch = 1
+                self.budget.pause_until(numbers.SHORTEST_WAIT)
+            yield from self.runs.measured(stretch)
+            if probe.is_a_full_collection_due() and self._was_misled():
+                return True
+        return False
+
+    def _waits_for_the_clock(self) -> bool:
+        if not self.settings.may_run_long or self.subject.is_live:
+            return False
+        return bool(self._judge(inf).leaks)
+
+    def _verdict(self, judgement: Judgement, wanted: int) -> Decision:
+        """Return the verdict, and note its causes so that later tests need not wait for them."""
+        was_explained = self.explainer.explained_at is not None
+        decision = verdicts.of(judgement, self.budget, was_explained, self._doubt())
+        if decision.verdict != "leak":
+            return decision
+        is_complete = self.probe.measured >= wanted
+        waited = inf if is_complete else self.budget.runs_in_max_time()
+        new, confirmed = self._new_leaks(judgement), set()
+        for holder in judgement.convicted():
+            runs = max(waited if new else 0, self._waited_for(holder, judgement))
+            for member in judgement.group_of(holder):
+                if member is holder or member.is_container:
+                    self.session.waited_for[member.known_as] = runs
+            if runs == inf:
+                confirmed.add(holder.group)
+        rule = "grows" if new else "known-leak"
+        return decision._replace(rule=rule, confirmed=frozenset(confirmed))
+
+    def _creeps(self) -> bool:
+        """Return whether a marked test's heap rose in every run, by too little to count."""
+        if not self.settings.is_marked or self.subject.is_live or self.budget.end:
+            return False
+        heaps = (series for series in self.probe.series() if series.channel.is_live_heap)
+        return any(min(trend.steps_of(series.own), default=0) > 0 for series in heaps)

@@ -1,1 +1,0 @@
-"""Repeats, samples and judges. It knows nothing of pytest."""

@@ -1,0 +1,1 @@
+"""Heap snapshots and traced runs: what holds the growth, and where it was allocated."""

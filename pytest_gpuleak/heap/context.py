@@ -1,0 +1,33 @@
+"""What tracing needs to know of the code that it runs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from types import FrameType
+from typing import NamedTuple
+
+from pytest_gpuleak.heap import frames, tally
+from pytest_gpuleak.heap.holder import Holder
+from pytest_gpuleak.heap.roots import Roots
+from pytest_gpuleak.meters.base import Block, Channel
+from pytest_gpuleak.meters.meter_set import MeterSet
+
+
+class TraceContext(NamedTuple):
+    meters: MeterSet
+    channels: Mapping[str, Channel]  # by the key that amounts have
+    home: str | None  # the test's own file, which is the user's code wherever it is installed
+    roots: Callable[[], Roots]
+    settle: Callable[[], None]  # ends a round of runs: waits for devices, and collects
+    runs: int  # in a round
+    runs_so_far: int  # that the growth has gone on for
+    may_patch: bool  # whether the host's ledger may be used
+    caller: FrameType | None = None  # the frame that runs the code, if that is the body of a loop
+
+    def note_lines(self, holder: Holder, blocks: Mapping[str, Sequence[Block]]) -> None:
+        """Give a holder the lines that allocated these blocks, which are per run and by key."""
+        for key, some in blocks.items():
+            holder.origins += tally.origins(some, self.channels[key], self.home)
+        stacks = {block.stack for some in blocks.values() for block in some}
+        leads = {frames.lead(stack, self.home) for stack in stacks} - {None}
+        holder.lines = sorted(map(frames.place, leads))

@@ -1,0 +1,146 @@
+"""Comparing snapshots, to find the objects that retain more in each."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import compress, count, pairwise, repeat
+from operator import and_, ge
+from typing import NamedTuple
+
+from pytest_gpuleak.heap.snapshot import Snapshot, positions_of
+from pytest_gpuleak.meters.base import HEAP
+
+_SMALLEST_GAIN = 8  # bytes per run: one more entry in a list
+_DEEPEST = 32  # what grows further down a chain of objects counts for the link at this depth
+_MOST_CANDIDATES = 1000  # a row's gain must be at least this small a part of the whole heap's
+_SLACK = 4  # an object may retain this many times less than its growth in every run would give
+
+
+class Growing(NamedTuple):
+    """An object that grows by itself, and not only through such objects below it."""
+
+    row: int  # in the last snapshot
+    per_run: dict[str, float]  # bytes, on the heap and in each pool of a device
+    length: int
+    entries_per_run: float
+    was_replaced: bool  # each snapshot had another object in its place
+
+
+def _candidates(last: Snapshot, least: int) -> list[int]:
+    """Return the rows that retain enough to have grown."""
+    depths = last.table.depths
+    found: set[int] = set()
+    for key, amounts in last.retained.items():
+        is_large = map(ge, amounts, repeat(least if key == HEAP else 1))
+        found.update(compress(count(), map(and_, is_large, map(ge, repeat(_DEEPEST), depths))))
+    return sorted(found - {0})
+
+
+def _same_rows(rows: Sequence[int], last: Snapshot, earlier: Snapshot) -> dict[int, int]:
+    """Return the row that each of these had in an earlier snapshot, if it had one.
+
+    That is the object in the same place, so that `total = total + x` is seen to grow. Failing
+    that, it is the object at the same address, which some other path led to then.
+    """
+    found: dict[int, int] = {}
+    columns = (
+        (last.table.places, earlier.table.places),
+        (last.table.addresses, earlier.table.addresses),
+    )
+    for now, then in columns:
+        wanted = {now[row]: row for row in rows if row not in found}
+        found.update((wanted[then[row]], row) for row in positions_of(wanted, then))
+    return found
+
+
+def _gains(rows: Sequence[int], snapshots: Sequence[Snapshot]) -> Iterator[tuple[str, list[int]]]:
+    """Yield, for each key on which one object always grew, its gain between each two snapshots."""
+    for key in snapshots[-1].retained:
+        sizes = [
+            snapshot.retained[key][row] if key in snapshot.retained else 0
+            for snapshot, row in zip(snapshots, rows, strict=True)
+        ]
+        if min(gains := [after - before for before, after in pairwise(sizes)]) > 0:
+            yield key, gains
+
+
+def _matched(snapshots: Sequence[Snapshot], least: int) -> dict[int, list[int]]:
+    """Return the rows in every snapshot of each object that may have grown, by its last row."""
+    *earlier, last = snapshots
+    matches = {row: [row] for row in _candidates(last, least)}
+    for snapshot in reversed(earlier):
+        same = _same_rows(list(matches), last, snapshot)
+        grew = (
+            (row, before)
+            for row, before in same.items()
+            if len(last.retained) > 1 or snapshot.retained[HEAP][before] < last.retained[HEAP][row]
+        )
+        matches = {row: [before, *matches[row]] for row, before in grew}
+    return matches
+
+
+def _was_replaced(rows: Sequence[int], snapshots: Sequence[Snapshot]) -> bool:
+    return len({s.table.addresses[row] for s, row in zip(snapshots, rows, strict=True)}) > 1
+
+
+def _links_to_the_one_before(
+    row: int, matches: dict[int, list[int]], snapshots: Sequence[Snapshot]
+) -> list[int]:
+    """If a row is a link of a chain, return it and any row between it and the link before.
+
+    Every link of a growing chain retains more, and only the first has a name of its own. Links
+    are told by their equal sizes.
+    """
+    table = snapshots[-1].table
+    if table.lengths[row] and not _was_replaced(matches[row], snapshots):
+        return []
+    parent = table.parents[row]
+    for above, between in ((parent, []), (table.parents[parent], [parent])):
+        if above in matches and table.sizes[above] == table.sizes[row]:
+            is_alike = _was_replaced(matches[above], snapshots) == _was_replaced(
+                matches[row], snapshots
+            )
+            return [row, *between] if is_alike else []
+    return []
+
+
+def growing(snapshots: Sequence[Snapshot], runs: int, runs_so_far: int) -> list[Growing]:
+    """Return the objects that grew between each snapshot and the next, the largest first.
+
+    There were `runs` between two snapshots. An object that retains too little to have grown so in
+    all the `runs_so_far` is left out: it swings, or is emptied from time to time.
+    """
+    first, last = snapshots[0], snapshots[-1]
+    whole = (last.named_bytes() - first.named_bytes()) // len(snapshots)
+    least = max(_SMALLEST_GAIN * runs, whole // _MOST_CANDIDATES)
+    matches = _matched(snapshots, max(least, _SMALLEST_GAIN * runs_so_far // _SLACK))
+    taken: dict[int, Counter[tuple[str, int]]] = {}  # by growing objects below, in each interval
+    found, links = [], set[int]()
+    for row in sorted(matches, reverse=True):  # children come before their parents
+        passed_up, per_run = taken.pop(row, Counter()), {}
+        links.update(_links_to_the_one_before(row, matches, snapshots))
+        for key, gains in () if row in links else _gains(matches[row], snapshots):
+            own = min(gain - passed_up[key, interval] for interval, gain in enumerate(gains))
+            has_kept_it = _SLACK * last.retained[key][row] >= own / runs * runs_so_far
+            if own >= (least if key == HEAP else 1) and has_kept_it:
+                per_run[key] = own / runs
+                for interval, gain in enumerate(gains):
+                    passed_up[key, interval] = gain
+        if per_run:
+            found.append(_described(matches[row], snapshots, per_run, runs))
+        above = last.table.parents[row]
+        while passed_up and above and above not in matches:
+            above = last.table.parents[above]
+        taken.setdefault(above, Counter()).update(passed_up)
+    return sorted(found, key=lambda one: -sum(one.per_run.values()))
+
+
+def _described(
+    rows: Sequence[int], snapshots: Sequence[Snapshot], per_run: dict[str, float], runs: int
+) -> Growing:
+    first, last = snapshots[0].table, snapshots[-1].table
+    entries = last.lengths[rows[-1]] - first.lengths[rows[0]]
+    was_replaced = _was_replaced(rows, snapshots)
+    all_runs = runs * (len(snapshots) - 1)
+    return Growing(rows[-1], per_run, last.lengths[rows[-1]], entries / all_runs, was_replaced)

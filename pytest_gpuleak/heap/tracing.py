@@ -1,0 +1,102 @@
+"""Traced runs: two rounds with the ledgers on, between three snapshots."""
+
+from __future__ import annotations
+
+import atexit
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from pytest_gpuleak.heap import blocks, kinds, lines, sizes
+from pytest_gpuleak.heap.context import TraceContext
+from pytest_gpuleak.heap.holder import Holder
+from pytest_gpuleak.heap.holders import Search
+from pytest_gpuleak.heap.snapshot import Snapshot
+from pytest_gpuleak.meters.base import HEAP, Block, Channel, Trace, Tracer
+
+ROUNDS = 2
+_WORTH_A_ROUND = 512  # bytes per run, that a buffer must gain for its lines to be looked for
+
+
+class _Notes(kinds.Unseen):
+    """What tracing gathers between its rounds. It grows, so the snapshots must not see it."""
+
+    def __init__(self) -> None:
+        self.snapshots: list[Snapshot] = []
+        self.live_blocks: dict[str, list[list[Block]]] = {}  # of each meter, after each round
+
+
+def open_traces(
+    context: TraceContext, channels: Sequence[Channel], undo: ExitStack
+) -> dict[str, Trace]:
+    """Start recording on the channels whose meters can record each block. Return them by key."""
+    meters = ((channel, context.meters.sources[channel.meter]) for channel in channels)
+    traces = {c.key: undo.enter_context(m.trace(c)) for c, m in meters if isinstance(m, Tracer)}
+    return {key: trace for key, trace in traces.items() if trace}
+
+
+def _find_writers(buffers: dict[Holder, Any], context: TraceContext) -> Iterator[None]:
+    """Make one more round, with the buffers' lengths read between lines."""
+    counters = [lines.Counter(partial(sizes.length_or_0, item)) for item in buffers.values()]
+    for _ in range(context.runs):
+        with lines.following(counters, context.home, context.caller):
+            yield
+    for holder, counter in zip(buffers, counters, strict=True):
+        size = holder.per_run[HEAP] / holder.entries_per_run / context.runs
+        written = [Block(c.stack, (c.after - c.before) * size) for c in counter.changes]
+        context.note_lines(holder, {HEAP: [block for block in written if block.amount > 0]})
+
+
+def _holders_and_buffers(
+    context: TraceContext, channels: Sequence[Channel], compares_each_round: bool
+) -> Generator[None, None, tuple[list[Holder], dict[Holder, Any]]]:
+    notes, exit_handlers = _Notes(), atexit._ncallbacks()
+    with ExitStack() as undo:
+        traces = open_traces(context, channels, undo)
+
+        def note_live_blocks() -> None:
+            for key, one in traces.items():
+                notes.live_blocks.setdefault(key, []).append(list(one.survivors()))
+
+        context.settle()
+        note_live_blocks()
+        notes.snapshots.append(Snapshot(context.roots()))
+        recorder = blocks.start_recording(context.may_patch, notes.snapshots[0])
+        undo.callback(recorder.close)
+        for round_ in range(ROUNDS):
+            for _ in range(context.runs):
+                with recorder.recording():
+                    yield
+            context.settle()
+            note_live_blocks()  # first, since a meter may then free its own records
+            recorder.end_round(round_)
+            if compares_each_round or round_ == ROUNDS - 1:
+                notes.snapshots.append(Snapshot(context.roots()))
+        of_meters = [
+            block
+            for key, lists in notes.live_blocks.items()
+            for block in blocks.new_in_meter(key, lists)
+        ]
+        search = Search(notes.snapshots, recorder, of_meters, context)
+        holders = search.holders(atexit._ncallbacks() - exit_handlers >= ROUNDS)
+        return holders, {holder: search.buffers[holder] for holder in holders if holder.is_buffer}
+
+
+def trace(
+    context: TraceContext, channels: Sequence[Channel], compares_each_round: bool = True
+) -> Generator[None, None, list[Holder]]:
+    """Return the holders of the growth. This yields whenever the code must run once more.
+
+    `channels` are those that grow, beside the host's heap. Without `compares_each_round`, an
+    object need only grow over both rounds together.
+    """
+    holders, buffers = yield from _holders_and_buffers(context, channels, compares_each_round)
+    buffers = {
+        holder: item
+        for holder, item in buffers.items()
+        if holder.per_run[HEAP] >= _WORTH_A_ROUND and not (holder.is_tools or holder.limit)
+    }
+    if buffers and compares_each_round:
+        yield from _find_writers(buffers, context)
+    return holders

@@ -1,0 +1,201 @@
+"""The new blocks that no root leads to: they are lost, or in a cycle through native code.
+
+Such blocks are put on the function that allocated them.
+"""
+
+from __future__ import annotations
+
+import heapq
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
+from itertools import filterfalse, groupby, islice
+from typing import Any, NamedTuple
+
+from pytest_gpuleak import garbage
+from pytest_gpuleak.heap import blocks, frames, known_types, names, references, source
+from pytest_gpuleak.heap.blocks import ROOTED, UNHELD, Allocation, LedgerBlock, Recorder
+from pytest_gpuleak.meters.base import Stack
+from pytest_gpuleak.native import heap
+
+RUNTIME = "runtime"  # stands for the function where the interpreter or libc allocated for itself
+_MOST_BLOCKS = 100_000  # whose pointers are followed
+_MOST_TRIES = 50
+_NEARLY = 0.95
+_HEADERS = (0, 16, 32)  # the bytes of a block that can come before the Python object in it
+
+
+class Unheld(NamedTuple):
+    function: str  # that allocated most of it
+    rivals: list[str]  # that allocated about as much
+    kept: list[Allocation]  # in one round
+    cycle: str  # its links, in words
+    has_callables: bool
+    serves: list[int]  # the row of the growing object that it points into most, if any
+
+
+class Graph:
+    """The blocks and the pointers among them. A node is an index into `records`."""
+
+    def __init__(
+        self, unheld: Iterable[LedgerBlock], held: Iterable[LedgerBlock], objects: Iterable[int]
+    ) -> None:
+        """`held` are the blocks of growing objects, and `objects` all objects' addresses."""
+        largest = sorted(heapq.nlargest(_MOST_BLOCKS, unheld, key=lambda block: block.record.size))
+        self.records = [block.record for block in largest]
+        self.stacks = [block.stack for block in largest]
+        self.edges: dict[int, list[int]] = defaultdict(list)
+        self.objects: dict[int, Any] = {}  # where the garbage collector tracks one
+        self.holders_served: dict[int, list[int]] = defaultdict(list)  # that a node points into
+        if self.records:
+            self._link(objects)
+            self._link_to_holders(list(islice(held, _MOST_BLOCKS)))
+
+    def is_python(self, node: int) -> bool:
+        return self.records[node].type == heap.PYTHON
+
+    def _link(self, objects: Iterable[int]) -> None:
+        python = filter(self.is_python, range(len(self.records)))
+        nodes = {self.records[node].address + n: node for node in python for n in _HEADERS}
+        heads = {nodes[address]: address for address in filter(nodes.__contains__, objects)}
+        self.objects = {nodes[id(item)]: item for item in garbage.listed(set(heads.values()))}
+        ranges = heap.Ranges([r.address for r in self.records], [r.size for r in self.records])
+        is_searched = bytes(
+            record.type != heap.MAPPED and not known_types.is_weak_reference(self.objects.get(node))
+            for node, record in enumerate(self.records)
+        )
+        for node, target, address in heap.pointers(ranges, is_searched):
+            # The collector's links point just before an object, and keep nothing alive.
+            if heads.get(target, address) == address:
+                self.edges[node].append(target)
+
+    def _link_to_holders(self, held: list[LedgerBlock]) -> None:
+        """Note the native blocks that point into the native blocks of a growing object."""
+        native = [node for node, record in enumerate(self.records) if record.type == heap.NATIVE]
+        sources = ((self.records[node], node, None) for node in native)
+        targets = ((b.record, None, b.owner) for b in held if b.record.type == heap.NATIVE)
+        every = sorted([*sources, *targets], key=lambda row: row[0].address)
+        ranges = heap.Ranges([row[0].address for row in every], [row[0].size for row in every])
+        is_searched = bytes(node is not None for _, node, _ in every)
+        for start, end, _ in heap.pointers(ranges, is_searched):
+            node, owner = every[start][1], every[end][2]
+            if node is not None and owner is not None:
+                self.holders_served[node].append(owner)
+
+    def components(self) -> Iterator[set[int]]:
+        """Yield the sets of nodes that pointers connect, in either direction."""
+        links: dict[int, list[int]] = defaultdict(list)
+        for node, targets in self.edges.items():
+            for target in targets:
+                links[node].append(target)
+                links[target].append(node)
+        left = set(range(len(self.records)))
+        while left:
+            component = level = {left.pop()}
+            while level := {other for node in level for other in links.get(node, ())} - component:
+                component |= level
+            left -= component
+            yield component
+
+    def cycle_in(self, nodes: set[int]) -> str:
+        """Describe two Python objects that keep each other through native code, if any do."""
+
+        def following(node: int) -> list[int]:
+            return self.edges.get(node, [])
+
+        def through_native(node: int) -> list[int]:
+            return [] if self.is_python(node) else following(node)
+
+        hidden_links = (
+            (start, path[-1], len(path))
+            for start in sorted(nodes & self.objects.keys())
+            for path in references.paths(
+                filterfalse(self.is_python, following(start)), through_native
+            )
+            if path[-1] != start and path[-1] in self.objects
+        )
+        for start, end, _ in sorted(islice(hidden_links, _MOST_TRIES), key=lambda link: link[2]):
+            ways_back = islice(references.paths([end], following), _MOST_BLOCKS // _MOST_TRIES)
+            if way := next((path for path in ways_back if path[-1] == start), None):
+                return " -> native code -> ".join(
+                    [names.label(self.objects[start]), *self._words(way)]
+                )
+        return ""
+
+    def _words(self, path: list[int]) -> Iterator[str]:
+        for is_python, nodes in groupby(path, self.is_python):
+            if is_python and (part := [self.objects[n] for n in nodes if n in self.objects]):
+                yield " -> ".join([names.label(part[0]), *names.describe_path(part)])
+
+
+def _function(stack: Stack, home: str | None) -> str:
+    frame = frames.innermost(stack) if frames.lead(stack, home) else None
+    if frame is None or stack[0].file in known_types.FILES_THAT_NEVER_FREE:
+        return RUNTIME
+    return source.dotted_name(frame)
+
+
+def _net_growth(
+    unheld: list[Allocation], recorder: Recorder, surplus: Counter[int]
+) -> list[Allocation]:
+    """Return what a round adds, less the blocks that only took the place of others.
+
+    A block does that if one from its line died, or in native code one of its size, as in a cache
+    that turns over. The blocks that count use up `surplus`.
+    """
+    added = [one for one in unheld if one.round == 0]
+    for one in (one for one in unheld if one.round == 1):
+        replaced = min(one.total, recorder.replaced[one.stack, one.key])
+        recorder.replaced[one.stack, one.key] -= int(replaced)
+        count = one.number - replaced / (one.size or 1)
+        if one.type == heap.NATIVE:
+            count = min(count, surplus[heap.size_class(one.size)])
+            surplus[heap.size_class(one.size)] -= round(count)
+        if count > 0:
+            added.append(one._replace(size=one.size * count / one.number))
+    return blocks.piled_up(added)
+
+
+def by_function(
+    every: list[Allocation], graph: Graph, recorder: Recorder, home: str | None
+) -> Iterator[Unheld]:
+    """Yield what piles up among the allocations with no owner. What is connected stays together."""
+    # A meter's block with no stack is left to the search between lines.
+    unheld = [one for one in every if one.owner == UNHELD and (one.stack or one.type)]
+    # The latest of what a line loses may still be in some variable.
+    losing = {one.stack for one in unheld if one.round == 0}
+    latest = (one for one in every if one.owner == ROOTED and one.round == 1)
+    unheld += (one for one in latest if one.stack in losing)
+    function_of = cache(lambda stack: _function(stack, home))
+    votes: dict[Stack, Counter[str]] = defaultdict(Counter)
+    nodes: dict[str, set[int]] = defaultdict(set)
+    rivals: dict[str, set[str]] = defaultdict(set)
+    for component in graph.components():
+        weights: Counter[str] = Counter()
+        for node in component:
+            weights[function_of(graph.stacks[node])] += graph.records[node].size
+        weights[RUNTIME] = 0
+        # Arrays of one shape make ties, which a few bytes must not decide anew in each check.
+        least = _NEARLY * max(weights.values())
+        *others, function = sorted(name for name, size in weights.items() if size >= least)
+        nodes[function] |= component
+        rivals[function].update(others if least else ())
+        for node in component:
+            votes[graph.stacks[node]][function] += graph.records[node].size
+    groups: dict[str, list[Allocation]] = defaultdict(list)
+    for one in unheld:
+        voted = votes[one.stack].most_common(1)
+        groups[voted[0][0] if voted else function_of(one.stack)].append(one)
+    surplus: Counter[int] = Counter()
+    for one in every:
+        if one.type == heap.NATIVE and one.round == 1:
+            surplus[heap.size_class(one.size)] += one.number
+    surplus -= recorder.freed
+    for function, some in sorted(groups.items(), key=lambda g: -sum(one.number for one in g[1])):
+        if kept := _net_growth(some, recorder, surplus):
+            members = nodes[function]
+            has_callables = any(callable(graph.objects.get(node)) for node in members)
+            served = Counter(row for node in members for row in graph.holders_served.get(node, ()))
+            serves = [row for row, _ in served.most_common(1)]
+            cycle = graph.cycle_in(members)
+            yield Unheld(function, sorted(rivals[function]), kept, cycle, has_callables, serves)
