@@ -133,6 +133,7 @@ class Cause(Record):
     ranks: list[int] = field(default_factory=list)  # that show it, unless all do
     package: str | None = None  # the installed one that it lies in
     confirmed: bool = True  # false if the wait for a stop was cut short
+    renamed_from: list[str] = field(default_factory=list)  # its ids in the baseline, if others
 
     @property
     def all_names(self) -> list[str]:

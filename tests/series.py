@@ -46,7 +46,8 @@ def decided(samples, cut_short=False, **keywords):
     """Check a subject whose meters show these samples, with no traced runs. It may be `cut_short`
     by time when they end."""
     runs = len(next(iter(samples.values()))) - 1
-    settings = Settings(max_runs=runs + cut_short, may_run_long=False, max_time=600, **keywords)
+    keywords |= {"max_runs": runs + cut_short, "may_run_long": False, "max_time": 600}
+    settings = Settings(is_min_runs_given=True, **keywords)
     meters, subject = MeterSet(), Subject()
     subject.name = "test"
     sources = [Scripted(name, samples) for name in {channel.meter for channel in samples}]
@@ -76,4 +77,4 @@ def decided(samples, cut_short=False, **keywords):
 def ended(samples, cut_short=False):
     """As `decided`, once all the samples have been taken."""
     runs = len(next(iter(samples.values()))) - 1
-    return decided(samples, cut_short, min_runs=runs, is_min_runs_given=True)
+    return decided(samples, cut_short, min_runs=runs)

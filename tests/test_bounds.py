@@ -72,18 +72,20 @@ def test_a_marked_test_is_told_of_a_container_that_gains_below_the_threshold(pro
 
 
 @pytest.mark.parametrize("entries", ["[bytes(4096)]", "[None] * 512"])
-def test_a_thread_that_is_not_the_tests_neither_convicts_nor_hides(project, entries):
+def test_a_list_that_another_thread_fills_without_end_is_reported_and_hides_nothing(
+    project, entries
+):
     outcome = project.write(f"""
         import threading, time
         LOG, KEPT = [], []
         def gather():
             while True: LOG.extend({entries}), time.sleep(0.001)
         threading.Thread(target=gather, daemon=True).start()
-        def test_clean(): time.sleep(0.005)
         def test_leak(): time.sleep(0.005), KEPT.append(bytes(8192))
     """).run("--gpuleak", "--gpuleak-max-runs=60")
-    assert outcome["test_clean"]["verdict"] != "leak"
-    assert outcome["test_leak"]["causes"] == ["test_it.KEPT"]
+    holders = {cause["id"]: cause["holder"] for cause in outcome.report["causes"]}
+    assert holders.keys() == {"test_it.KEPT", "test_it.LOG"}
+    assert [name for name in holders if "did not start" in holders[name]] == ["test_it.LOG"]
 
 
 def test_such_a_thread_hides_no_leak_that_has_no_container(project):
@@ -97,7 +99,7 @@ def test_such_a_thread_hides_no_leak_that_has_no_container(project):
         threading.Thread(target=gather, daemon=True).start()
         def test_it(): time.sleep(0.01), malloc(8000)
     """).run("--gpuleak", "--gpuleak-max-runs=60")
-    assert outcome["test_it"]["causes"] == ["test_it.test_it"]
+    assert sorted(outcome["test_it"]["causes"]) == ["test_it.LOG", "test_it.test_it"]
 
 
 def test_a_batch_that_was_larger_than_the_last_is_no_cause(project):
@@ -131,21 +133,7 @@ def test_another_threads_flush_is_not_taken_for_garbage(project):
     assert "1 failed, 1 passed" in outcome.last_line
 
 
-def test_a_container_is_another_threads_only_while_that_fills_it(project):
-    outcome = project.write("""
-        import threading, time
-        LOG, done = [], threading.Event()
-        def gather():
-            while not done.wait(0.002): LOG.append(bytes(10_000))
-        threading.Thread(target=gather, daemon=True).start()
-        def test_beside_it(): time.sleep(0.01)
-        def test_after_it(): done.set(), LOG.append(bytes(10_000))
-    """).run("--gpuleak", "--gpuleak-max-runs=60")
-    assert outcome["test_beside_it"]["verdict"] != "leak"
-    assert outcome["test_after_it"]["causes"] == ["test_it.LOG"]
-
-
-def test_a_mappings_own_popitem_is_no_sign_of_eviction(project):
+def test_a_weak_table_whose_entries_keep_their_own_keys(project):
     outcome = project.write("""
         import time, weakref
         OWNERS = weakref.WeakKeyDictionary()

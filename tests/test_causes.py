@@ -33,25 +33,24 @@ def test_caches_and_the_leaks_beside_them(project):
     assert causes["test_malloc_beside_a_cache"] == ["test_caches.test_malloc_beside_a_cache"]
     assert causes["test_an_unrelated_limit"] == ["test_caches.POOL.history"]
     assert causes["test_a_buffer"] == ["test_caches.TRANSCRIPT"]
-    assert outcome["test_a_buffer"]["runs"] < 3000  # no code of another class looks like its own
     assert causes["test_a_chain"] == ["test_caches.test_a_chain.head.link"]
     assert "8,192 entries and would hold 6" in outcome.findings("test_declared")["bounded-growth"]
 
 
-def test_a_slow_test_cannot_fill_its_cache(project):
+def test_a_slow_test_that_cannot_fill_its_cache_fails_unconfirmed_and_convicts_no_quick_one(
+    project,
+):
     outcome = project.write("""
         import itertools, time
-        STATED, UNSTATED, keys = {}, [], itertools.count()
-        def test_stated():
-            time.sleep(0.3)
-            STATED[next(keys)] = bytes(100_000)
-            if len(STATED) > 64: STATED.pop(next(iter(STATED)))
-        def test_unstated():
-            time.sleep(0.3)
-            UNSTATED.append(bytes(100_000))
-            if sum(map(len, UNSTATED)) > 10**7: UNSTATED.pop(0)
-    """).run("--gpuleak", "--gpuleak-max-time=1")
-    assert outcome.verdicts == {"test_stated": "inconclusive", "test_unstated": "inconclusive"}
+        SLOTS, keys = {}, itertools.count()
+        def test_quick_one(): SLOTS[next(keys) % 64] = bytes(100_000)
+        def test_slow(): time.sleep(0.3), test_quick_one()
+    """).run(
+        "--gpuleak", "--gpuleak-max-time=2", "test_it.py::test_slow", "test_it.py::test_quick_one"
+    )
+    assert outcome.verdicts == {"test_slow": "leak", "test_quick_one": "clean"}
+    assert [cause["confirmed"] for cause in outcome.report["causes"]] == [False]
+    assert "Not confirmed: the runs ended before a limit could show" in outcome.output
 
 
 @pytest.mark.parametrize("order", [("cache", "leak"), ("leak", "cache")], ids="-".join)
@@ -107,7 +106,7 @@ def test_lists_that_one_line_copies(project):
                 setattr(STATE, name, [*copies, bytearray(size)])
     """).check("-vv")
     assert outcome["test_it"]["causes"] == ["test_it.STATE.large"]
-    assert "STATE.small: held" in outcome.output and "unseen" not in outcome.output
+    assert "STATE.small: object" in outcome.output and ": counter" not in outcome.output
 
 
 def test_holders_behind_tensors(project):

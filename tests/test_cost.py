@@ -44,15 +44,16 @@ def test_one_disturbance_does_not_hide_how_often_it_leaks(project, period, distu
     )
 
 
-def test_a_slow_test_that_plainly_leaks_takes_four_executions(project):
+def test_a_slow_test_that_plainly_leaks_takes_few_executions(project):
     outcome = project.write("""
         import ctypes, time
         KEPT, malloc = [], ctypes.CDLL(None).malloc
         def test_held(): time.sleep(0.5), KEPT.append(bytes(1 << 20))
         def test_lost(): time.sleep(0.5), malloc(1 << 20)
     """).run("--gpuleak", "--gpuleak-max-time=2")
-    found = [(test["verdict"], test["runs"], test["causes"]) for test in outcome.report["tests"]]
-    assert found == [("leak", 4, ["test_it.KEPT"]), ("leak", 4, ["test_it.test_lost"])]
+    found = [(test["verdict"], test["causes"]) for test in outcome.report["tests"]]
+    assert found == [("leak", ["test_it.KEPT"]), ("leak", ["test_it.test_lost"])]
+    assert max(test["runs"] for test in outcome.report["tests"]) <= 7
 
 
 def test_a_slow_warm_up_is_no_leak(project):

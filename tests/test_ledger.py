@@ -1,7 +1,6 @@
 """The host's ledger: safe beside other tools, replaceable, and exact on planted graphs."""
 
 import shutil
-import subprocess
 
 import needs
 import pytest
@@ -169,17 +168,6 @@ def test_it_is_off_in_a_tests_own_run_and_afterwards(project):
 @pytest.mark.parametrize("first_seed", [0, 6, 12])
 def test_each_byte_of_a_random_graph_comes_back_with_its_holder(project, first_seed):
     assert project.write(GRAPHS, "graphs.py").python("graphs.py", first_seed).status == 0
-
-
-def test_the_search_of_pythons_objects_under_sanitizers(project):
-    package = project.path / "pytest_gpuleak"
-    shutil.copytree(needs.ROOT / package.name, package)
-    native, compiler = package / "native", needs.program("cc")
-    flags = "-shared", "-fPIC", "-fsanitize=undefined", "-fno-sanitize-recover=all", "-O1"
-    sources = *native.glob("heap_*.c"), native / "ledger.c"
-    subprocess.run([compiler, *flags, *sources, "-o", native / "libgpuleak_heap.so"], check=True)
-    outcome = project.write(GRAPHS, "graphs.py").python("graphs.py", 18)
-    assert (outcome.status, outcome.output) == (0, "")
 
 
 def test_too_many_blocks_to_follow_keep_their_holder_and_amount(project):

@@ -159,4 +159,5 @@ def test_a_replay_buffer_is_given_the_steps_to_fill(project, most, status):
             if len(replay) < {most}: replay.append(bytes(4096))
     """,
     )
-    assert (outcome.status, "Held by __main__.replay" in outcome.output) == (status, bool(status))
+    assert "Held by __main__.replay" in outcome.output
+    assert (outcome.status, "Withdrawn: __main__.replay" in outcome.output) == (status, not status)

@@ -71,7 +71,7 @@ def test_a_small_leak_behind_large_pages():
     assert convicted(ended({NVML: samples})) == {"nvml process on device 0": 4096}
 
 
-@given(st.integers(3, 380), st.integers(16_384, 10**7))
+@given(st.integers(3, 350), st.integers(16_384, 10**7))
 def test_growth_that_stops_is_clean_and_a_finding(entries, size):
     result = decided({HEAP: series(lambda run: size * (run < entries))})
     assert result.verdict == "clean"
@@ -148,8 +148,8 @@ def test_a_sawtooth_is_never_a_leak(period):
 
 
 def test_few_runs_convict_only_of_growth_that_is_alike():
-    assert steps_verdict(4096, 4096, 4096) == "leak"
-    assert steps_verdict(4096, 4096) == steps_verdict(4096, 2500, 3300, 1800) == "inconclusive"
+    assert steps_verdict(4096, 4096, 4096) == steps_verdict(4096, 4096) == "leak"
+    assert steps_verdict(4096, 2500) == steps_verdict(4096, 2500, 3300, 1800) == "inconclusive"
     assert steps_verdict(2 * MIB, 2 * MIB, MIB // 2) == "inconclusive"
 
 

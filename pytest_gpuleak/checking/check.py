@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 
 from pytest_gpuleak import garbage
 from pytest_gpuleak.checking import verdicts
@@ -13,6 +13,7 @@ from pytest_gpuleak.checking.probe import Probe
 from pytest_gpuleak.checking.result import result_of
 from pytest_gpuleak.checking.runs import Runs
 from pytest_gpuleak.checking.session import Session
+from pytest_gpuleak.checking.verdicts import Decision
 from pytest_gpuleak.footprint.own_run import OwnRun
 from pytest_gpuleak.meters.base import Source
 from pytest_gpuleak.model import Result
@@ -30,6 +31,7 @@ class Check:
     Attributes:
         judges_first_run: whether the verdict may rest on the subject's own run.
         is_postponed: whether a new check must follow when the other tests have run.
+        on_suspicion: is given a program's leak before the wait for its stop is over.
     """
 
     def __init__(
@@ -45,15 +47,20 @@ class Check:
         # Only a repeat may be polled for its peak.
         fast = fast and not settings.runs and settings.warmup > 0 and settings.max_host_peak is None
         parts = self.runs, probe, self.budget, explainer
-        self._policy = Policy(*parts, session, settings, subject, fast)
+        self._policy = Policy(*parts, session, settings, subject, fast, self._tell)
         self._session, self._probe = session, probe
         self.judges_first_run = fast or not settings.warmup
         self.is_postponed = False
+        self.on_suspicion: Callable[[Result], None] | None = None
         if self.judges_first_run or self.own_run.needs_ledgers:
             probe.start_meters()
         probe.before_first_run()
         self.own_run.begin()
         self.budget.begin_run()
+
+    def _tell(self, decision: Decision) -> None:
+        if self.on_suspicion and decision.verdict == "leak":
+            self.on_suspicion(result_of(decision, self._policy, set(self._session.waited_for)))
 
     def end_first_run(self) -> None:
         """Sample at once, before the driver puts anything of its own on the heap."""
@@ -71,6 +78,9 @@ class Check:
             decision = yield from self._policy.decide()
             self.is_postponed = decision is verdicts.POSTPONED
             result = result_of(decision, self._policy, known)
+            del decision
+            if self._policy.explainer.forget():
+                self._probe.resume()  # so that the timeline knows what the traced runs added
             if runs.executions > 1 or result.verdict == "clean":
                 self._session.meters.credit(self._probe.sampler.columns)
             if runs.executions > 1:
@@ -113,3 +123,4 @@ class Check:
         self.own_run.peaks.stop()
         meters.each(meters.awake(Source), lambda source: source.stop())
         garbage.thaw()
+        del self._policy  # it refers back to this, and would wait for a collection

@@ -14,9 +14,11 @@ from pytest_gpuleak.checking.runs import Runs
 from pytest_gpuleak.checking.session import Session
 from pytest_gpuleak.heap import kinds, locating, tracing
 from pytest_gpuleak.heap.context import TraceContext
+from pytest_gpuleak.heap.growth import LongAgo
 from pytest_gpuleak.heap.holder import MAPPED, Holder
 from pytest_gpuleak.heap.lines import Suspect
 from pytest_gpuleak.heap.roots import Root, Roots
+from pytest_gpuleak.heap.snapshot import Snapshot
 from pytest_gpuleak.meters.base import CHILDREN, HEAP, Caches, Channel, Layer, NativeCache
 from pytest_gpuleak.meters.children import LIVE, Children
 from pytest_gpuleak.meters.support import process
@@ -63,6 +65,7 @@ class Explainer(kinds.Unseen):
         self.can_trace = not subject.lockstep and not Runs.in_a_repeat
         self.notes: list[str] = []
         self._round = 1
+        self._snapshot: Snapshot | None = None  # the last one of that explanation
 
     def _workers(self, rising: Sequence[Rising]) -> Children | None:
         children = self._meters.sources.get(CHILDREN)
@@ -116,11 +119,13 @@ class Explainer(kinds.Unseen):
         for channel in self._probe.sampler.columns:
             if channel.api == HEAP:
                 channels = {HEAP: channel, MAPPED: channel} | channels
-        counts = self._round, self._probe.measured
+        long_ago = LongAgo(self._probe.measured)
+        if self.explained_at is not None:
+            long_ago = LongAgo(self._probe.measured - self.explained_at, self._snapshot)
+        may_patch, home = self._settings.host_ledger, subject.file
         return TraceContext(
-            meters, channels, subject.file, roots, settle, *counts,
-            self._settings.host_ledger, subject.caller,
-        )  # fmt: skip
+            meters, channels, home, roots, settle, self._round, long_ago, may_patch, subject.caller
+        )
 
     def _entries(self, meter: Caches, cache: NativeCache) -> int:
         return sum(self._meters.each([meter], lambda _: cache.entries()))
@@ -146,8 +151,10 @@ class Explainer(kinds.Unseen):
         channels = [one.series.channel for one in rising]
         trace = tracing.trace(context, [c for c in channels if c.layer is not Layer.RESERVED])
         if children := self._workers(rising):
-            trace = tracing_in_workers.beside(trace, children.workers, context)
-        holders = yield from trace
+            trace = tracing_in_workers.beside(
+                trace, children.workers, context, self._probe.measured
+            )
+        holders, self._snapshot = yield from trace
         for (cache, entries), earlier in zip(caches, before, strict=True):
             holder = self._holder_of(cache, holders)
             holder.length = entries()
@@ -195,6 +202,11 @@ class Explainer(kinds.Unseen):
         if holders is not None:
             self.holders, self.explained_at, self.has_located = holders, self._probe.measured, False
             self._probe.traced_bytes = sum(holder.per_run.get(HEAP, 0) for holder in holders)
+
+    def forget(self) -> bool:
+        """Free the latest snapshot. Return whether there was one."""
+        snapshot, self._snapshot = self._snapshot, None
+        return snapshot is not None
 
     def _suspect(self, channel: Channel, per_run: float) -> Suspect:
         columns = self._probe.sampler.columns

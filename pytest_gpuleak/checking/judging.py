@@ -68,16 +68,21 @@ def _divided(rising: Rising, holders: Sequence[Holder], nobody: Holder) -> Meter
     growth, series = MeterGrowth(*rising), rising.series
     objects = ((h, series.amount_in(h.per_run)) for h in holders if h.evidence == "object")
     growth.parts = {holder: amount for holder, amount in objects if amount}
-    rest = _rest_by_blocks(growth, holders, rising.trend.per_run - sum(growth.parts.values()))
+    # What another thread adds in a run depends on the run's speed, so it is taken off last.
+    by_threads = sum(n for holder, n in growth.parts.items() if holder.is_filled_by_a_thread)
+    rest = rising.trend.per_run - sum(growth.parts.values()) + by_threads
+    rest = _rest_by_blocks(growth, holders, rest) - by_threads
     tolerance = numbers.TOLERANCE * (2 if series.rounds_up else 1)
     if rest > tolerance * sum(growth.parts.values()):
         growth.unexplained = rest
         located = {h: series.amount_in(h.per_run) for h in holders if h.evidence == "counter"}
         if not growth.is_steady:
             return growth
+        # Uneven growth may have been slower in the traced runs, and so be the holders' own.
+        is_even = 4 * growth.trend.scatter < growth.trend.per_run
         if 4 * (weight := sum(located.values())) > rest:
             growth.parts |= {holder: rest * n / weight for holder, n in located.items() if n}
-        elif all(holder.limit or holder.is_tools for holder in growth.parts):
+        elif is_even or all(holder.limit or holder.is_tools for holder in growth.parts):
             growth.parts[nobody] = rest
     return growth
 

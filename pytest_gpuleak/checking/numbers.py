@@ -19,6 +19,7 @@ MUCH_FURTHER = 4  # an unconfirmed cause is waited for again by a test with this
 # The judgement
 TOLERANCE = 0.15  # a meter may grow by this part more than its holders are weighed at
 FEWEST_FOR_COUNTERS = 8  # runs that convict with no explanation, after a failure or a program's end
+FEWEST_AGAINST_THE_LEDGER = 16  # runs that convict of small objects that no traced run kept
 WARM_UP_BYTES = 240 * KIB  # uneven native growth up to this is not trusted when time runs out
 JITTER = 64  # bytes by which equal allocations can differ
 LEAST_BESIDE_DEVICE, MOST_BESIDE_DEVICE = 16 * KIB, 256 * KIB  # host bytes of a device's leak

@@ -6,7 +6,7 @@ user. Time only cuts the waiting short.
 
 from __future__ import annotations
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from math import inf
 from typing import NamedTuple
 
@@ -45,6 +45,7 @@ class Policy(NamedTuple):
     settings: Settings
     subject: Subject
     is_fast: bool
+    tell: Callable[[Decision], None]  # a leak that a program has shown so far
 
     def decide(self) -> Generator[bool, None, Decision]:
         probe, budget, explainer = self.probe, self.budget, self.explainer
@@ -80,6 +81,8 @@ class Policy(NamedTuple):
                 return self._verdict(judgement, wanted)
             if self._must_postpone(judgement, wanted):
                 return verdicts.POSTPONED
+            if self.subject.is_live and probe.measured >= self.settings.max_runs:
+                self.tell(self._verdict_so_far(judgement))  # the program may be killed meanwhile
             del judgement  # it would be on the heap at the next sample
 
             # 4. Wait for the growth to stop, on the meters alone.
@@ -133,7 +136,8 @@ class Policy(NamedTuple):
         own_run = probe.own_run()
         is_own_run_still = bool(own_run) and all(series.stayed(1) for series in own_run)
         repeat = probe.series()
-        has_risen = any(series.rises_in_the_last(1) for series in repeat)
+        # Resident memory comes in whole pages, so only a rise in both runs is a sign.
+        has_risen = all(any(s.rises_in_the_last(1) for s in run) for run in (own_run, repeat))
         return is_own_run_still and all(s.stayed(1 / 2) for s in repeat) and not has_risen
 
     def _screen_goes_on(self) -> bool:
@@ -157,6 +161,8 @@ class Policy(NamedTuple):
         if explained_at is not None:
             return measured >= _STALE_AFTER * explained_at
         judged = self._judge(wanted).meters  # a reserve within max_cache is not among them
+        if self.settings.runs:  # no run is added for growth that may have ended already
+            judged = [one for one in judged if one.leaked or one.series.rises_in_the_last(1)]
         return bool(judged) and not verdicts.is_in_doubt(judged, self._doubt())
 
     def _doubt(self) -> str | None:
@@ -237,16 +243,18 @@ class Policy(NamedTuple):
             return False
         return judgement.kept_natively() > _SMALLEST_NATIVE_RECORD
 
+    def _next_judgement(self, wanted: int) -> int:
+        """Return after how many measured runs the growth is to be judged again."""
+        measured, explained_at = self.probe.measured, self.explainer.explained_at
+        until = max(2 * measured, _EXPLAIN_AGAIN_AFTER * (explained_at or 0))
+        if self.subject.is_live and measured < self.settings.max_runs:
+            return min(wanted, self.settings.max_runs)
+        return wanted if wanted < _STALE_AFTER * until else until
+
     def _wait(self, wanted: int) -> Generator[bool, None, bool]:
-        """Run until the growth stops or is due to be explained. Return whether it was garbage."""
-        probe = self.probe
+        """Run until the growth stops or is due to be judged. Return whether it was garbage."""
+        probe, until = self.probe, self._next_judgement(wanted)
         self.runs.has_moved_the_meters = True
-        until = min(wanted, _EXPLAIN_AGAIN_AFTER * (self.explainer.explained_at or 0) or wanted)
-        if self.explainer.explained_at is None:
-            until = min(wanted, 2 * probe.measured)
-        elif wanted < _STALE_AFTER * until:
-            until = wanted
-        until = max(until, min(wanted, 2 * probe.measured))
         while self._may_run(until) and self._rising(inf):
             stretch = min(1 + probe.measured // _STRETCH, until - probe.measured)
             if probe.measured + stretch == wanted and self._waits_for_the_clock():
@@ -263,10 +271,13 @@ class Policy(NamedTuple):
             return False
         return bool(self._judge(inf).leaks)
 
+    def _verdict_so_far(self, judgement: Judgement) -> Decision:
+        was_explained = self.explainer.explained_at is not None
+        return verdicts.of(judgement, self.budget, was_explained, self._doubt())
+
     def _verdict(self, judgement: Judgement, wanted: int) -> Decision:
         """Return the verdict, and note its causes so that later tests need not wait for them."""
-        was_explained = self.explainer.explained_at is not None
-        decision = verdicts.of(judgement, self.budget, was_explained, self._doubt())
+        decision = self._verdict_so_far(judgement)
         if decision.verdict != "leak":
             return decision
         is_complete = self.probe.measured >= wanted

@@ -75,6 +75,11 @@ def _may_be_a_warm_up(leak: MeterGrowth, judgement: Judgement) -> bool:
     return is_small and leak.trend.scatter > numbers.JITTER
 
 
+def _is_contradicted(leak: MeterGrowth) -> bool:
+    """A list that is swept now and then grows steadily for a few runs, but not in the traced ones."""
+    return leak.series.channel.meter == "pymalloc" and 2 * leak.unexplained > leak.trend.per_run
+
+
 def _of_a_leak(judgement: Judgement, budget: Budget, was_explained: bool) -> Decision:
     end, leaks = budget.end, judgement.leaks
     if not was_explained:
@@ -85,6 +90,10 @@ def _of_a_leak(judgement: Judgement, budget: Budget, was_explained: bool) -> Dec
             return cut_short(budget, "untrusted")
     if end and end is not End.FAILURE and all(_may_be_a_warm_up(one, judgement) for one in leaks):
         reason = _still_growing(leaks[0], judgement.runs, budget)
+        return Decision("inconclusive", "untrusted", reason, judgement)
+    is_brief = judgement.runs < numbers.FEWEST_AGAINST_THE_LEDGER
+    if was_explained and is_brief and all(map(_is_contradicted, leaks)):
+        reason = "Python objects piled up, but not in the traced runs"
         return Decision("inconclusive", "untrusted", reason, judgement)
     if end is End.FAILURE:
         return Decision("leak", "grows", f"after this growth, {budget.detail}", judgement)

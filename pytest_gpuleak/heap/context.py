@@ -7,6 +7,7 @@ from types import FrameType
 from typing import NamedTuple
 
 from pytest_gpuleak.heap import frames, tally
+from pytest_gpuleak.heap.growth import LongAgo
 from pytest_gpuleak.heap.holder import Holder
 from pytest_gpuleak.heap.roots import Roots
 from pytest_gpuleak.meters.base import Block, Channel
@@ -20,7 +21,7 @@ class TraceContext(NamedTuple):
     roots: Callable[[], Roots]
     settle: Callable[[], None]  # ends a round of runs: waits for devices, and collects
     runs: int  # in a round
-    runs_so_far: int  # that the growth has gone on for
+    long_ago: LongAgo  # since when the growth has gone on
     may_patch: bool  # whether the host's ledger may be used
     caller: FrameType | None = None  # the frame that runs the code, if that is the body of a loop
 

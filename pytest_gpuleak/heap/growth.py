@@ -13,7 +13,7 @@ from pytest_gpuleak.meters.base import HEAP
 
 _SMALLEST_GAIN = 8  # bytes per run: one more entry in a list
 _DEEPEST = 32  # what grows further down a chain of objects counts for the link at this depth
-_MOST_CANDIDATES = 1000  # a row's gain must be at least this small a part of the whole heap's
+_MOST_HOLDERS = 200
 _SLACK = 4  # an object may retain this many times less than its growth in every run would give
 
 
@@ -25,6 +25,17 @@ class Growing(NamedTuple):
     length: int
     entries_per_run: float
     was_replaced: bool  # each snapshot had another object in its place
+
+
+class LongAgo(NamedTuple):
+    """A snapshot from so many runs before the latest. Without one, the heap counts as empty then."""
+
+    runs: int
+    snapshot: Snapshot | None = None
+
+
+def _retained(snapshot: Snapshot | None, key: str, row: int | None) -> int:
+    return snapshot.retained[key][row] if snapshot and row and key in snapshot.retained else 0
 
 
 def _candidates(last: Snapshot, least: int) -> list[int]:
@@ -57,10 +68,7 @@ def _same_rows(rows: Sequence[int], last: Snapshot, earlier: Snapshot) -> dict[i
 def _gains(rows: Sequence[int], snapshots: Sequence[Snapshot]) -> Iterator[tuple[str, list[int]]]:
     """Yield, for each key on which one object always grew, its gain between each two snapshots."""
     for key in snapshots[-1].retained:
-        sizes = [
-            snapshot.retained[key][row] if key in snapshot.retained else 0
-            for snapshot, row in zip(snapshots, rows, strict=True)
-        ]
+        sizes = [_retained(one, key, row) for one, row in zip(snapshots, rows, strict=True)]
         if min(gains := [after - before for before, after in pairwise(sizes)]) > 0:
             yield key, gains
 
@@ -105,16 +113,12 @@ def _links_to_the_one_before(
     return []
 
 
-def growing(snapshots: Sequence[Snapshot], runs: int, runs_so_far: int) -> list[Growing]:
-    """Return the objects that grew between each snapshot and the next, the largest first.
-
-    There were `runs` between two snapshots. An object that retains too little to have grown so in
-    all the `runs_so_far` is left out: it swings, or is emptied from time to time.
-    """
-    first, last = snapshots[0], snapshots[-1]
-    whole = (last.named_bytes() - first.named_bytes()) // len(snapshots)
-    least = max(_SMALLEST_GAIN * runs, whole // _MOST_CANDIDATES)
-    matches = _matched(snapshots, max(least, _SMALLEST_GAIN * runs_so_far // _SLACK))
+def _growing(
+    snapshots: Sequence[Snapshot], runs: int, long_ago: LongAgo, least: int
+) -> list[Growing]:
+    last = snapshots[-1]
+    matches = _matched(snapshots, max(least, _SMALLEST_GAIN * long_ago.runs // _SLACK))
+    at_first = _same_rows(list(matches), last, long_ago.snapshot) if long_ago.snapshot else {}
     taken: dict[int, Counter[tuple[str, int]]] = {}  # by growing objects below, in each interval
     found, links = [], set[int]()
     for row in sorted(matches, reverse=True):  # children come before their parents
@@ -122,11 +126,13 @@ def growing(snapshots: Sequence[Snapshot], runs: int, runs_so_far: int) -> list[
         links.update(_links_to_the_one_before(row, matches, snapshots))
         for key, gains in () if row in links else _gains(matches[row], snapshots):
             own = min(gain - passed_up[key, interval] for interval, gain in enumerate(gains))
-            has_kept_it = _SLACK * last.retained[key][row] >= own / runs * runs_so_far
-            if own >= (least if key == HEAP else 1) and has_kept_it:
+            if own < (least if key == HEAP else 1):
+                continue
+            for interval, gain in enumerate(gains):
+                passed_up[key, interval] = gain
+            kept = last.retained[key][row] - _retained(long_ago.snapshot, key, at_first.get(row))
+            if _SLACK * kept >= own / runs * long_ago.runs:
                 per_run[key] = own / runs
-                for interval, gain in enumerate(gains):
-                    passed_up[key, interval] = gain
         if per_run:
             found.append(_described(matches[row], snapshots, per_run, runs))
         above = last.table.parents[row]
@@ -134,6 +140,19 @@ def growing(snapshots: Sequence[Snapshot], runs: int, runs_so_far: int) -> list[
             above = last.table.parents[above]
         taken.setdefault(above, Counter()).update(passed_up)
     return sorted(found, key=lambda one: -sum(one.per_run.values()))
+
+
+def growing(snapshots: Sequence[Snapshot], runs: int, long_ago: LongAgo) -> list[Growing]:
+    """Return the objects that grew between each snapshot and the next, the largest first.
+
+    There were `runs` between two snapshots. An object that has not grown at anything like that
+    rate since `long_ago` is left out: it swings, or is emptied from time to time.
+    """
+    found = _growing(snapshots, runs, long_ago, _SMALLEST_GAIN * runs)
+    if len(found) > _MOST_HOLDERS:  # the smaller ones are left to the objects above them
+        whole = sum(sum(one.per_run.values()) for one in found) * runs
+        found = _growing(snapshots, runs, long_ago, int(whole / _MOST_HOLDERS) + 1)
+    return found[:_MOST_HOLDERS]
 
 
 def _described(

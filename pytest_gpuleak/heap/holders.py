@@ -18,7 +18,6 @@ from pytest_gpuleak.heap.snapshot import Snapshot, positions_of
 from pytest_gpuleak.meters.base import HEAP, Stack
 from pytest_gpuleak.native import heap
 
-_MOST_NAMED = 100  # of the growing objects; the others are too small to matter
 _ENTRIES_COMPARED = 4  # at each end of a container, to show a typical one
 
 
@@ -69,9 +68,9 @@ class Search:
         self._recorder, self._context, self._roots = recorder, context, context.roots()
         self._groups = _Groups()
         self.buffers: dict[Holder, Any] = {}  # the holders whose own storage grows, and its object
-        recorder.find_owners(self._last, of_meters, self._roots)
+        recorder.find_owners(self._last, of_meters)
         runs = context.runs * 2 // (len(snapshots) - 1)
-        growing = growth.growing(snapshots, runs, context.runs_so_far)[:_MOST_NAMED]
+        growing = growth.growing(snapshots, runs, context.long_ago)
         self._candidates = self._named(growing)
         owners = {one.row: one.row if one.row in self._candidates else UNHELD for one in growing}
         owners |= self._weak_tables(self._labels(owners))
@@ -93,7 +92,7 @@ class Search:
         for one in (one for one in growing if one.row in objects):
             item = objects[one.row]
             name = naming.name(ways[one.row], self._context.home) if ways[one.row] else None
-            if name is None or name.is_holder:
+            if name.is_holder if name else one.entries_per_run > 0:
                 candidate = found[one.row] = _Candidate(one, item, name)
                 if not one.was_replaced and entries.get(one.row) in objects:
                     candidate.newest_entry = names.describe_path([item, objects[entries[one.row]]])

@@ -52,10 +52,6 @@ class Snapshot(kinds.Unseen):
     def __len__(self) -> int:
         return len(self.table.addresses)
 
-    def named_bytes(self) -> int:
-        """Return the size of all objects that a root leads to, without the buffers."""
-        return sum(self.table.sizes[: self.first_unnamed_row])
-
     @cached_property
     def retained(self) -> dict[str, array[int]]:
         """The bytes that each row retains: on the heap, and in each pool of a device."""

@@ -6,17 +6,25 @@ import atexit
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from pytest_gpuleak.heap import blocks, kinds, lines, sizes
 from pytest_gpuleak.heap.context import TraceContext
 from pytest_gpuleak.heap.holder import Holder
 from pytest_gpuleak.heap.holders import Search
+from pytest_gpuleak.heap.ledger_recorder import LedgerRecorder
 from pytest_gpuleak.heap.snapshot import Snapshot
+from pytest_gpuleak.heap.tracemalloc_recorder import TracemallocRecorder
 from pytest_gpuleak.meters.base import HEAP, Block, Channel, Trace, Tracer
+from pytest_gpuleak.native import heap
 
 ROUNDS = 2
 _WORTH_A_ROUND = 512  # bytes per run, that a buffer must gain for its lines to be looked for
+
+
+class Explanation(NamedTuple):
+    holders: list[Holder]
+    snapshot: Snapshot  # the last one
 
 
 class _Notes(kinds.Unseen):
@@ -36,6 +44,12 @@ def open_traces(
     return {key: trace for key, trace in traces.items() if trace}
 
 
+def _recorder(may_patch: bool) -> blocks.Recorder:
+    if may_patch and not heap.why_missing() and (ledger := heap.HostLedger()).open():
+        return LedgerRecorder(ledger)
+    return TracemallocRecorder()
+
+
 def _find_writers(buffers: dict[Holder, Any], context: TraceContext) -> Iterator[None]:
     """Make one more round, with the buffers' lengths read between lines."""
     counters = [lines.Counter(partial(sizes.length_or_0, item)) for item in buffers.values()]
@@ -48,9 +62,9 @@ def _find_writers(buffers: dict[Holder, Any], context: TraceContext) -> Iterator
         context.note_lines(holder, {HEAP: [block for block in written if block.amount > 0]})
 
 
-def _holders_and_buffers(
+def _two_rounds(
     context: TraceContext, channels: Sequence[Channel], compares_each_round: bool
-) -> Generator[None, None, tuple[list[Holder], dict[Holder, Any]]]:
+) -> Generator[None, None, tuple[Explanation, dict[Holder, Any]]]:
     notes, exit_handlers = _Notes(), atexit._ncallbacks()
     with ExitStack() as undo:
         traces = open_traces(context, channels, undo)
@@ -62,7 +76,7 @@ def _holders_and_buffers(
         context.settle()
         note_live_blocks()
         notes.snapshots.append(Snapshot(context.roots()))
-        recorder = blocks.start_recording(context.may_patch, notes.snapshots[0])
+        recorder = _recorder(context.may_patch)
         undo.callback(recorder.close)
         for round_ in range(ROUNDS):
             for _ in range(context.runs):
@@ -80,18 +94,19 @@ def _holders_and_buffers(
         ]
         search = Search(notes.snapshots, recorder, of_meters, context)
         holders = search.holders(atexit._ncallbacks() - exit_handlers >= ROUNDS)
-        return holders, {holder: search.buffers[holder] for holder in holders if holder.is_buffer}
+        buffers = {holder: search.buffers[holder] for holder in holders if holder.is_buffer}
+        return Explanation(holders, notes.snapshots[-1]), buffers
 
 
 def trace(
     context: TraceContext, channels: Sequence[Channel], compares_each_round: bool = True
-) -> Generator[None, None, list[Holder]]:
+) -> Generator[None, None, Explanation]:
     """Return the holders of the growth. This yields whenever the code must run once more.
 
     `channels` are those that grow, beside the host's heap. Without `compares_each_round`, an
     object need only grow over both rounds together.
     """
-    holders, buffers = yield from _holders_and_buffers(context, channels, compares_each_round)
+    explanation, buffers = yield from _two_rounds(context, channels, compares_each_round)
     buffers = {
         holder: item
         for holder, item in buffers.items()
@@ -99,4 +114,4 @@ def trace(
     }
     if buffers and compares_each_round:
         yield from _find_writers(buffers, context)
-    return holders
+    return explanation

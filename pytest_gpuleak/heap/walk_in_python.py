@@ -16,7 +16,7 @@ from typing import Any
 
 from pytest_gpuleak import garbage
 from pytest_gpuleak.heap import names, references, sizes
-from pytest_gpuleak.heap.kinds import ALWAYS_LIMITED, Form
+from pytest_gpuleak.heap.kinds import ALWAYS_LIMITED, Form, Unseen
 from pytest_gpuleak.native.walk import Kind, Start, Table
 
 _ALIGNMENT, _COLLECTOR_LINKS = 16, 16
@@ -27,7 +27,7 @@ _LEAVES = {Form.TEXT, Form.BYTES, Form.NUMBER, Form.OPAQUE, Form.MODULE}
 _callback_of = weakref.ref.__dict__["__callback__"].__get__
 
 
-class _Walk:
+class _Walk(Unseen):
     def __init__(self, kinds: Sequence[Kind], handed_back: list[Any]) -> None:
         self.table, self._kinds, self._handed_back = Table.empty(), kinds, handed_back
         self.rows: dict[int, int] = {}

@@ -128,8 +128,9 @@ def walk(start: Start, kinds: Sequence[Kind], handed_back: list[Any]) -> tuple[T
         if not _call("snapshot", request):
             raise MemoryError("too little memory is free for a snapshot of the heap")
         for values, column in zip(table, request.columns, strict=True):
-            raw = ctypes.c_char * (column.count * values.itemsize)
-            values.frombytes(raw.from_address(column.items or 0))
+            values.append(0)
+            values *= column.count
+            ctypes.memmove(values.buffer_info()[0], column.items, column.count * values.itemsize)
             _call("column_free", column)
     finally:
         for column in request.columns:

@@ -9,7 +9,6 @@ import signal
 import sys
 import threading
 from contextlib import suppress
-from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -107,9 +106,9 @@ class _Job:
         with self._termination:
             self._watch.step()
 
-    def _announce(self, result: Result, cause: Cause) -> None:
+    def _announce(self, story: str, cause: Cause) -> None:
         if not any(map(self._accepts, cause.all_names)):
-            self._say(text.report(replace(result, shares=[cause], findings=[])))
+            self._say(story)
 
     @functools.cached_property
     def _result(self) -> Result:

@@ -68,8 +68,7 @@ def _per_step(result: Result, steps: int) -> Result:
     return result
 
 
-def _log(result: Result, cause: Cause) -> None:
-    story = text.report(replace(result, shares=[cause], findings=[]))
+def _log(story: str, cause: Cause) -> None:
     logging.getLogger("pytest_gpuleak").warning("gpuleak: %s", story)
 
 
@@ -86,7 +85,7 @@ class Watch:
         session: Session,
         given: Settings,
         program: Program,
-        announce: Callable[[Result, Cause], None] = _log,
+        announce: Callable[[str, Cause], None] = _log,
     ) -> None:
         self._session, self._program, self._announce = session, program, announce
         self._settings = given
@@ -97,6 +96,7 @@ class Watch:
         self._is_open, self.is_unsafe = True, False
         self._check: Check | None = None
         self._suspicion: Suspicion | None = None
+        self._told: dict[str, Cause] = {}  # by id
         self.result = api.Outcome(program.name, "inconclusive", "the loop has not run", runs=0)
 
     def __enter__(self) -> Watch:
@@ -112,6 +112,7 @@ class Watch:
     def _start(self, given: Settings, steps: int) -> None:
         self._program.steps_per_run = steps
         self._check = Check(self._session, given, self._program)
+        self._check.on_suspicion = lambda found: self._tell(_per_step(found, steps))
         self._runs: Generator[bool, None, Result] | None = None
         self._next_run = self._steps + steps
 
@@ -165,6 +166,16 @@ class Watch:
         if check:
             check.close()
 
+    def _tell(self, found: Result) -> None:
+        for cause in found.shares:
+            if self._told.keys().isdisjoint(cause.all_names):
+                self._told[cause.id] = cause
+                self._announce(text.report(replace(found, shares=[cause], findings=[])), cause)
+
+    def _withdraw_all_but(self, causes: list[Cause]) -> None:
+        for name in self._told.keys() - {name for cause in causes for name in cause.all_names}:
+            self._announce(text.printable(f"Withdrawn: {name} is no leak"), self._told.pop(name))
+
     def _conclude(self, found: Result) -> None:
         self._end_check()
         earlier, found = self.result, _per_step(found, self._program.steps_per_run)
@@ -174,8 +185,7 @@ class Watch:
                 found.reason = f"{suspicion.words}, and {found.reason}"
         self.is_unsafe |= bool(found.leaks) and End.SAFETY.value in (found.reason or "")
         if new := [cause for cause in found.shares if cause.id not in earlier.causes]:
-            for cause in new:
-                self._announce(found, cause)
+            self._tell(found)
             found.shares = [*earlier.shares, *new]
             found.causes = [cause.id for cause in found.shares]
             found.holders = [cause.path for cause in found.shares if cause.path]
@@ -185,6 +195,7 @@ class Watch:
                 self.result.peak, self.result.kept = earlier.peak, earlier.kept
                 kinds = {finding.kind for finding in found.findings}
                 self.result.findings += (f for f in earlier.findings if f.kind not in kinds)
+        self._withdraw_all_but(self.result.shares)
         self.result.runs = self._steps
 
     def _give_up(self, error: Exception) -> None:

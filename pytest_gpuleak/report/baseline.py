@@ -17,6 +17,7 @@ from typing import Any
 
 from pytest_gpuleak.model import KINDS, Cause, Result
 from pytest_gpuleak.report import causes, files
+from pytest_gpuleak.report.causes import Shared
 from pytest_gpuleak.units import KIB, MIB, format_amount
 
 FORMAT = 2
@@ -48,6 +49,47 @@ def _is_close(known: Amounts, now: Amounts) -> bool:
     return known.keys() == now.keys() and all(
         math.isclose(known[what], size, rel_tol=_CLOSE) for what, size in now.items()
     )
+
+
+def _is_clearly_worse(what: str, size: float, known: float) -> bool:
+    return size > known * _CLEARLY_WORSE + (_HOST_NOISE if what == "host" else 0)
+
+
+def _every_id(share: Cause) -> list[str]:
+    return [*share.all_names, *share.renamed_from]
+
+
+def _total(every: Iterable[Amounts]) -> Counter[str]:
+    total: Counter[str] = Counter()
+    for amounts in every:
+        total.update(amounts)
+    return total
+
+
+def _note_renamed(shares: list[Cause], entries: dict[str, Amounts], result: Result) -> None:
+    """Take the new causes for known ones if they leak what the test's vanished entries did."""
+    shown = {_key(name) for share in causes.shares_of(result) for name in share.all_names}
+    vanished = {cause: amounts for cause, amounts in entries.items() if cause not in shown}
+    new = [share for share in shares if share.baseline == "new"]
+    before, now = _total(vanished.values()), _total(share.amounts for share in new)
+    # Host memory comes with a leak of any other kind, and an older entry may lack it.
+    has_the_same_kinds = before.keys() - {"host"} == now.keys() - {"host"}
+    leaking = now.keys() & result.amounts().keys()
+    is_worse = any(_is_clearly_worse(what, now[what], before[what]) for what in leaking)
+    if vanished and has_the_same_kinds and not is_worse:
+        for share in new:
+            share.baseline, share.renamed_from = "known", sorted(vanished)
+
+
+def false_renames(shown: list[Shared]) -> Iterator[str]:
+    """Yield a problem for each cause that passed as renamed, though a test shows its old id."""
+    names = {_key(name): shared for shared in shown for name in shared.cause.all_names}
+    for shared in shown:
+        for old in names.keys() & shared.cause.renamed_from:
+            yield (
+                f"{shared.cause.id} is not in the baseline, and is no new name for {old}, "
+                f"which {names[old].tests[0]} still shows"
+            )
 
 
 class Baseline:
@@ -149,23 +191,19 @@ class Baseline:
             untraced = share.kind == "test" and bool(entries)
             known = name in entries or untraced or any(map(self.knows, share.all_names))
             share.baseline = "known" if known else "new"
-        allowed: Counter[str] = Counter()
-        leaked: Counter[str] = Counter()
-        for amounts in entries.values():
-            allowed.update(amounts)
-        for share in shares:
-            leaked.update(share.amounts if share.baseline == "known" else {})
+        _note_renamed(shares, entries, result)
+        allowed = _total(entries.values())
+        leaked = _total(share.amounts for share in shares if share.baseline == "known")
         for what, size in leaked.items() if entries else ():
             if what not in result.amounts():
                 continue  # it only comes with what leaks, and an older entry may lack it
             # Format 1 knew no descriptors, threads or processes, and had them as host memory.
             unheard_of = name in entries and what.startswith("os.") and what not in allowed
-            slack = _HOST_NOISE if what == "host" else 0
-            if size > allowed[what] * _CLEARLY_WORSE + slack and not unheard_of:
+            if _is_clearly_worse(what, size, allowed[what]) and not unheard_of:
                 was = format_amount(allowed[what], "bytes" if what in KINDS else "count")
                 result.notes.append(f"Worse than the baseline, which has {was} for {what}")
                 for share in shares:
-                    own = sum(entries.get(_key(n), {}).get(what, 0) for n in share.all_names)
+                    own = sum(entries.get(_key(n), {}).get(what, 0) for n in _every_id(share))
                     if share.baseline == "known" and share.amounts.get(what, 0) > own:
                         share.baseline = "worse"
         for share in () if entries else shares:

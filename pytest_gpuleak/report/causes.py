@@ -61,6 +61,7 @@ def gather(results: Iterable[Result]) -> list[Shared]:
             shared.cause = replace(
                 shared.cause, amounts=amounts, baseline=baseline, ignored=ignored, names=names
             )
+            shared.cause.renamed_from = sorted({*known.renamed_from, *share.renamed_from})
             shared.cause.confirmed = known.confirmed or share.confirmed
             shared.cause.ranks = (
                 known.ranks and share.ranks and sorted({*known.ranks, *share.ranks})

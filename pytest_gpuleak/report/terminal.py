@@ -49,6 +49,8 @@ def _cause(shared: Shared, verbosity: int, is_program: bool) -> Iterator[Line]:
     if cause.accepted:
         state = "ignored" if cause.ignored else "known"
         yield f"{state} leak {cause.id}: {text.headline(shared)}", "yellow"
+        if cause.renamed_from:
+            yield f"  renamed from {', '.join(cause.renamed_from)}: update the baseline", None
     else:
         first, *rest = text.cause_report(shared).split("\n")
         yield first, "red"

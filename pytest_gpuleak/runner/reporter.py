@@ -15,7 +15,7 @@ from pytest_gpuleak.model import Finding, MeterStatus, Result
 from pytest_gpuleak.native import termination
 from pytest_gpuleak.ranks import launchers
 from pytest_gpuleak.report import ci, files, html_report, json_report, terminal, text
-from pytest_gpuleak.report.baseline import Baseline
+from pytest_gpuleak.report.baseline import Baseline, false_renames
 from pytest_gpuleak.report.run import Run
 from pytest_gpuleak.runner import internals
 from pytest_gpuleak.runner.setup import Setup
@@ -187,6 +187,8 @@ class Reporter:
         for meter in self._expected:  # only this process found out which devices are GPUs
             run.meters[meter.name].groups = meter.groups
         run.problems += requirements.unmet(self._setup.require, list(run.meters.values()))
+        if not (self._setup.update_baseline or self._setup.report_only):
+            run.problems += false_renames(run.causes())
         self._write()
         if self._step_summary and not self.is_quiet:
             self._append_step_summary(self._step_summary)

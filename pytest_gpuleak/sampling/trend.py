@@ -118,16 +118,15 @@ def _fades(first: float, slopes: Sequence[float]) -> bool:
 
 
 def _came_back(samples: Sequence[int], allowed: float) -> bool:
-    """Return whether the last third has been as low as the start, or as an earlier trough.
+    """Return whether the last quarter has been as low as the first, or as a trough of the second.
 
     Troughs are compared with troughs, so that a buffer's flush does not hide a leak beside it.
     """
-    third = len(samples) // 3
-    middle = range(third, len(samples) - third)
-    troughs = [samples[run] for run in middle if samples[run] < samples[run - 1] - allowed]
-    lately = min(samples[-third:])
-    is_at_the_start = lately <= samples[0] + allowed * third
-    return is_at_the_start or (bool(troughs) and lately <= min(troughs) + allowed * third)
+    quarter = len(samples) // 4
+    second = range(quarter, 2 * quarter)
+    troughs = [samples[run] for run in second if samples[run] < samples[run - 1] - allowed]
+    earlier = max(min(samples[:quarter]), min(troughs, default=-inf))
+    return min(samples[-quarter:]) <= earlier + allowed * 2 * quarter
 
 
 def fit(samples: Sequence[int], allowed: float, final: bool) -> Trend:

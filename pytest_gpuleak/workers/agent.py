@@ -10,6 +10,7 @@ from typing import Any
 from pytest_gpuleak import garbage
 from pytest_gpuleak.heap import kinds, tracing
 from pytest_gpuleak.heap.context import TraceContext
+from pytest_gpuleak.heap.growth import LongAgo
 from pytest_gpuleak.heap.holder import MAPPED, Holder
 from pytest_gpuleak.heap.roots import Roots
 from pytest_gpuleak.meters import built_in
@@ -32,7 +33,7 @@ class Agent(kinds.Unseen):
         for source in built_in():
             self._meters.add(source)
         self._is_checked = False
-        self._trace: Generator[None, None, list[Holder]] | None = None
+        self._trace: Generator[None, None, tracing.Explanation] | None = None
 
     def _settle(self) -> None:
         if not self._is_checked:  # what is older may be the parent's, and is not for us to collect
@@ -60,7 +61,14 @@ class Agent(kinds.Unseen):
         self._channels = {channel.key: channel for channel in live}
         self._channels[MAPPED] = self._channels[HEAP]
         context = TraceContext(
-            self._meters, self._channels, home, Roots, self._settle, runs, runs_so_far, may_patch
+            self._meters,
+            self._channels,
+            home,
+            Roots,
+            self._settle,
+            runs,
+            LongAgo(runs_so_far),
+            may_patch,
         )
         on_devices = [channel for channel in live if channel.kind == "device"]
         # Other workers share the runs, so one round may pass this one by.
@@ -80,9 +88,9 @@ class Agent(kinds.Unseen):
             next(self._trace or iter([None]))
         except StopIteration as end:
             self._trace = None
-            for holder in end.value:
+            for holder in end.value.holders:
                 holder.per_run = self._by_place(holder)
-            return [holder.to_json() for holder in end.value]
+            return [holder.to_json() for holder in end.value.holders]
         return []
 
     def end_trace(self) -> None:

@@ -7,10 +7,11 @@ from collections.abc import Generator, Iterable
 from pytest_gpuleak.heap import holders
 from pytest_gpuleak.heap.context import TraceContext
 from pytest_gpuleak.heap.holder import GROUPS, MAPPED, Holder
+from pytest_gpuleak.heap.tracing import Explanation
 from pytest_gpuleak.meters import children
 from pytest_gpuleak.meters.support.workers import Workers
 
-_Trace = Generator[None, None, list[Holder]]
+_Trace = Generator[None, None, Explanation]
 _KEYS = {MAPPED: children.RESIDENT.key} | {place: c.key for place, c in children.LIVE.items()}
 
 
@@ -26,19 +27,19 @@ def _joined(found: Iterable[tuple[int, Holder]]) -> list[Holder]:
     return holders.merged(every, are_separate_objects=True)
 
 
-def beside(own: _Trace, workers: Workers, context: TraceContext) -> _Trace:
+def beside(own: _Trace, workers: Workers, context: TraceContext, runs_so_far: int) -> _Trace:
     """Return the holders of this process and of its workers."""
     pids = workers.listening()
     theirs: list[tuple[int, Holder]] = []
     try:
         for pid in pids:
-            counts = context.runs, context.runs_so_far // len(pids)
+            counts = context.runs, runs_so_far // len(pids)
             workers.ask(pid, "trace", context.home, *counts, context.may_patch)
         while True:
             try:
                 next(own)
             except StopIteration as end:
-                return [*end.value, *_joined(theirs)]
+                return Explanation(end.value.holders + _joined(theirs), end.value.snapshot)
             yield
             for pid in pids:
                 theirs += (
