@@ -66,10 +66,15 @@ def _same_rows(rows: Sequence[int], last: Snapshot, earlier: Snapshot) -> dict[i
 
 
 def _gains(rows: Sequence[int], snapshots: Sequence[Snapshot]) -> Iterator[tuple[str, list[int]]]:
-    """Yield, for each key on which one object always grew, its gain between each two snapshots."""
+    """Yield, for each key on which one object always grew, its gain between each two snapshots.
+
+    A new object may have the address of a dead one. So one that has moved must grow evenly.
+    """
+    has_moved = len({s.table.places[row] for s, row in zip(snapshots, rows, strict=True)}) > 1
     for key in snapshots[-1].retained:
         sizes = [_retained(one, key, row) for one, row in zip(snapshots, rows, strict=True)]
-        if min(gains := [after - before for before, after in pairwise(sizes)]) > 0:
+        gains = [after - before for before, after in pairwise(sizes)]
+        if min(gains) > 0 and not (has_moved and max(gains) > _SLACK * min(gains)):
             yield key, gains
 
 

@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
 
+from pytest_gpuleak import garbage
 from pytest_gpuleak.heap import blocks, kinds, lines, sizes
 from pytest_gpuleak.heap.context import TraceContext
 from pytest_gpuleak.heap.holder import Holder
@@ -79,6 +80,7 @@ def _two_rounds(
         recorder = _recorder(context.may_patch)
         undo.callback(recorder.close)
         for round_ in range(ROUNDS):
+            garbage.collect()  # it empties the free lists, whose objects no ledger would see made
             for _ in range(context.runs):
                 with recorder.recording():
                     yield

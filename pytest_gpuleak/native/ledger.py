@@ -94,7 +94,7 @@ class Callers(dict[tuple[int | None, ...], str | None]):
     """Names the native code behind a backtrace: its library, and a function if one is exported."""
 
     def __missing__(self, frames: tuple[int | None, ...]) -> str | None:
-        dladdr = ctypes.CDLL(None).dladdr
+        dladdr = ctypes.pythonapi.dladdr
         library = function = None
         for address in filter(None, frames):
             symbol = _Symbol()

@@ -158,7 +158,7 @@ class Checker:
     def pytest_runtest_protocol_replay(self) -> bool | None:
         """The outer call runs nothing. It reports, inside the other plugins' wrappers."""
         if self._test and self._test.replay:
-            self._test.replay()
+            self._test.replay(self._test)
             return True
         return None
 
@@ -200,12 +200,12 @@ class Checker:
             for close in (check.close, runs.close):
                 with suppress(Exception):
                     close()
-        test.replay = lambda: self._replay(test, nextitem, runs.held(), runs.teardown)
+        test.replay = lambda test: self._replay(test, nextitem, runs.held(), runs.teardown)
         if waits and (teardown := runs.teardown):
             self._postponed.append(test)
             if self._reporter and test.result:
                 self._reporter.keep_place(test.result)
-            test.replay = lambda: internals.finish_teardown(item, nextitem, teardown, log=False)
+            test.replay = lambda _: internals.finish_teardown(item, nextitem, teardown, log=False)
 
     def _run_first(self, test: Test, runs: Rerun, check: Check, group: RankGroup) -> bool:
         """Returns whether repeats follow.
@@ -224,7 +224,7 @@ class Checker:
         outcome = isolate.run(item, self._session)
         test.result, test.meters, test.is_isolated = outcome.result, outcome.meters, True
         test.trouble = next(filter(None, map(reports.trouble, outcome.reports)), None)
-        test.replay = lambda: self._replay(
+        test.replay = lambda test: self._replay(
             test, nextitem, outcome.reports[:-1], outcome.reports[-1]
         )
 

@@ -31,7 +31,8 @@ class Test:
         self.runs: Rerun | None = None
         self.delivered = self.is_isolated = False
         self.meters: list[dict[str, Any]] = []  # an isolated process's
-        self.replay: Callable[[], None] | None = None
+        # It is given the test, as a cycle would leave garbage that misleads the next check.
+        self.replay: Callable[[Test], None] | None = None
         self.levels_before: Callable[[], dict[str, int | None]] = dict  # if it gets no result
 
 
