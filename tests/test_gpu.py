@@ -445,11 +445,12 @@ CAPTURES = {
     """,
     "cupy": """
         import cupy
-        values = cupy.ones(8) * 2
+        values, doubled = cupy.ones(8) * 2, cupy.zeros(8)
+        cupy.multiply(values, 0, out=doubled)  # such a capture may neither allocate nor compile
         def capture(inside):
             with cupy.cuda.Stream(non_blocking=True) as stream:
                 stream.begin_capture(cupy.cuda.runtime.streamCaptureModeGlobal)
-                doubled = values * 2
+                cupy.multiply(values, 2, out=doubled)
                 inside()
                 stream.end_capture().launch()
                 stream.synchronize()

@@ -100,7 +100,8 @@ def facts(judgement: Judgement) -> Iterator[str]:
     """Yield each meter that rose, and each holder's part in that."""
     for growth in (*judgement.meters, *judgement.companions):
         unit, shape = growth.series.channel.unit, growth.trend.shape.name.lower()
-        yield f"{growth.series.name}: {shape} at {format_amount(growth.trend.per_run, unit)} per run"
+        rate = format_amount(growth.trend.per_run, unit)
+        yield f"{growth.series.name}: {shape} at {rate} per run"
         for holder, per_run in growth.parts.items():
             length = f", length {holder.length:,}" if holder.length else ""
             limit = f" of {holder.limit:,}" if holder.limit else ""

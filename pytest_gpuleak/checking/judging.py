@@ -70,7 +70,10 @@ def _divided(rising: Rising, holders: Sequence[Holder], nobody: Holder) -> Meter
     growth.parts = {holder: amount for holder, amount in objects if amount}
     # What another thread adds in a run depends on the run's speed, so it is taken off last.
     by_threads = sum(n for holder, n in growth.parts.items() if holder.is_filled_by_a_thread)
-    rest = rising.trend.per_run - sum(growth.parts.values()) + by_threads
+    rate = rising.trend.per_run
+    if not growth.is_steady and series.channel.is_live_heap:
+        rate = min(rate, trend.rate_of_troughs(series.own))
+    rest = rate - sum(growth.parts.values()) + by_threads
     rest = _rest_by_blocks(growth, holders, rest) - by_threads
     tolerance = numbers.TOLERANCE * (2 if series.rounds_up else 1)
     if rest > tolerance * sum(growth.parts.values()):

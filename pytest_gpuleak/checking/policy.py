@@ -18,20 +18,21 @@ from pytest_gpuleak.checking.probe import Probe, Rising
 from pytest_gpuleak.checking.runs import Runs
 from pytest_gpuleak.checking.session import Session
 from pytest_gpuleak.checking.verdicts import Decision
-from pytest_gpuleak.heap.holder import Holder
-from pytest_gpuleak.meters.base import HEAP
+from pytest_gpuleak.checking.waits import Waits
 from pytest_gpuleak.sampling import trend
 from pytest_gpuleak.sampling.layers import Role
 from pytest_gpuleak.sampling.trend import Shape, Trend
 from pytest_gpuleak.settings import MARKED_MIN_RUNS, Settings
 from pytest_gpuleak.subject import Subject
 
-# These only save time or spread it; they decide no verdict.
+# These only say when things are done; they decide no verdict.
 _STRETCH = 16  # the meters are looked at again after a 16th more runs
 _EXPLAIN_AGAIN_AFTER = 32  # times as many runs, in case other holders have taken over
 _STALE_AFTER = 3  # times as many runs, when the wait is over
 _SLOW_PART = 10  # a screen that has taken this part of max_time is dearer than an explanation
-_SMALLEST_NATIVE_RECORD = 64  # bytes per run
+_SMALLEST_NATIVE_RECORD = 64  # bytes per run: less cannot stand for a scarce native resource
+
+_MORE_RUNS_FOLLOW, _NO_RUN_FOLLOWS = inf, 0  # as the number of runs that are wanted
 
 
 class Policy(NamedTuple):
@@ -76,7 +77,7 @@ class Policy(NamedTuple):
 
             # 3. Judge each holder. A known cause or a declared limit needs no wait.
             judgement = self._judge(wanted)
-            wanted = self._runs_to_wait(judgement)
+            wanted = self._waits.runs_to_wait(judgement, explainer.explained_at is not None)
             if not self._may_run(wanted):
                 return self._verdict(judgement, wanted)
             if self._must_postpone(judgement, wanted):
@@ -94,6 +95,10 @@ class Policy(NamedTuple):
         if self._creeps():
             yield from explainer.explain([])
         return verdicts.STILL
+
+    @property
+    def _waits(self) -> Waits:
+        return Waits(self.budget, self.session, self.settings)
 
     def _may_run(self, most: float) -> bool:
         return not self.budget.end and self.probe.measured < most
@@ -113,7 +118,11 @@ class Policy(NamedTuple):
         return max(min(numbers.CAREFUL_RUNS, affordable), self.settings.min_runs)
 
     def _rising(self, wanted: float) -> list[Rising]:
-        """Return the meters whose growth has not stopped, with what else is known of them."""
+        """Return the meters whose growth has not stopped.
+
+        `wanted` is the number of measured runs that the check means to reach. Once it is reached,
+        or the budget has ended, the samples are judged as final: a shorter stop will do.
+        """
         probe, runaway = self.probe, self.budget.runaway
         found = probe.rising(self._still_runs(), is_final=not self._may_run(wanted))
         # A buffer's spare room shows only as resident memory, while the heap's figure is still.
@@ -126,26 +135,28 @@ class Policy(NamedTuple):
     def _kept_nothing_at_first(self) -> bool:
         """Return whether the subject's own run and its first repeat are enough to clear it."""
         probe, settings = self.probe, self.settings
-        if probe.has_coarse_heap or self.budget.end is End.FAILURE or probe.first != 1:
+        has_usual_warm_up = probe.first == 1  # the own run, and no other
+        if probe.has_coarse_heap or self.budget.end is End.FAILURE or not has_usual_warm_up:
             return False
         if self.is_fast and probe.measured < 2:
             latest = probe.series() if probe.measured else probe.own_run()
-            return bool(latest) and all(series.stayed(1) for series in latest)
+            return bool(latest) and all(series.stayed(part_of_threshold=1) for series in latest)
         if probe.measured != 1 or settings.is_min_runs_given or probe.coarse_children:
             return False
         own_run = probe.own_run()
-        is_own_run_still = bool(own_run) and all(series.stayed(1) for series in own_run)
+        if not own_run or not all(series.stayed(part_of_threshold=1) for series in own_run):
+            return False
         repeat = probe.series()
         # Resident memory comes in whole pages, so only a rise in both runs is a sign.
         has_risen = all(any(s.rises_in_the_last(1) for s in run) for run in (own_run, repeat))
-        return is_own_run_still and all(s.stayed(1 / 2) for s in repeat) and not has_risen
+        return all(series.stayed(part_of_threshold=0.5) for series in repeat) and not has_risen
 
     def _screen_goes_on(self) -> bool:
         """Return whether more runs are cheaper than an explanation. Most warm-ups end soon."""
         measured, budget = self.probe.measured, self.budget
         if measured < self.settings.fewest_runs:
             return True
-        if not (rising := self._rising(inf)):
+        if not (rising := self._rising(_MORE_RUNS_FOLLOW)):
             return self._is_careful() and measured < self._still_runs()
         series = [one.series for one in rising if one.series.role is not Role.RESERVE]
         rises = max((one.rises_in_the_last(numbers.STILL_RUNS) for one in series), default=0)
@@ -169,11 +180,12 @@ class Policy(NamedTuple):
         return self.probe.sampler.unsettled or self.subject.doubt(self.runs.executions)
 
     def _was_misled(self) -> bool:
-        """Return whether a full collection, a pause or a search for pools voids the samples."""
+        """Try a full collection, a pause and a search for pools. Return whether that showed the
+        samples so far to be void."""
         end = self.budget.end
         if self.settings.runs or (end and not end.allows_traced_runs):
             return False
-        judged = self._judge(0).meters
+        judged = self._judge(_NO_RUN_FOLLOWS).meters
         channels = [one.series.channel for one in judged if one.series.role is not Role.BACKSTOP]
         is_sudden = end is End.SAFETY and self.explainer.explained_at is None
         self.runs.has_moved_the_meters = True
@@ -195,51 +207,10 @@ class Policy(NamedTuple):
             self._rising(wanted), holders, self.settings, self.subject.name, for_safety
         )
 
-    def _waited_for(self, holder: Holder, judgement: Judgement) -> float:
-        """Return the runs that an earlier test could give this cause; infinite if accepted."""
-        members = [h for h in judgement.group_of(holder) if h is holder or h.is_container]
-        if any(self.session.accepts(name) for member in members for name in member.all_names):
-            return inf
-        return max(self.session.waited_for.get(member.known_as, 0) for member in members)
-
-    def _new_leaks(self, judgement: Judgement) -> list[Holder]:
-        """Return the convicted holders that this test should wait for."""
-        within_reach = min(self.budget.runs_in_max_time(), numbers.LONG_WAIT)
-        convicted = judgement.convicted()
-        waits = {holder: self._waited_for(holder, judgement) for holder in convicted}
-        known = {h.group for h in convicted if waits[h] * numbers.MUCH_FURTHER > within_reach}
-        return [holder for holder in convicted if holder.group not in known]
-
-    def _runs_to_wait(self, judgement: Judgement) -> int:
-        """Return the number of measured runs up to which a stop could still change the verdict."""
-        settings, usual = self.settings, self.settings.most_runs
-        longest = max(numbers.LONG_WAIT, usual) if settings.may_run_long else usual
-        if new := self._new_leaks(judgement):
-            on_host = any(leak.series.channel.api == HEAP for leak in judgement.leaks)
-            if not on_host and not any(holder.evidence == "object" for holder in new):
-                return usual
-            rate = max(leak.leaked for leak in judgement.leaks)
-            return int(min(longest, max(usual, settings.max_cache / rate)))
-        if any(pool not in judgement.leaks for pool in judgement.pools):
-            return usual
-        if judgement.leaks:
-            return 0
-        if unclear := judgement.unclear(self.explainer.explained_at is not None):
-            return longest if any(one.series.channel.api == HEAP for one in unclear) else usual
-        # Until a cache is full it may hide a leak, so it is filled if that takes little.
-        beside = list(filter(None, map(judgement.cache_beside, judgement.undecided())))
-        for cache in beside or judgement.caches():
-            to_go = judgement.runs_until_it_stops(cache)
-            runs = int((judgement.runs + to_go) * 3 / 2) + numbers.STILL_RUNS
-            is_cheap = runs <= usual and 4 * runs <= self.budget.runs_in_max_time()
-            if is_cheap or (beside and runs <= longest and runs <= self.budget.runs_left()):
-                return runs
-        return 0
-
     def _must_postpone(self, judgement: Judgement, wanted: int) -> bool:
         """Thousands of runs can use up what native code keeps, such as MPI's communicators."""
-        usual = self.settings.max_runs
-        if not self.subject.others_follow or min(wanted, self.budget.runs_left()) <= usual:
+        is_long = min(wanted, self.budget.runs_left()) > self.settings.max_runs
+        if not (is_long and self.subject.others_follow):
             return False
         return judgement.kept_natively() > _SMALLEST_NATIVE_RECORD
 
@@ -255,7 +226,7 @@ class Policy(NamedTuple):
         """Run until the growth stops or is due to be judged. Return whether it was garbage."""
         probe, until = self.probe, self._next_judgement(wanted)
         self.runs.has_moved_the_meters = True
-        while self._may_run(until) and self._rising(inf):
+        while self._may_run(until) and self._rising(_MORE_RUNS_FOLLOW):
             stretch = min(1 + probe.measured // _STRETCH, until - probe.measured)
             if probe.measured + stretch == wanted and self._waits_for_the_clock():
                 yield from self.runs.measured(stretch - 1)
@@ -267,9 +238,10 @@ class Policy(NamedTuple):
         return False
 
     def _waits_for_the_clock(self) -> bool:
+        """Return whether to pause before the last run: some buffers are emptied by a timer."""
         if not self.settings.may_run_long or self.subject.is_live:
             return False
-        return bool(self._judge(inf).leaks)
+        return bool(self._judge(_MORE_RUNS_FOLLOW).leaks)
 
     def _verdict_so_far(self, judgement: Judgement) -> Decision:
         was_explained = self.explainer.explained_at is not None
@@ -280,18 +252,9 @@ class Policy(NamedTuple):
         decision = self._verdict_so_far(judgement)
         if decision.verdict != "leak":
             return decision
-        is_complete = self.probe.measured >= wanted
-        waited = inf if is_complete else self.budget.runs_in_max_time()
-        new, confirmed = self._new_leaks(judgement), set()
-        for holder in judgement.convicted():
-            runs = max(waited if new else 0, self._waited_for(holder, judgement))
-            for member in judgement.group_of(holder):
-                if member is holder or member.is_container:
-                    self.session.waited_for[member.known_as] = runs
-            if runs == inf:
-                confirmed.add(holder.group)
-        rule = "grows" if new else "known-leak"
-        return decision._replace(rule=rule, confirmed=frozenset(confirmed))
+        rule = "grows" if self._waits.new_leaks(judgement) else "known-leak"
+        confirmed = self._waits.note(judgement, is_complete=self.probe.measured >= wanted)
+        return decision._replace(rule=rule, confirmed=confirmed)
 
     def _creeps(self) -> bool:
         """Return whether a marked test's heap rose in every run, by too little to count."""

@@ -76,7 +76,7 @@ def _may_be_a_warm_up(leak: MeterGrowth, judgement: Judgement) -> bool:
 
 
 def _is_contradicted(leak: MeterGrowth) -> bool:
-    """A list that is swept now and then grows steadily for a few runs, but not in the traced ones."""
+    """A list that is swept now and then grows steadily for a few runs, but not in traced ones."""
     return leak.series.channel.meter == "pymalloc" and 2 * leak.unexplained > leak.trend.per_run
 
 

@@ -28,7 +28,7 @@ class Growing(NamedTuple):
 
 
 class LongAgo(NamedTuple):
-    """A snapshot from so many runs before the latest. Without one, the heap counts as empty then."""
+    """A snapshot from so many runs before the latest. Without one, the heap was empty then."""
 
     runs: int
     snapshot: Snapshot | None = None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from pytest_gpuleak.checking import repeats
+from pytest_gpuleak.checking import numbers, repeats
 from pytest_gpuleak.checking.check import Check
 from pytest_gpuleak.checking.repeats import RankGroup, RepeatError, Vote
 from pytest_gpuleak.checking.session import Session
@@ -26,7 +26,10 @@ def check_again(
 ) -> Result:
     """The new check's verdict, with what the first one measured of the test's own run."""
     runs.resume()
-    check = Check(session, given.without_limits(), runs)
+    # Other tests may have stocked a library's free lists, which hide a leak until they are empty.
+    min_runs = max(given.min_runs, min(numbers.CAREFUL_RUNS, given.max_runs))
+    settings = replace(given.without_limits(), min_runs=min_runs, is_min_runs_given=True)
+    check = Check(session, settings, runs)
     try:
         with watchdog.installed(), watchdog.watching(first.runs + 1, given.max_time):
             runs.repeat(traced=False)

@@ -91,13 +91,14 @@ class Series(NamedTuple):
             Trend(Shape.STEADY, grown / (len(self.own) - 1)) if grown >= runaway / 2 > 0 else None
         )
 
-    def stayed(self, part: float) -> bool:
-        """Whether one run moved it by no more than this part of its threshold."""
+    def stayed(self, part_of_threshold: float) -> bool:
+        """Return whether one run moved it by no more than this part of its threshold."""
+        allowed = self.allowed * part_of_threshold
         own, raw = self.own[-1] - self.own[0], self.raw[-1] - self.raw[0]
         if self.role is Role.EXACT:
-            return abs(own) <= self.allowed * part  # a fall may hide a rise
+            return abs(own) <= allowed  # a fall may hide a rise
         # Code that is run for the first time becomes resident.
-        most = MIB if self.role is Role.BACKSTOP else self.allowed * part
+        most = MIB if self.role is Role.BACKSTOP else allowed
         return self.role is Role.SHOWN or min(own, raw) <= most
 
     @property

@@ -98,6 +98,16 @@ def recent_rate(samples: Sequence[int], runs: int) -> float:
     return (recent[-1] - recent[0]) / max(len(recent) - 1, 1)
 
 
+def rate_of_troughs(samples: Sequence[int]) -> float:
+    """Return the slope from the lowest point of the first quarter to that of the last.
+
+    Memory that a run happens to leave until the next one does not move it.
+    """
+    runs, quarter = range(len(samples)), max(len(samples) // 4, 1)
+    early, late = (min(part, key=samples.__getitem__) for part in (runs[:quarter], runs[-quarter:]))
+    return (samples[late] - samples[early]) / max(late - early, 1)
+
+
 def _slopes(steps: Sequence[int], period: int) -> list[float]:
     """The growth per run in equal stretches, each a whole number of a staircase's steps."""
     length = max(1, len(steps) // _BLOCKS)

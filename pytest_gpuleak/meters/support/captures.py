@@ -1,7 +1,8 @@
 """Keeping out of the way of CUDA and HIP graph captures.
 
-Waiting for a device ends every capture in its context, and the driver cannot list the captures
-that are under way. So this module tells when one is known of, and when one is merely possible.
+Before a sample, the meters wait for the device, so that pending frees are done. That wait makes
+every capture in its context fail, and the driver cannot list the captures that are under way. So
+this module tells the meters when one is known of, and when one is merely possible.
 """
 
 from __future__ import annotations
@@ -17,9 +18,9 @@ from typing import Any
 
 from pytest_gpuleak.meters.support import imports
 
-UNDER_WAY = "a GPU graph was being captured at a sample"
-# These packages keep idle helper threads, and capture no graph.
-_PACKAGES_WITH_HELPER_THREADS = sys.stdlib_module_names | {
+UNDER_WAY = "a GPU graph was being captured at a sample"  # the reason that users read
+# These packages keep idle helper threads, which must not count as possible captures.
+_PACKAGES_THAT_NEVER_CAPTURE = sys.stdlib_module_names | {
     "execnet",
     "pytest_gpuleak",
     "pytest_rerunfailures",
@@ -29,10 +30,10 @@ _capturing_graphs: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 class TorchCaptures:
-    """Notes the captures that PyTorch begins on any thread, from its creation until `close`."""
+    """While one is open, it notes the captures that PyTorch begins on any thread."""
 
     def __init__(self) -> None:
-        self._patches: list[tuple[type, str, object, object]] = []
+        self._patches: list[tuple[type, str, object, object]] = []  # class, name, original, wrapper
         self._hook = imports.AfterImport("torch.cuda.graphs", self._patch)
 
     def _patch(self, graphs: Any) -> None:
@@ -89,10 +90,10 @@ def is_under_way() -> bool:
 def is_possible_on_another_thread() -> bool:
     """Return whether another thread is inside code that could be capturing, or about to."""
     for thread, top in sys._current_frames().items():
-        frame: FrameType | None = top
-        while frame and thread != threading.get_ident():
+        frame: FrameType | None = None if thread == threading.get_ident() else top
+        while frame:
             package = str(frame.f_globals.get("__name__")).partition(".")[0]
-            if package not in _PACKAGES_WITH_HELPER_THREADS:
+            if package not in _PACKAGES_THAT_NEVER_CAPTURE:
                 return True
             frame = frame.f_back
     return False
