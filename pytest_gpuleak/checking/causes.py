@@ -104,10 +104,14 @@ def _members(parts: list[_Part], judgement: Judgement, known: Collection[str]) -
     members = list(dict.fromkeys([*weights, *judgement.group_of(parts[0].holder)]))
     lost = sum(sum(h.per_run.values()) for h in members if h.evidence in ("cycle", "lost"))
 
-    def rank(holder: Holder) -> tuple[bool, bool, float]:
-        """An attribute that merely changed beside a larger loss does not explain that."""
-        explains = holder.entries_per_run > 0 or sum(holder.per_run.values()) >= lost
-        return holder.is_container and explains, holder.known_as in known, weights.get(holder, 0)
+    has_a_cycle = any(holder.evidence == "cycle" for holder in members)
+
+    def rank(holder: Holder) -> tuple[bool, bool, bool, float]:
+        """A container's entries may stand for a larger native loss, unless a cycle explains it."""
+        may_have_tokens = holder.entries_per_run > 0 and not has_a_cycle
+        explains = holder.is_container and (may_have_tokens or sum(holder.per_run.values()) >= lost)
+        is_known, is_a_cycle = holder.known_as in known, holder.evidence == "cycle"
+        return explains, is_known, is_a_cycle, weights.get(holder, 0)
 
     return sorted(members, key=rank, reverse=True)
 
@@ -129,6 +133,18 @@ def _parts_by_group(judgement: Judgement) -> dict[int, list[_Part]]:
     return groups
 
 
+def _makes_handles(members: list[Holder], judgement: Judgement) -> bool:
+    """Return whether these holders, or their lines, keep handles that no cache is known to."""
+    lines = {line for holder in members for line in holder.lines}
+    return any(
+        holder in members or not lines.isdisjoint(holder.lines)
+        for growth in judgement.meters
+        if growth.series.channel.kind == "handles"
+        for holder in growth.parts
+        if judgement.standing(holder) is not Standing.EXCUSED
+    )
+
+
 def causes(
     judgement: Judgement,
     confirmed: Collection[int],
@@ -138,6 +154,8 @@ def causes(
 ) -> list[Cause]:
     """Return the worst first. `known` are the holders that earlier tests were convicted of."""
     found = []
+    leaks_on_a_device = any(leak.series.channel.kind == "device" for leak in judgement.leaks)
+    behind_handles = 0 if leaks_on_a_device else judgement.device_bytes_of_handles
     for group, parts in _parts_by_group(judgement).items():
         leader, *_ = members = _members(parts, judgement, known)
         words = _in_words(parts[0]._replace(holder=leader), judgement, settings, subject)
@@ -154,8 +172,7 @@ def causes(
         cause.origins = ranked(cause.origins)
         _, *cause.names = dict.fromkeys(name for holder in members for name in holder.all_names)
         cause.package, cause.confirmed = frames.installed_package(cause.id), group in confirmed
+        if behind_handles and _makes_handles(members, judgement):
+            cause.amounts["device"], behind_handles = round(behind_handles, 3), 0
         found.append(cause)
-    # The most exact meter comes first, so no device memory leaks if that one counts handles.
-    if judgement.leaks[0].series.channel.kind == "handles" and judgement.device_bytes_of_handles:
-        found[0].amounts.setdefault("device", round(judgement.device_bytes_of_handles, 3))
     return sorted(found, key=Cause.rank)

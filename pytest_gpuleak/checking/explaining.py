@@ -29,7 +29,8 @@ from pytest_gpuleak.subject import Subject
 from pytest_gpuleak.workers import tracing as tracing_in_workers
 
 _T = TypeVar("_T")
-_PART_OF_THE_RUNS = 16  # a round has one run for so many measured ones, which evens out chance
+# A round has one run for so many measured ones, which evens out chance.
+_PART_OF_STEADY_RUNS, _PART_OF_UNEVEN_RUNS = 16, 4
 _MOST_FOR_EVENNESS, _MOST_IN_A_ROUND = 32, 64
 _PART_OF_THE_TIME = 80  # of the runs that fit in max_time: traced runs are several times slower
 _RUNS_FOR_EACH_WORKER = 4
@@ -82,7 +83,9 @@ class Explainer(kinds.Unseen):
         if children := self._workers(rising):
             needed = max(needed, _RUNS_FOR_EACH_WORKER * (len(children.workers.listening()) - 1))
         cheap = self._budget.runs_in_max_time() / _PART_OF_THE_TIME
-        for_evenness = min(self._probe.measured / _PART_OF_THE_RUNS, cheap, _MOST_FOR_EVENNESS)
+        is_steady = not rising or rising[0].trend.shape is trend.Shape.STEADY
+        part = _PART_OF_STEADY_RUNS if is_steady else _PART_OF_UNEVEN_RUNS
+        for_evenness = min(self._probe.measured / part, cheap, _MOST_FOR_EVENNESS)
         periods = int(max(needed, for_evenness if evens_out else 0) / period) or 1
         return max(1, min(periods * period, _MOST_IN_A_ROUND, int(8 * cheap)))
 
@@ -106,7 +109,8 @@ class Explainer(kinds.Unseen):
         meters, subject = self._meters, self._subject
 
         def roots() -> Roots:
-            of_caches = (Root(c.id, c.id, c.holder) for c in caches if c.holder is not None)
+            with_objects = (cache for cache in caches if cache.holder is not None)
+            of_caches = (Root(c.id, c.id, c.holder, claims_first=True) for c in with_objects)
             return Roots([*subject.roots(), *of_caches], subject.tools())
 
         def settle() -> None:

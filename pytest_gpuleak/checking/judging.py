@@ -267,15 +267,20 @@ class Judgement:
             if holder.group not in held or amount > growth.series.allowed
         )
 
+    def _without_a_line(self, growth: MeterGrowth) -> float:
+        """Return the growth per run that has no holder, or else whose holder has no origin."""
+        rest = growth.unexplained
+        if rest > growth.series.allowed or 2 * rest > growth.leaked > 0:
+            return rest
+        if growth.series.channel.api == HEAP:  # the ledger has seen all that there is to see
+            return 0
+        leaks = self.parts(growth, Standing.LEAK)
+        return sum(n for h, n in leaks.items() if h.evidence == "object" and not h.origins)
+
     def unexplained(self) -> list[tuple[Rising, float]]:
         """Return the steady meters with growth that reading them between lines may explain."""
-        return [
-            (Rising(growth.series, growth.trend), growth.unexplained)
-            for growth in self.meters
-            if growth.is_steady and growth.unexplained
-            if growth.unexplained > growth.series.allowed
-            or 2 * growth.unexplained > growth.leaked > 0
-        ]
+        amounts = ((g, self._without_a_line(g)) for g in self.meters if g.is_steady)
+        return [(Rising(g.series, g.trend), amount) for g, amount in amounts if amount]
 
     def unclear(self, was_explained: bool) -> list[MeterGrowth]:
         """Return the meters that are neither steady nor level, and that no excuse covers."""

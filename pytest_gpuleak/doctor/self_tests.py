@@ -24,7 +24,7 @@ from pytest_gpuleak.report import text
 from pytest_gpuleak.units import KIB, MIB
 
 Leak = Callable[[], object]
-_RUNS = 12
+_RUNS = 20  # enough to convict on a resident set
 _ANY_DEVICE, _READ_WRITE = c_uint64(0xFFFFFFFF), c_uint64(1)
 
 

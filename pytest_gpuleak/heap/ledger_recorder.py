@@ -87,6 +87,7 @@ class LedgerRecorder(Recorder):
         first_unnamed = snapshot.first_unnamed_row
         for rows in (range(1, first_unnamed), range(first_unnamed, len(snapshot))):
             self._ownership.give_to(table, rows, pointers)
+        self._ownership.find_makers()
         self._rows_of_meters = rows_of_meters(snapshot, of_meters)
 
     def row_owning(self, address: int) -> int:

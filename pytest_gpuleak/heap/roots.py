@@ -23,6 +23,7 @@ class Root(NamedTuple):
     value: object
     module: str | None = None  # where it is a module's variable
     has_teardown: bool = False  # what it holds is kept only until a tear-down
+    claims_first: bool = False  # a meter's cache, whose entries its library also links elsewhere
 
 
 class Tools(NamedTuple):
@@ -103,7 +104,8 @@ class Roots(kinds.Unseen):
         until_teardown = [root.value for root in self._own if root.has_teardown]
         running = [frame for _, frame in self._frames.values()]
         caches = None
-        groups = [of_the_program, named, running, until_teardown, caches, of_tools]
+        first = [root.value for root in self._own if root.claims_first]
+        groups = [first, of_the_program, named, running, until_teardown, caches, of_tools]
         return Start(groups, of_the_program + of_tools, running)
 
     def among(self, addresses: Collection[int]) -> list[Any]:

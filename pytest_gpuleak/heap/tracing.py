@@ -74,11 +74,11 @@ def _two_rounds(
             for key, one in traces.items():
                 notes.live_blocks.setdefault(key, []).append(list(one.survivors()))
 
+        recorder = _recorder(context.may_patch)  # first, since loading it adds to ctypes' tables
+        undo.callback(recorder.close)
         context.settle()
         note_live_blocks()
         notes.snapshots.append(Snapshot(context.roots()))
-        recorder = _recorder(context.may_patch)
-        undo.callback(recorder.close)
         for round_ in range(ROUNDS):
             garbage.collect()  # it empties the free lists, whose objects no ledger would see made
             for _ in range(context.runs):

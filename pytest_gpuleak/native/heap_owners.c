@@ -51,15 +51,21 @@ GL_EXPORT int64_t gpuleak_block_at(const gl_ownership *o, uint64_t address) {
     return address - o->blocks[low].address < o->blocks[low].size ? (int64_t)low : -1;
 }
 
-static void claim_handle(gl_ownership *o, uint64_t value, uint32_t row, uint32_t from) {
+/* Returns the index of the handle with this value, or -1. */
+static int64_t handle_at(const gl_ownership *o, uint64_t value) {
     size_t low = 0, high = o->handle_count;
     while (low < high) {
         size_t middle = low + (high - low) / 2;
         if (o->handles[middle] < value) low = middle + 1;
         else high = middle;
     }
-    if (low == o->handle_count || o->handles[low] != value) return;
-    size_t index = o->block_count + low;
+    return low < o->handle_count && o->handles[low] == value ? (int64_t)low : -1;
+}
+
+static void claim_handle(gl_ownership *o, uint64_t value, uint32_t row, uint32_t from) {
+    int64_t handle = handle_at(o, value);
+    if (handle < 0) return;
+    size_t index = o->block_count + (size_t)handle;
     if (!o->owners[index]) o->owners[index] = row;
     if (o->owners[index] == row && !o->pointed_from[index]) o->pointed_from[index] = from;
 }
@@ -75,13 +81,19 @@ static void claim(search *s, uint64_t value, uint32_t row, uint32_t from, int go
     if (goes_on) s->waiting[s->waiting_count++] = (waiting_block){(size_t)block, value};
 }
 
-/* A block may have been freed unseen, so the kernel does the reading: that cannot crash. */
+/* Copies a block's first words, and returns their number. The block may have been freed unseen, so
+ * the kernel does the reading: that cannot crash. */
+static size_t read_words(const gl_block *block, uint64_t *words) {
+    size_t size = block->size < GL_SEARCHED_BYTES ? block->size : GL_SEARCHED_BYTES;
+    struct iovec to = {words, size}, from = {(void *)(uintptr_t)block->address, size};
+    ssize_t copied = block->type == GL_MAPPED ? 0 : process_vm_readv(getpid(), &to, 1, &from, 1, 0);
+    return copied > 0 ? (size_t)copied / WORD : 0;
+}
+
 static void claim_from_words(search *s, waiting_block source, uint32_t row, int goes_on) {
     const gl_block *block = &s->out->blocks[source.block];
-    size_t size = block->size < GL_SEARCHED_BYTES ? block->size : GL_SEARCHED_BYTES;
-    struct iovec to = {s->words, size}, from = {(void *)(uintptr_t)block->address, size};
-    ssize_t copied = block->type == GL_MAPPED ? 0 : process_vm_readv(getpid(), &to, 1, &from, 1, 0);
-    for (ssize_t index = 0; index < copied / WORD; index++) {
+    size_t count = read_words(block, s->words);
+    for (size_t index = 0; index < count; index++) {
         /* The collector's links, just before an object, lead to unrelated objects. */
         uint64_t before_the_object = source.entered_at - (block->address + (uint64_t)index * WORD);
         if (block->type == GL_PYTHON && before_the_object - 1 < COLLECTOR_LINKS) continue;
@@ -117,5 +129,26 @@ GL_EXPORT int gpuleak_find_owners(gl_ownership *o, const uint64_t *addresses, co
     }
     free(s.waiting);
     free(s.words);
+    return has_room;
+}
+
+/* A handle that no row led to was made where the latest native block that points to it was. */
+GL_EXPORT int gpuleak_find_makers(gl_ownership *o) {
+    uint64_t *words = malloc(GL_SEARCHED_BYTES);
+    uint32_t *makers = calloc(o->handle_count + 1, sizeof *makers);
+    int has_room = words && makers;
+    for (size_t index = 0; has_room && o->handle_count && index < o->block_count; index++) {
+        const gl_block *block = &o->blocks[index];
+        size_t count = block->type == GL_NATIVE ? read_words(block, words) : 0;
+        for (size_t word = 0; word < count; word++) {
+            int64_t handle = handle_at(o, words[word]);
+            if (handle >= 0 && (!makers[handle] || o->blocks[makers[handle] - 1].serial < block->serial))
+                makers[handle] = (uint32_t)index + 1;
+        }
+    }
+    for (size_t handle = 0; has_room && handle < o->handle_count; handle++)
+        if (!o->pointed_from[o->block_count + handle]) o->pointed_from[o->block_count + handle] = makers[handle];
+    free(words);
+    free(makers);
     return has_room;
 }

@@ -171,6 +171,11 @@ class Ownership:
         if not _call("find_owners", self._state, *of_rows, pointer_rows, addresses, len(pointers)):
             raise MemoryError("too little memory is free to follow the native blocks")
 
+    def find_makers(self) -> None:
+        """Fill in `pointed_from` for the handles that no row has led to."""
+        if not _call("find_makers", self._state):
+            raise MemoryError("too little memory is free to follow the native blocks")
+
     def block_at(self, address: int) -> int | None:
         block = _call("block_at", self._state, address)
         return None if block < 0 else block
