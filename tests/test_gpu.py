@@ -518,3 +518,20 @@ def test_samples_leave_another_threads_capture_alone(project, library):
         .check()
     )
     assert outcome.status == 0
+
+
+def test_a_kept_graphs_pool_has_its_line(project):
+    need("torch")
+    outcome = project.write("""
+        import torch
+        stream, values = torch.cuda.Stream(), torch.ones(1 << 20, device="cuda") * 2
+        GRAPHS = []
+        def test_it():
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.stream(stream):
+                graph.capture_begin()
+                values * 2
+                graph.capture_end()
+            GRAPHS.append(graph)
+    """).check("--gpuleak-host-threshold=1M")
+    assert 9 in [origin["line"] for origin in outcome["test_it"]["origins"]]

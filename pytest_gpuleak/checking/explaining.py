@@ -80,6 +80,8 @@ class Explainer(kinds.Unseen):
         """
         period = trend.runs_per_rise(rising[0].series.own, max) if rising else 1
         needed = max(period, self._subject.steps_to_drain // self._subject.steps_per_run)
+        if self._subject.is_live:  # a loop's variables still have what its latest step made
+            needed = max(needed, 2)
         if children := self._workers(rising):
             needed = max(needed, _RUNS_FOR_EACH_WORKER * (len(children.workers.listening()) - 1))
         cheap = self._budget.runs_in_max_time() / _PART_OF_THE_TIME

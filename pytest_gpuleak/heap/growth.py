@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import compress, count, pairwise, repeat
-from operator import and_, ge
+from operator import ge, gt, xor
 from typing import NamedTuple
 
 from pytest_gpuleak.heap.snapshot import Snapshot, positions_of
@@ -38,14 +38,24 @@ def _retained(snapshot: Snapshot | None, key: str, row: int | None) -> int:
     return snapshot.retained[key][row] if snapshot and row and key in snapshot.retained else 0
 
 
-def _candidates(last: Snapshot, least: int) -> list[int]:
-    """Return the rows that retain enough to have grown."""
-    depths = last.table.depths
+def _candidates(last: Snapshot, before: Snapshot, least: int) -> list[int]:
+    """Return the rows that retain enough to have grown, and not just what their place did before.
+
+    Nearly all of a heap is unchanged, so these loops must run in C.
+    """
+
+    def fingerprints(snapshot: Snapshot, key: str) -> Iterator[int]:
+        return map(xor, snapshot.table.places, snapshot.retained.get(key, ()))
+
+    def is_large(snapshot: Snapshot, key: str) -> Iterator[bool]:
+        return map(ge, snapshot.retained.get(key, ()), repeat(least if key == HEAP else 1))
+
     found: set[int] = set()
-    for key, amounts in last.retained.items():
-        is_large = map(ge, amounts, repeat(least if key == HEAP else 1))
-        found.update(compress(count(), map(and_, is_large, map(ge, repeat(_DEEPEST), depths))))
-    return sorted(found - {0})
+    for key in last.retained:
+        earlier = set(compress(fingerprints(before, key), is_large(before, key)))
+        is_unchanged = map(earlier.__contains__, fingerprints(last, key))
+        found.update(compress(count(), map(gt, is_large(last, key), is_unchanged)))
+    return sorted(row for row in found if row and last.table.depths[row] <= _DEEPEST)
 
 
 def _same_rows(rows: Sequence[int], last: Snapshot, earlier: Snapshot) -> dict[int, int]:
@@ -68,26 +78,30 @@ def _same_rows(rows: Sequence[int], last: Snapshot, earlier: Snapshot) -> dict[i
 def _gains(rows: Sequence[int], snapshots: Sequence[Snapshot]) -> Iterator[tuple[str, list[int]]]:
     """Yield, for each key on which one object always grew, its gain between each two snapshots.
 
-    A new object may have the address of a dead one. So one that has moved must grow evenly.
+    A new object may have the address of a dead one. So one that has moved must also get longer.
     """
-    has_moved = len({s.table.places[row] for s, row in zip(snapshots, rows, strict=True)}) > 1
+    tables = [(snapshot.table, row) for snapshot, row in zip(snapshots, rows, strict=True)]
+    has_moved = len({table.places[row] for table, row in tables}) > 1
+    lengths = pairwise(table.lengths[row] for table, row in tables)
+    if has_moved and any(after <= before for before, after in lengths):
+        return
     for key in snapshots[-1].retained:
         sizes = [_retained(one, key, row) for one, row in zip(snapshots, rows, strict=True)]
-        gains = [after - before for before, after in pairwise(sizes)]
-        if min(gains) > 0 and not (has_moved and max(gains) > _SLACK * min(gains)):
+        if min(gains := [after - before for before, after in pairwise(sizes)]) > 0:
             yield key, gains
 
 
 def _matched(snapshots: Sequence[Snapshot], least: int) -> dict[int, list[int]]:
     """Return the rows in every snapshot of each object that may have grown, by its last row."""
     *earlier, last = snapshots
-    matches = {row: [row] for row in _candidates(last, least)}
+    amounts = last.retained.items()
+    matches = {row: [row] for row in _candidates(last, earlier[-1], least)}
     for snapshot in reversed(earlier):
         same = _same_rows(list(matches), last, snapshot)
         grew = (
             (row, before)
             for row, before in same.items()
-            if len(last.retained) > 1 or snapshot.retained[HEAP][before] < last.retained[HEAP][row]
+            if any(_retained(snapshot, key, before) < now[row] for key, now in amounts)
         )
         matches = {row: [before, *matches[row]] for row, before in grew}
     return matches

@@ -5,13 +5,13 @@ from __future__ import annotations
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from time import perf_counter
 from types import FrameType
 from typing import Any, NamedTuple
 
 from pytest_gpuleak.heap import frames
-from pytest_gpuleak.meters.base import Channel, Frame, Stack
+from pytest_gpuleak.meters.base import Channel, Frame, IdleError, Stack
 from pytest_gpuleak.meters.meter_set import MeterSet
 from pytest_gpuleak.meters.support.stacks import current_stack
 
@@ -137,9 +137,11 @@ class Suspect(NamedTuple):
 
     def counter(self, meters: MeterSet) -> Counter:
         sources = [meters.sources[name] for name in {c.meter for c in (self.channel, *self.parts)}]
+        now: dict[Channel, int] = {}
 
         def read() -> int:
-            now = {channel: value for source in sources for channel, value in source.read()}
+            with suppress(IdleError):  # a meter that must keep out of a graph capture
+                now.update(reading for source in sources for reading in source.read())
             return now.get(self.channel, 0) - sum(now.get(part, 0) for part in self.parts)
 
         return Counter(read)

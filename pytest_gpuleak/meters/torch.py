@@ -103,16 +103,18 @@ class Torch(GpuLibrary, Peaks, Tracer, Caches, Pools):
     def close(self) -> None:
         self._captures.close()
 
-    def _cuda(self) -> Any:
+    def _cuda(self, only_reads: bool = False) -> Any:
         cuda = getattr(imports.imported("torch"), "cuda", None)
         if cuda is None or not cuda.is_initialized():
             raise IdleError(self.waits_for)
-        if captures.is_under_way():
+        # The native allocator's figures are its own. Asking a driver's pool would break a capture.
+        is_harmless = only_reads and cuda.get_allocator_backend() == "native"
+        if not is_harmless and captures.is_under_way():
             raise IdleError(captures.UNDER_WAY)
         return cuda
 
     def _figures(self, which: str) -> dict[Channel, int]:
-        cuda = self._cuda()
+        cuda = self._cuda(only_reads=True)
         if (backend := cuda.get_allocator_backend()) == "pluggable":
             raise IdleError(
                 "the tests gave PyTorch an allocator of their own, which has no figures"
@@ -141,7 +143,7 @@ class Torch(GpuLibrary, Peaks, Tracer, Caches, Pools):
         return None if finished else "a ROCm device was still busy at a sample"
 
     def read(self) -> Iterable[Reading]:
-        cuda = self._cuda()
+        cuda = self._cuda(only_reads=True)
         figures = self._figures("current")
         host: Any = getattr(cuda, "host_memory_stats_as_nested_dict", dict)()
         if "active_bytes" in host:
