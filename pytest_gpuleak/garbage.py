@@ -125,7 +125,11 @@ def _without_tuples(objects: Iterator[Any], addresses: Collection[int] | None) -
             return is_no_tuple
         return map(and_, is_no_tuple, map(addresses.__contains__, map(id, every)))
 
-    return select(objects, is_wanted)
+    found = select(objects, is_wanted)
+    # The list may have listed itself, and such a cycle would keep all the others alive.
+    others = list(compress(found, map(is_not, found, repeat(found))))
+    found.clear()
+    return others
 
 
 def _tracked(*generations: int | None) -> Iterator[Any]:

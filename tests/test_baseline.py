@@ -107,6 +107,32 @@ def test_the_released_cause_ids_still_accept_their_leaks(project):
     assert (outcome.status, ignoring.status, ignoring.report["unused_ignores"]) == (0, 0, [])
 
 
+def test_a_released_baseline_holds_where_an_id_was_corrected(project):
+    needs.python_of("frameworks", project)
+    folder = RELEASED / "holders"
+    project.write((folder / "suite.py").read_text())
+    outcome = project.write((folder / "baseline.json").read_text(), "known.json").check(USE)
+    assert [test["baseline"] for test in outcome.report["tests"]] == ["known"] * 6
+    assert outcome["test_sum_of_losses"]["causes"] == ["test_it.total"]
+    assert outcome.status == 0
+
+
+def test_a_renamed_cause_is_known_until_it_grows_or_the_old_one_is_back(project):
+    project.write(SUITE).check(USE, UPDATE, env={"A": "8192"})
+    project.write(SUITE.replace("KEPT", "RENAMED"))
+    outcome = project.check(USE, env={"A": "8192"})
+    assert (outcome.status, outcome["test_a"]["baseline"]) == (0, "known")
+    assert outcome.report["causes"][0]["renamed_from"] == ["test_it.KEPT"]
+    assert "renamed" in outcome.output
+    assert project.check(USE, env={"A": "65536"}).status == 1
+
+    both = f"{SUITE}\nOTHER = []\ndef test_a(): OTHER.append(bytes(8192))"
+    assert project.write(both).check(USE, env={"B": "8192"}).status == 1
+
+    project.write(SUITE.replace("KEPT", "RENAMED")).check(USE, UPDATE, env={"A": "8192"})
+    assert causes_in(project.path / "known.json") == {"test_it.RENAMED": ["test_it.py::test_a"]}
+
+
 @pytest.mark.parametrize(
     "saved",
     [

@@ -7,14 +7,15 @@ import inspect
 import sys
 import types
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
-from itertools import pairwise
+from itertools import chain, compress, pairwise
+from operator import attrgetter, methodcaller
 from typing import Any
 
 _LONGEST_KEY = 60
-_OWN_REFERENCES = 3  # to a frame's table of variables: the frame's, ours, and that of the count
+_OWN_REFERENCES = 4  # to a frame's table of variables: the frame's, and three while we count
 _TABLES_OF_ATTRIBUTES = ("_buffers", "_modules", "_parameters")  # of a torch.nn.Module
 
 
@@ -62,14 +63,34 @@ def file_of(module: str | None) -> str:
     return str((attributes_of(sys.modules.get(module or "")) or {}).get("__file__"))
 
 
-def variables_of(frame: types.FrameType) -> dict[str, Any]:
-    """Before Python 3.13, asking leaves a copy on the frame, which would keep them all alive."""
-    table = frame.f_locals
-    found = dict(table)
-    is_copy = frame.f_code.co_flags & inspect.CO_OPTIMIZED and type(table) is dict
-    if is_copy and frame.f_trace is None and sys.getrefcount(table) <= _OWN_REFERENCES:
-        table.clear()
-    return found
+def variables_of(
+    frame: types.FrameType, are_wanted: Callable[[Iterator[Any]], Iterable[object]]
+) -> dict[str, Any]:
+    """Return a frame's variables whose values are wanted. `are_wanted` must be lazy and in C.
+
+    The frame's thread may be running, and must see no reference to the other values: see
+    `garbage.select`. Before Python 3.13, asking also leaves a copy of all on the frame. So that is
+    emptied in the same step, unless the frame's own code has it too.
+    """
+    tables: list[Any] = []
+    copies: list[Any] = []
+
+    def each(part: str) -> Iterator[Any]:
+        return chain.from_iterable(map(methodcaller(part), tables))
+
+    is_copy = frame.f_code.co_flags & inspect.CO_OPTIMIZED and sys.version_info < (3, 13)
+    is_only_ours = map(_OWN_REFERENCES.__ge__, map(sys.getrefcount, tables))
+    to_empty = compress(tables, is_only_ours) if is_copy and frame.f_trace is None else ()
+    asking = map(tables.append, map(attrgetter("f_locals"), [frame]))
+    before: Iterator[Any] = filter(None, chain(asking, map(copies.append, to_empty)))
+    wanted = [compress(each(part), are_wanted(each("values"))) for part in ("keys", "values")]
+    found: list[Any] = list(chain(before, *wanted, filter(None, map(dict.clear, copies))))
+    return dict(zip(found[: len(found) // 2], found[len(found) // 2 :], strict=False))
+
+
+def variables_at(frame: types.FrameType, addresses: Collection[int]) -> dict[str, Any]:
+    """Return a frame's variables whose values are at these addresses."""
+    return variables_of(frame, lambda values: map(addresses.__contains__, map(id, values)))
 
 
 def _keys_of(mapping: dict[Any, Any], child: object) -> list[object]:
@@ -86,7 +107,7 @@ def member_name(parent: Any, child: object) -> str | None:
         return name
     frame = parent.gi_frame if type(parent) is types.GeneratorType else parent
     if type(frame) is types.FrameType:
-        return key_of(variables_of(frame), child)
+        return key_of(variables_at(frame, {id(child)}), child)
     if type(parent) is types.FunctionType and child is parent.__defaults__:
         return "__defaults__"
     for name, slot in (entry for table in _class_tables(type(parent)) for entry in table.items()):

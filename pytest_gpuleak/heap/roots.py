@@ -134,10 +134,9 @@ class Roots(kinds.Unseen):
             return
         thread, frame = self._frames[address]
         function = frame.f_code.co_name
-        for name, value in names.variables_of(frame).items():
-            if id(value) in values:
-                dotted = f"{frame.f_globals.get('__name__')}.{function}.{name}"
-                yield Root(dotted, f"thread {thread}, {function}(): {name}", value)
+        for name, value in names.variables_at(frame, values).items():
+            dotted = f"{frame.f_globals.get('__name__')}.{function}.{name}"
+            yield Root(dotted, f"thread {thread}, {function}(): {name}", value)
 
     def named_at(self, address: int) -> list[Root]:
         """Return the fixtures and other named objects that are at this address."""

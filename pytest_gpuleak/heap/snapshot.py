@@ -107,7 +107,7 @@ class Snapshot(kinds.Unseen):
             elif parent not in found:
                 continue
             elif roots.is_running_frame(found[parent]):
-                items = [v for v in names.variables_of(found[parent]).values() if id(v) in wanted]
+                items = list(names.variables_at(found[parent], wanted).values())
             else:
                 items = references.among(found[parent], wanted)
             found.update((wanted[id(item)], item) for item in items)

@@ -7,15 +7,18 @@ and takes every copy of a container in one step.
 from __future__ import annotations
 
 import gc
+import sys
 import weakref
 from array import array
 from collections import deque
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from operator import not_
+from types import FrameType
 from typing import Any
 
 from pytest_gpuleak import garbage
-from pytest_gpuleak.heap import names, references, sizes
+from pytest_gpuleak.heap import known_types, names, references, sizes
 from pytest_gpuleak.heap.kinds import ALWAYS_LIMITED, Form, Unseen
 from pytest_gpuleak.native.walk import Kind, Start, Table
 
@@ -126,6 +129,17 @@ class _Walk(Unseen):
             self.open_row(row, item)
 
 
+def _variables_of(frame: FrameType) -> dict[str, Any]:
+    """Another thread's arrays are left out: it cannot resize one that we refer to."""
+    own: FrameType | None = sys._getframe()
+    while own and own is not frame:
+        own = own.f_back
+    shunned = set() if own else set(map(id, known_types.numpy_arrays()))
+    return names.variables_of(
+        frame, lambda values: map(not_, map(shunned.__contains__, map(id, map(type, values))))
+    )
+
+
 def walk(start: Start, kinds: Sequence[Kind], handed_back: list[Any]) -> tuple[Table, int]:
     """Walk the heap. Return the table, and the first of its rows that no root leads to."""
     tracked = garbage.listed()  # first, so that it lacks the walk's own objects
@@ -139,7 +153,7 @@ def walk(start: Start, kinds: Sequence[Kind], handed_back: list[Any]) -> tuple[T
             state.open_caches()
         for root in group or ():
             if id(root) in frames:
-                state.reach_by_keys(names.variables_of(root).items(), frames[id(root)])
+                state.reach_by_keys(_variables_of(root).items(), frames[id(root)])
             elif unopened.pop(id(root), None) is not None:
                 state.open_row(state.rows[id(root)], root)
             else:

@@ -17,6 +17,7 @@ from pytest_gpuleak import native
 
 NATIVE, PYTHON, MAPPED = 1, 2, 3
 _FILENAME = "co_filename"
+_UNTRACEABLE_METHOD = "resize" if sys.version_info < (3, 12) else ctypes.py_object()
 _WORD = ctypes.c_uint64
 _SIZE_CLASSES = 8192
 
@@ -71,7 +72,7 @@ def _library() -> ctypes.PyDLL:
     signatures: dict[str, tuple[Any, list[Any]]] = {
         "heap_blocks": (size, [pointer, size]),
         "pointers": (size, [pointer, pointer, pointer, size]),
-        "sites_open": (ctypes.POINTER(_Tables), [anything]),
+        "sites_open": (ctypes.POINTER(_Tables), [anything, anything]),
         "level_start": (ctypes.c_int, [ctypes.c_int64]),
         "size_class": (size, [size]),
         "sites_follow": (None, [anything, ctypes.c_int]),
@@ -145,7 +146,7 @@ class HostLedger:
 
     def open(self) -> bool:
         """Patch the allocators. Returns False, with nothing left to undo, if that cannot be."""
-        self._tables = self._library.gpuleak_sites_open(_FILENAME)
+        self._tables = self._library.gpuleak_sites_open(_FILENAME, _UNTRACEABLE_METHOD)
         if self._tables and not self._install():
             self.close()
         return bool(self._tables)

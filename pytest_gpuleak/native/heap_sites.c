@@ -17,6 +17,8 @@ PYTHON(void *, PyThreadState_Next, (void *));
 PYTHON(object *, PyFrame_GetCode, (object *));
 PYTHON(int, PyFrame_GetLineNumber, (object *));
 PYTHON(object *, PyObject_GetAttr, (object *, object *));
+PYTHON(object *, PyObject_GetAttrString, (object *, const char *));
+PYTHON(int, PySequence_Contains, (object *, object *));
 PYTHON(void, Py_DecRef, (object *));
 PYTHON(void, PyErr_Clear, (void));
 
@@ -37,7 +39,7 @@ typedef struct {
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER; /* there may be no GIL */
 static tables *table;
 static uint32_t site_count, file_count, epoch, joining_epoch, leading_site;
-static object *filename_attribute;
+static object *filename_attribute, *untraceable_method;
 
 static __thread struct {
     uint32_t epoch, site, unrecorded; /* the calls that found the tree full */
@@ -93,6 +95,15 @@ static void move(int event, uint32_t line) {
     if (here.leads) __atomic_store_n(&leading_site, here.site, __ATOMIC_RELAXED);
 }
 
+/* Before Python 3.12, a traced call of a method adds a reference to its object. That makes NumPy's
+ * `resize` fail, which would end a thread that is not ours to repeat. */
+static int must_not_be_traced(object *code) {
+    object *names = untraceable_method && !here.leads ? PyObject_GetAttrString(code, "co_names") : NULL;
+    int calls_it = names && PySequence_Contains(names, untraceable_method) == 1;
+    Py_DecRef(names);
+    return calls_it;
+}
+
 static int on_event(object *unused, object *frame, int event, object *argument) {
     object *name = NULL;
     (void)unused, (void)argument;
@@ -103,7 +114,12 @@ static int on_event(object *unused, object *frame, int event, object *argument) 
     if (event != CALL && event != LINE && event != RETURN) return 0;
     if (event == CALL || (event == LINE && frame != here.frame)) {
         object *code = PyFrame_GetCode(frame);
-        if (!(name = PyObject_GetAttr(code, filename_attribute))) PyErr_Clear();
+        if (must_not_be_traced(code)) {
+            here.epoch = 0;
+            PyEval_SetTrace(NULL, NULL);
+        } else if (!(name = PyObject_GetAttr(code, filename_attribute))) {
+            PyErr_Clear();
+        }
         Py_DecRef(code);
     }
     here.frame = event == RETURN ? NULL : frame;
@@ -130,16 +146,18 @@ static void in_child(void) {
 
 __attribute__((constructor)) static void guard_forks(void) { pthread_atfork(NULL, NULL, in_child); }
 
-/* All that follows needs the GIL. `attribute` is the string "co_filename", which the caller keeps. */
-GL_EXPORT tables *gpuleak_sites_open(object *attribute) {
+/* All that follows needs the GIL. `attribute` is the string "co_filename", and `method` is "resize"
+ * or NULL. The caller keeps both. */
+GL_EXPORT tables *gpuleak_sites_open(object *attribute, object *method) {
     if (table || !(FIND(PyEval_SetTrace) && FIND(PyFrame_GetCode) && FIND(PyFrame_GetLineNumber) &&
-                   FIND(PyObject_GetAttr) && FIND(Py_DecRef) && FIND(PyErr_Clear)))
+                   FIND(PyObject_GetAttr) && FIND(PyObject_GetAttrString) && FIND(PySequence_Contains) &&
+                   FIND(Py_DecRef) && FIND(PyErr_Clear)))
         return NULL;
     void *pages = mmap(NULL, sizeof *table, PROT_READ | PROT_WRITE,
                        MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (pages == MAP_FAILED) return NULL;
     pthread_mutex_lock(&mutex);
-    table = pages, filename_attribute = attribute, site_count = 1, file_count = 0;
+    table = pages, filename_attribute = attribute, untraceable_method = method, site_count = 1, file_count = 0;
     end_epoch();
     pthread_mutex_unlock(&mutex);
     return pages;

@@ -1,0 +1,44 @@
+"""Leaks that two runs of the exact meters would miss, or that source text could talk away."""
+
+
+def test_source_text_excuses_nothing(project):
+    outcome = project.write("""
+        RECENT = []
+        def test_it():
+            RECENT.append(bytes(100_000))  # evicts the oldest: RECENT.pop(0), del RECENT[:-10]
+            assert RECENT[-10:]
+    """).check()
+    assert outcome["test_it"]["causes"] == ["test_it.RECENT"]
+
+
+def test_a_leak_into_a_buffers_spare_room(project):
+    outcome = project.write("""
+        BUFFER = bytearray(200 << 20)
+        BUFFER += b"which makes it reserve an eighth more"
+        def test_it(): BUFFER.extend(b"x" * 100_000)
+    """).run("--gpuleak", "--gpuleak-max-runs=40")
+    assert outcome["test_it"]["causes"] == ["test_it.BUFFER"]
+
+
+def test_a_leak_on_random_calls_of_a_marked_test(project):
+    outcome = project.write("""
+        import pytest, random
+        KEPT = []
+        @pytest.mark.leakcheck
+        @pytest.mark.parametrize("draw", [random.Random(seed) for seed in range(4)])
+        def test_it(draw):
+            if draw.random() < 0.2: KEPT.append(bytes(50_000))
+    """).run("--gpuleak-max-runs=200")
+    assert [test["causes"] for test in outcome.report["tests"]] == [["test_it.KEPT"]] * 4
+
+
+def test_a_native_leak_that_other_tests_stock_a_free_list_for(project):
+    outcome = project.write("""
+        import ctypes
+        malloc, stock = ctypes.CDLL(None).malloc, [0]
+        def test_leak():
+            if stock[0]: stock[0] -= 1
+            else: malloc(100_000)
+        def test_that_frees_much(): stock[0] = 10
+    """).run("--gpuleak", "--gpuleak-max-time=5")
+    assert outcome["test_leak"]["causes"] == ["test_it.test_leak"]

@@ -1,0 +1,184 @@
+"""The snapshot of the heap: what it sees, and that it disturbs nothing. Each walk is tested."""
+
+import shutil
+import subprocess
+
+import needs
+import pytest
+
+PRELUDE = """
+import sys
+from pytest_gpuleak import check, holders
+from pytest_gpuleak.native import walk
+if sys.argv[1] == "python": walk.library = lambda: None
+else: assert walk.library()
+def causes(function):
+    return sorted(check(function, max_runs=8, host_ledger=sys.argv[1] == "c").causes)
+"""
+BUSY_THREADS = """
+import numpy, threading, time
+ERRORS, is_done = [], False
+def pause(): time.sleep(0.0002)
+def builds_tuples(): tuple(pause() for _ in range(30))
+def resizes_an_array():
+    values = numpy.zeros(8)
+    pause()
+    values.resize(16)
+def changes_a_dict(table={}):
+    table.update((n, [n]) for n in range(20))
+    table.clear(), pause()
+def keep_busy(work):
+    try:
+        while not is_done: work()
+    except Exception as error: ERRORS.append(error)
+THREADS = [threading.Thread(target=keep_busy, args=[work], daemon=True)
+           for work in (builds_tuples, resizes_an_array, changes_a_dict)]
+for thread in THREADS: thread.start()
+"""
+RANDOM_GRAPHS = """
+import collections, itertools, random
+keys = itertools.count()
+class Node: pass
+class Slotted: __slots__ = ["value"]
+
+def wrapped(value, layer):
+    if layer in (Node, Slotted):
+        node = layer()
+        node.value = value
+        return node
+    if layer == "cycle":
+        node = Node()
+        node.value, node.me = value, node
+        return node
+    if layer == "closure": return lambda: value
+    return {"value": value} if layer is dict else layer([value])
+
+LAYERS = [Node, Slotted, "cycle", "closure", dict, list, tuple, collections.deque]
+ADDERS = {
+    list: "{}.append({})", collections.deque: "{}.append({})", dict: "{}[next(keys)] = {}",
+}
+def entry(layers):
+    value = bytes(60_000)
+    for layer in layers: value = wrapped(value, layer)
+    return value
+
+for seed in range(int(sys.argv[2]), int(sys.argv[2]) + 2):
+    draw, lines, wanted, SHAPES = random.Random(seed), [], [], []
+    for number in range(draw.randint(1, 4)):
+        kind, name = draw.choice(list(ADDERS)), f"ROOT_{seed}_{number}"
+        value = kind()
+        for _ in range(depth := draw.randrange(3)): value = wrapped(value, Node)
+        globals()[name], path = value, name + ".value" * depth
+        SHAPES.append(draw.choices(LAYERS, k=draw.randrange(4)))
+        lines.append(ADDERS[kind].format(path, f"entry(SHAPES[{number}])"))
+        lines.append(f"entry(SHAPES[{number}] + ['cycle'])")
+        wanted.append(f"__main__.{path}")
+    del value
+    with open(f"body_{seed}.py", "w") as file:
+        file.write("def body():\\n" + "".join(f"    {line}\\n" for line in lines))
+    exec(compile(open(file.name).read(), file.name, "exec"))
+    found = causes(body)
+    assert found == sorted(wanted), (seed, found, wanted)
+is_done = True
+for thread in THREADS: thread.join()
+assert not ERRORS, ERRORS
+"""
+each_walk = pytest.mark.parametrize("walk", ["c", "python"])
+
+
+def assert_passes(project, source, *arguments, **keywords):
+    outcome = project.write(PRELUDE + source, "main.py").python("main.py", *arguments, **keywords)
+    assert (outcome.status, outcome.output) == (0, "")
+
+
+@pytest.mark.parametrize(("walk", "first_seed"), [("c", 0), ("c", 2), ("c", 4), ("python", 0)])
+def test_each_holder_of_a_random_graph_is_found_beside_busy_threads(project, walk, first_seed):
+    assert_passes(project, BUSY_THREADS + RANDOM_GRAPHS, walk, first_seed)
+
+
+@pytest.mark.parametrize("sanitizer", ["undefined", "address"])
+def test_the_walk_under_sanitizers(project, sanitizer):
+    package = project.path / "pytest_gpuleak"
+    shutil.copytree(needs.ROOT / package.name, package)
+    native, compiler = package / "native", needs.program("cc")
+    flags = "-shared", "-fPIC", f"-fsanitize={sanitizer}", "-fno-sanitize-recover=all", "-O1"
+    sources = *native.glob("heap_*.c"), native / "ledger.c"
+    subprocess.run([compiler, *flags, *sources, "-o", native / "libgpuleak_heap.so"], check=True)
+    if sanitizer == "undefined":
+        assert_passes(project, BUSY_THREADS + RANDOM_GRAPHS, "c", 6)
+        return
+    # This sanitizer replaces malloc, so there is no meter for a check. One snapshot needs none.
+    runtime = subprocess.check_output([compiler, "-print-file-name=libasan.so"], text=True).strip()
+    env = {"LD_PRELOAD": runtime, "ASAN_OPTIONS": "detect_leaks=0", "PYTHONMALLOC": "malloc"}
+    source = """
+import collections, functools, io, numpy, weakref
+LARGE = [bytes(1 << 20), {n: str(n) for n in range(5000)}, numpy.ones(9), io.BytesIO(), {1 << 70},
+         collections.deque([()], 3), functools.lru_cache(3)(len), weakref.WeakSet([int])]
+assert "__main__.LARGE" in [one.id for one in holders()]
+"""
+    command = "setarch", "-R", project.executable, "main.py", "c"
+    outcome = project.write(PRELUDE + source, "main.py").execute(command, env)
+    assert (outcome.status, outcome.output) == (0, "")
+
+
+@each_walk
+def test_contexts_frames_and_frozen_objects_are_seen(project, walk):
+    source = """
+import contextvars, gc
+FROZEN, variable = [], contextvars.ContextVar("log")
+variable.set([])
+gc.freeze()
+frozen = gc.get_freeze_count()
+def main():
+    local = []
+    def body():
+        FROZEN.append(bytes(20_000))
+        variable.get().append(bytes(20_000))
+        local.append(bytes(20_000))
+    return causes(body)
+found = main()
+assert found == ["__main__.FROZEN", "__main__.main.local", "contextvars.log"], found
+assert 0.9 * frozen < gc.get_freeze_count() <= frozen
+"""
+    assert_passes(project, source, walk)
+
+
+@each_walk
+def test_it_runs_none_of_the_users_code_and_keeps_no_reference(project, walk):
+    source = """
+import gc, weakref
+CALLS = []
+def spy(self, *arguments): CALLS.append(arguments)
+hooks = dict.fromkeys("__len__ __iter__ __sizeof__ __repr__ __getattr__ __bool__".split(), spy)
+Spy, SpyList, SpyDict = (type("Spy", (base,), hooks) for base in (object, list, dict))
+KEPT, OTHERS = SpyList(), [Spy(), SpyDict(a=1)]
+assert causes(lambda: KEPT.append([Spy(), SpyDict(data=bytes(20_000))])) == ["__main__.KEPT"]
+assert not CALLS, CALLS
+entry = weakref.ref(KEPT[-1][0])
+gc.disable()
+KEPT.clear()
+assert entry() is None
+assert gc.get_freeze_count() < 1000
+"""
+    assert_passes(project, source, walk)
+
+
+def test_the_common_mistakes_in_pytorch_have_their_variable(project):
+    needs.python_of("frameworks", project)
+    outcome = project.write("""
+        import torch
+        MODEL, BATCH = torch.nn.Linear(64, 64), torch.ones(32, 64)
+        total, LOSSES = 0, []
+        def test_a_sum_of_losses():
+            global total
+            total += MODEL(BATCH).square().sum()
+        def test_a_list_of_losses(): LOSSES.append(MODEL(BATCH).square().sum())
+        def test_a_hook():
+            mask = torch.ones(4096)
+            MODEL.register_forward_hook(lambda *arguments: mask.sum() and None)
+    """).check()
+    assert [test["causes"] for test in outcome.report["tests"]] == [
+        ["test_it.total"],
+        ["test_it.LOSSES"],
+        ["test_it.MODEL._forward_hooks"],
+    ]
