@@ -63,7 +63,7 @@ def _extend_timeout(arguments: Mapping[str, Any], proceed: Proceed) -> object:
 
 
 class Rerun(Subject):
-    """One test item as the engine's subject.
+    """One test item as the subject of a check.
 
     Attributes:
         trouble: why the first run cannot be followed by repeats.
