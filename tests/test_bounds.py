@@ -71,6 +71,17 @@ def test_a_marked_test_is_told_of_a_container_that_gains_below_the_threshold(pro
     assert "test_it.HOOKS, a list, gains 1 entry in every run" in outcome["test_it"]["notes"][0]
 
 
+def test_growth_below_a_raised_threshold_is_not_said_to_have_stopped(project):
+    outcome = project.write("""
+        import pytest
+        KEPT = []
+        @pytest.mark.leakcheck(host_threshold="8k")
+        def test_it(): KEPT.append(bytes(5000))
+    """).run()
+    assert (outcome["test_it"]["verdict"], outcome.findings("test_it")) == ("clean", {})
+    assert "test_it.KEPT, a list, gains 1 entry in every run" in outcome["test_it"]["notes"][0]
+
+
 @pytest.mark.parametrize("entries", ["[bytes(4096)]", "[None] * 512"])
 def test_a_list_that_another_thread_fills_without_end_is_reported_and_hides_nothing(
     project, entries
