@@ -533,5 +533,5 @@ def test_a_kept_graphs_pool_has_its_line(project):
                 values * 2
                 graph.capture_end()
             GRAPHS.append(graph)
-    """).check("--gpuleak-host-threshold=1M")
+    """).check("--gpuleak-host-threshold=1M", "--gpuleak-allow=cuda.graph", "--gpuleak-max-runs=50")
     assert 9 in [origin["line"] for origin in outcome["test_it"]["origins"]]

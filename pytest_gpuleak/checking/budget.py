@@ -15,6 +15,7 @@ from pytest_gpuleak.settings import Settings
 BUDGET_SPENT = "the time budget for repeats (--gpuleak-budget) was spent"
 _LONGEST_RUN = 10  # times the first, after which a repeat counts as blocked
 _RUNS_BEFORE_DISKS = 4  # a test that is clean sooner has written little
+_CHEAP_PART = 20  # of max_time
 _LATEST = 8  # samples that the allowance looks at
 _SHORTEST_RUN = 1e-6  # seconds
 _SCHEDULER_GOOD_FOR = 0.005  # seconds: in less, little can have been spent waiting
@@ -87,6 +88,10 @@ class Budget:
     def reserve_the_last_run(self) -> None:
         """Keep as much time as has passed since `begin_run`, for an explanation at the end."""
         self._reserved = min(_now() - self._run_began, self._settings.max_time / 4)
+
+    @property
+    def is_explaining_cheap(self) -> bool:
+        return self._reserved * _CHEAP_PART < self._settings.max_time
 
     def seconds_spent(self) -> float:
         """Return the time since the first run ended."""

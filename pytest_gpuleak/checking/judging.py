@@ -275,7 +275,10 @@ class Judgement:
         if growth.series.channel.api == HEAP:  # the ledger has seen all that there is to see
             return 0
         leaks = self.parts(growth, Standing.LEAK)
-        return sum(n for h, n in leaks.items() if h.evidence == "object" and not h.origins)
+        others = (holder for holder in self.holders if not holder.is_container)
+        if any(o.what == growth.series.channel.what for h in others for o in h.origins):
+            return 0  # a container with no origin is given these
+        return sum(n for holder, n in leaks.items() if holder.is_container and not holder.origins)
 
     def unexplained(self) -> list[tuple[Rising, float]]:
         """Return the steady meters with growth that reading them between lines may explain."""

@@ -220,7 +220,8 @@ class Policy(NamedTuple):
         until = max(2 * measured, _EXPLAIN_AGAIN_AFTER * (explained_at or 0))
         if self.subject.is_live and measured < self.settings.max_runs:
             return min(wanted, self.settings.max_runs)
-        return wanted if wanted < _STALE_AFTER * until else until
+        has_a_break = self.budget.is_explaining_cheap and wanted >= _STALE_AFTER * until
+        return until if has_a_break else wanted
 
     def _wait(self, wanted: int) -> Generator[bool, None, bool]:
         """Run until the growth stops or is due to be judged. Return whether it was garbage."""

@@ -167,7 +167,8 @@ def by_function(
     latest = (one for one in every if one.owner == ROOTED and one.round == 1)
     unheld += (one for one in latest if one.stack in losing)
     function_of = cache(lambda stack: _function(stack, home))
-    votes: dict[Stack, Counter[str]] = defaultdict(Counter)
+    # A stack's blocks go with its weightiest component, and not with an allocator's own records.
+    best: dict[Stack, tuple[bool, int, str]] = {}
     nodes: dict[str, set[int]] = defaultdict(set)
     rivals: dict[str, set[str]] = defaultdict(set)
     for component in graph.components():
@@ -180,12 +181,12 @@ def by_function(
         *others, function = sorted(name for name, size in weights.items() if size >= least)
         nodes[function] |= component
         rivals[function].update(others if least else ())
-        for node in component:
-            votes[graph.stacks[node]][function] += graph.records[node].size
+        claim = any(map(graph.objects.__contains__, component)), weights.total(), function
+        for stack in {graph.stacks[node] for node in component}:
+            best[stack] = max(best.get(stack, claim), claim)
     groups: dict[str, list[Allocation]] = defaultdict(list)
     for one in unheld:
-        voted = votes[one.stack].most_common(1)
-        groups[voted[0][0] if voted else function_of(one.stack)].append(one)
+        groups[best[one.stack][-1] if one.stack in best else function_of(one.stack)].append(one)
     surplus: Counter[int] = Counter()
     for one in every:
         if one.type == heap.NATIVE and one.round == 1:

@@ -160,6 +160,10 @@ def walk(start: Start, kinds: Sequence[Kind], handed_back: list[Any]) -> tuple[T
                 state.reach(root, 0)
         state.open_all_reached()
     first_unnamed_row = len(state.table.addresses)
+    for ours in (item for item in tracked if type.__subclasscheck__(Unseen, type(item))):
+        for part in vars(ours).values():  # a row that is never opened
+            if id(part) not in state.rows:
+                state.add_row(id(part), id(part), 0)
     for item in tracked:
         if id(item) not in state.rows and item is not handed_back:
             state.reach(item, 0)
