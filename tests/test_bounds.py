@@ -157,3 +157,16 @@ def test_a_weak_table_whose_entries_keep_their_own_keys(project):
             OWNERS[model] = model, bytes(8192)
     """).run("--gpuleak", "--gpuleak-max-time=1")
     assert outcome["test_it"]["causes"] == ["test_it.OWNERS.data"]
+
+
+@pytest.mark.parametrize("limit", [130, 170, 196])
+def test_a_cache_that_fills_during_a_leaks_wait_adds_no_cause(project, limit):
+    outcome = project.write(f"""
+        import collections
+        RECENT, KEPT = collections.deque(maxlen={limit}), []
+        def test_it():
+            RECENT.append(bytes(50_000))
+            KEPT.append(bytes(8_000))
+    """).run("--gpuleak", "--gpuleak-max-runs=200")
+    (cause,) = outcome.report["causes"]
+    assert (cause["id"], cause["amounts"]["host"]) == ("test_it.KEPT", pytest.approx(8e3, rel=0.1))

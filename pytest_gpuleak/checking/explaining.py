@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Generator, Iterator, Sequence
 from functools import partial
 from itertools import chain
+from math import ceil
 from typing import TypeVar
 
 from pytest_gpuleak import garbage
@@ -34,6 +35,7 @@ _PART_OF_STEADY_RUNS, _PART_OF_UNEVEN_RUNS = 16, 4
 _MOST_FOR_EVENNESS, _MOST_IN_A_ROUND = 32, 64
 _PART_OF_THE_TIME = 80  # of the runs that fit in max_time: traced runs are several times slower
 _RUNS_FOR_EACH_WORKER = 4
+_FEWEST_LEFT = 8  # runs to judge, after those in which a cache filled
 
 
 class Explainer(kinds.Unseen):
@@ -194,6 +196,15 @@ class Explainer(kinds.Unseen):
             self.notes.append(f"Tracing failed, so the origin may be missing: {problem}")
         return None
 
+    def _skip_runs_of_filling(self, holders: Sequence[Holder]) -> None:
+        """A cache that has filled is not among the new holders, so its growth is not judged."""
+        probe, growing = self._probe, {h.id for h in holders if h.entries_per_run > 0}
+        for cache in self.holders if self.explained_at is not None else ():
+            if cache.limit and cache.entries_per_run > 0 and cache.id not in growing:
+                to_go = (cache.limit - cache.length) / cache.entries_per_run
+                full_at = min(ceil((self.explained_at or 0) + to_go), probe.measured - _FEWEST_LEFT)
+                probe.runs_of_filling = max(probe.runs_of_filling, full_at)
+
     def explain(self, rising: Sequence[Rising]) -> Iterator[bool]:
         """Find the holders anew, if there can be traced runs."""
         self._round = self._runs_in_a_round(rising, evens_out=True)
@@ -206,6 +217,7 @@ class Explainer(kinds.Unseen):
         process.return_free_memory()  # what the snapshots left resident could hide a leak
         self._budget.reserve_the_last_run()
         if holders is not None:
+            self._skip_runs_of_filling(holders)
             self.holders, self.explained_at, self.has_located = holders, self._probe.measured, False
             self._probe.traced_bytes = sum(holder.per_run.get(HEAP, 0) for holder in holders)
 

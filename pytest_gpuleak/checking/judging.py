@@ -16,6 +16,7 @@ from pytest_gpuleak.sampling.layers import Role, Series
 from pytest_gpuleak.sampling.trend import Shape, Trend
 from pytest_gpuleak.settings import Settings
 
+_LONG_FULL = 1.25  # a cache that has taken this many times its limit has been full for a while
 _SIZE_CLASS = 1.3  # an allocator with size classes hands out up to this many times what was asked
 
 
@@ -161,7 +162,7 @@ class Judgement:
             cache
             for cache in self.holders
             if not holder.is_container and cache.entries_per_run > 0 and self.is_filling(cache)
-            if self.runs * cache.entries_per_run < 2 * cache.limit  # else it has been full before
+            if self.runs * cache.entries_per_run < _LONG_FULL * cache.limit
             if cache.lines and set(holder.lines) <= set(cache.lines)
         )
         return min(caches, key=self.runs_until_it_stops, default=None)

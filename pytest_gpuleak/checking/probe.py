@@ -43,6 +43,7 @@ class Probe:
 
     Attributes:
         first: the sample from which growth is judged.
+        runs_of_filling: the first measured runs, in which a cache that is now full still grew.
         traced_bytes: what piles up on the heap in each run, once traced runs have shown that.
     """
 
@@ -50,6 +51,7 @@ class Probe:
         self._meters, self._settings, self._subject = meters, settings, subject
         self.sampler = Sampler(meters)
         self.first = settings.warmup
+        self.runs_of_filling = 0
         self.traced_bytes: float | None = None
         self._own_run: dict[Channel, list[int]] = {}
         self._collects_everything = self._frees_are_late = False  # for each sample
@@ -124,9 +126,9 @@ class Probe:
         """Return the series of the subject's own run; none if they cannot be compared."""
         return layers.compose(layers.in_bytes(self._own_run, None), self._settings, 1)
 
-    def series(self) -> list[Series]:
+    def series(self, skipped: int = 0) -> list[Series]:
         """Return the series of the measured runs, the most exact first."""
-        samples = self.sampler.samples(min(self.first, self.sampler.count - 1))
+        samples = self.sampler.samples(min(self.first + skipped, self.sampler.count - 1))
         in_bytes = layers.in_bytes(samples, self.traced_bytes)
         return layers.compose(in_bytes, self._settings, numbers.STILL_RUNS)
 
@@ -141,7 +143,8 @@ class Probe:
             still_runs = max(numbers.FEWEST_STILL_AT_THE_END, part)
         else:
             still_runs = max(still_runs, self.measured // numbers.STOP_PART)
-        moving = (one for one in self.series() if not one.is_still(still_runs, is_final))
+        every = self.series(self.runs_of_filling)
+        moving = (one for one in every if not one.is_still(still_runs, is_final))
         fitted = (Rising(one, one.fit(is_final)) for one in moving)
         return [one for one in fitted if one.trend.shape is not Shape.LEVEL]
 
@@ -213,4 +216,4 @@ class Probe:
     def start_afresh(self) -> None:
         """Judge only the runs that are still to come."""
         self._levels_before = {c: self.sampler.reading(c) for c in self._levels_before}
-        self.first, self._own_run = self.sampler.count - 1, {}
+        self.first, self._own_run, self.runs_of_filling = self.sampler.count - 1, {}, 0
