@@ -163,6 +163,19 @@ assert gc.get_freeze_count() < 1000
     assert_passes(project, source, walk)
 
 
+def test_a_meters_record_of_a_block_is_no_pointer_to_it(project):
+    source = """
+from pytest_gpuleak.heap.roots import Roots
+from pytest_gpuleak.heap.snapshot import Snapshot
+from pytest_gpuleak.meters.base import Block
+start = 1 << 46
+KEPT = [start + 4096], [Block((), 1, address=start + 8192)]
+pointers = Snapshot(Roots()).table.pointers
+assert (start + 4096 in pointers, start + 8192 in pointers) == (True, False)
+"""
+    assert_passes(project, source, "c")
+
+
 def test_the_common_mistakes_in_pytorch_have_their_variable(project):
     needs.python_of("frameworks", project)
     outcome = project.write("""

@@ -15,6 +15,7 @@ from typing import Any
 
 from pytest_gpuleak.heap import arrays, known_types
 from pytest_gpuleak.heap.sizes import SLOT_BYTES
+from pytest_gpuleak.meters.base import Block
 from pytest_gpuleak.native.walk import Kind
 
 _WORD = 8
@@ -81,6 +82,7 @@ def _built_in() -> list[Kind]:
     return [
         _kind(str, Form.TEXT, entry_bytes=1),
         _kind(int, Form.NUMBER),
+        _kind(Block, Form.OPAQUE),  # our record of an address, which keeps nothing alive
         _kind(tuple, Form.TUPLE, entry_bytes=_WORD),
         _kind(list, Form.SEQUENCE, Owns.STORAGE, _WORD),
         _kind(OrderedDict, Form.DICT, Owns.ANY_BLOCKS, 2 * SLOT_BYTES[dict]),
