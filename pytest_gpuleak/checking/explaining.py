@@ -44,6 +44,7 @@ class Explainer(kinds.Unseen):
     Attributes:
         holders: of the growth.
         explained_at: the measured runs that had been made by then; None before the first.
+        was_for_a_rise: whether a meter was rising then, by more than its threshold.
         has_located: whether the meters have been read between lines since.
         can_trace: whether there can be another explanation.
         notes: why there could not.
@@ -63,7 +64,7 @@ class Explainer(kinds.Unseen):
         self._meters = session.meters
         self.holders: list[Holder] = []
         self.explained_at: int | None = None
-        self.has_located = False
+        self.has_located = self.was_for_a_rise = False
         # There is one ledger, and an outer check may need it.
         self.can_trace = not subject.lockstep and not Runs.in_a_repeat
         self.notes: list[str] = []
@@ -218,6 +219,7 @@ class Explainer(kinds.Unseen):
         self._budget.reserve_the_last_run()
         if holders is not None:
             self._skip_runs_of_filling(holders)
+            self.was_for_a_rise = bool(rising)
             self.holders, self.explained_at, self.has_located = holders, self._probe.measured, False
             self._probe.traced_bytes = sum(holder.per_run.get(HEAP, 0) for holder in holders)
 

@@ -45,9 +45,7 @@ def _add_findings(result: Result, decision: Decision, every: list[Series], polic
         result.facts += findings.facts(judgement)
     if result.verdict == "clean":
         if not result.findings:
-            exact = (series for series in every if series.role is Role.EXACT)
-            has_risen = any(series.rises_in_the_last(probe.measured) for series in exact)
-            stopped = holders if has_risen and not judgement else []
+            stopped = holders if policy.explainer.was_for_a_rise and not judgement else []
             stops = findings.of_a_stop(
                 every, stopped, lambda n: policy.runs.number_at(probe.first + n)
             )

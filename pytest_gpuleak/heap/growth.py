@@ -78,12 +78,15 @@ def _same_rows(rows: Sequence[int], last: Snapshot, earlier: Snapshot) -> dict[i
 def _gains(rows: Sequence[int], snapshots: Sequence[Snapshot]) -> Iterator[tuple[str, list[int]]]:
     """Yield, for each key on which one object always grew, its gain between each two snapshots.
 
-    A new object may have the address of a dead one. So one that has moved must also get longer.
+    A new object may have the address of a dead one. So one that is known only by its address,
+    because it has moved or is a container's entry, must also get longer.
     """
     tables = [(snapshot.table, row) for snapshot, row in zip(snapshots, rows, strict=True)]
     has_moved = len({table.places[row] for table, row in tables}) > 1
+    last, row = tables[-1]
+    is_an_entry = last.places[row] == last.addresses[row] and last.lengths[last.parents[row]] > 0
     lengths = pairwise(table.lengths[row] for table, row in tables)
-    if has_moved and any(after <= before for before, after in lengths):
+    if (has_moved or is_an_entry) and any(after <= before for before, after in lengths):
         return
     for key in snapshots[-1].retained:
         sizes = [_retained(one, key, row) for one, row in zip(snapshots, rows, strict=True)]

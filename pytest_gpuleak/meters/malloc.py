@@ -44,7 +44,7 @@ class Malloc(Peaks):
     def open(self) -> None:
         if sys.platform != "linux" or "CS_GNU_LIBC_VERSION" not in os.confstr_names:
             raise UnavailableError("only glibc's malloc counts its bytes")
-        libc = ctypes.PyDLL(None)  # with the GIL, or other threads would allocate meanwhile
+        libc = process.libc_with_the_gil()  # or other threads would allocate meanwhile
         self._wide = hasattr(libc, "mallinfo2")  # glibc 2.33 and later
         if not self._wide and not hasattr(libc, "mallinfo"):
             raise UnavailableError("only glibc's malloc counts its bytes")

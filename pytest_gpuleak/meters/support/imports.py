@@ -37,6 +37,7 @@ class AfterImport:
 
     def cancel(self) -> None:
         sys.meta_path[:] = [finder for finder in sys.meta_path if finder is not self]
+        self._action = lambda _: None  # the owner's method ties both into a cycle of garbage
 
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None

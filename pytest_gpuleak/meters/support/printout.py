@@ -6,11 +6,12 @@ import ctypes
 from collections.abc import Callable
 
 from pytest_gpuleak.meters.base import UnavailableError
+from pytest_gpuleak.meters.support import process
 
 
 class Printout:
     def __init__(self, capacity: int) -> None:
-        self._libc = ctypes.PyDLL(None)
+        self._libc = process.libc_with_the_gil()
         self._libc.fmemopen.restype = ctypes.c_void_p
         self._text = ctypes.create_string_buffer(capacity)
         self._file = ctypes.c_void_p(

@@ -152,6 +152,11 @@ def libc() -> ctypes.CDLL:
     return ctypes.CDLL(None)
 
 
+@functools.cache
+def libc_with_the_gil() -> ctypes.PyDLL:
+    return ctypes.PyDLL(None)
+
+
 def return_free_memory() -> None:
     """Have glibc hand the free pages of its heaps back to the system."""
     if sys.platform == "linux" and hasattr(libc(), "malloc_trim"):
