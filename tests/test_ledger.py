@@ -197,3 +197,21 @@ def test_a_number_inside_an_old_container_is_no_pointer_to_its_storage(project, 
     """).check()
     assert outcome.verdicts == {"test_it": "clean"}
     assert "into test_it.KEPT" in outcome.findings("test_it")["bounded-growth"]
+
+
+def test_a_table_of_addresses_that_no_run_fills_is_no_holder(project):
+    """A meter's own table is such a one. Here a callback fills it during our collections."""
+    outcome = project.write("""
+        import ctypes, gc
+        malloc, LATEST, table = ctypes.CDLL(None).malloc, (ctypes.c_void_p * 1)(), {0: []}
+        malloc.restype = ctypes.c_void_p
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(table))
+        HIDDEN = id(table) ^ 1 << 62
+        del table
+        def note(phase, info):
+            ctypes.cast(HIDDEN ^ 1 << 62, ctypes.py_object).value[LATEST[0]] = None
+        gc.callbacks.append(note)
+        def test_it(): LATEST[0] = malloc(100_000)
+    """).check()
+    assert outcome["test_it"]["causes"] == ["test_it.test_it"]
+    assert "through a dict" not in outcome.output

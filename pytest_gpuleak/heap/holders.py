@@ -170,6 +170,9 @@ class Search:
         if 2 * blocks.weight(kept) < growing.per_run.get(HEAP, 0) * self._context.runs:
             shown = [one for one in owned if one.round == 1] or owned  # each run replaces entries
         stack = _heaviest_stack(shown)
+        # A meter's own table of addresses has no name either, but no run made its entries.
+        if not candidate.naming and not any(one.type == heap.PYTHON for one in owned):
+            return
         if not (name := candidate.naming or naming.held_natively(item, stack)):
             return
         path = " -> ".join([name.way, *candidate.newest_entry])
