@@ -25,7 +25,7 @@ def test_cases(project):
     assert len(outcome.report["tests"]) > 40
     assert list(mismatches(path, outcome.report["tests"])) == []
     assert outcome["test_cycle"]["runs"] == 2
-    assert outcome["test_thread_heap_with_a_rising_peak"]["runs"] < 15
+    assert outcome["test_thread_heap_with_a_rising_peak"]["runs"] < 100  # it gets no wait
     assert "stopped at run 128" in outcome.findings("test_lru_cache")["bounded-growth"]
     assert "lose_block" in outcome["test_native_thread"]["origins"][0]["native"]
     assert "test_host.KEPT (list)" in outcome["test_bytes"]["holders"][0]

@@ -77,7 +77,10 @@ def _may_be_a_warm_up(leak: MeterGrowth, judgement: Judgement) -> bool:
 
 def _is_contradicted(leak: MeterGrowth) -> bool:
     """A list that is swept now and then grows steadily for a few runs, but not in traced ones."""
-    return leak.series.channel.meter == "pymalloc" and 2 * leak.unexplained > leak.trend.per_run
+    in_objects = sum(size for holder, size in leak.parts.items() if holder.evidence == "object")
+    if leak.series.channel.meter != "pymalloc" or in_objects > leak.series.allowed:
+        return False
+    return 2 * leak.unexplained > leak.trend.per_run
 
 
 def _of_a_leak(judgement: Judgement, budget: Budget, was_explained: bool) -> Decision:

@@ -150,8 +150,10 @@ def _growing(
             own = min(gain - passed_up[key, interval] for interval, gain in enumerate(gains))
             if own < (least if key == HEAP else 1):
                 continue
+            # Different objects in one place may differ by chance, which is no growth of theirs.
+            is_one_object = not _was_replaced(matches[row], snapshots)
             for interval, gain in enumerate(gains):
-                passed_up[key, interval] = gain
+                passed_up[key, interval] = gain if is_one_object else passed_up[key, interval] + own
             kept = last.retained[key][row] - _retained(long_ago.snapshot, key, at_first.get(row))
             if _SLACK * kept >= own / runs * long_ago.runs:
                 per_run[key] = own / runs
