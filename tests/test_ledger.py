@@ -136,7 +136,8 @@ def test_without_it_pythons_objects_keep_their_holders_and_lines(project, how):
     assert outcome.verdicts == {"test_leak": "leak", "test_clean": "clean"}
     (cause,) = outcome.report["causes"]
     assert (cause["id"], cause["origins"][0]["line"]) == ("test_it.KEPT", 6)
-    assert cause["amounts"]["host"] == pytest.approx(4096, rel=0.05)
+    error = 0.2 if how == "not built" else 0.05  # only C can weigh malloc's per-thread caches
+    assert cause["amounts"]["host"] == pytest.approx(4096, rel=error)
 
 
 def test_without_it_an_entry_from_a_free_list_is_new_too(project):
