@@ -140,7 +140,7 @@ class Explainer(kinds.Unseen):
         return sum(self._meters.each([meter], lambda _: cache.entries()))
 
     def _holder_of(self, cache: NativeCache, holders: list[Holder]) -> Holder:
-        """It takes the place of any parts of it that were found, as its meter knows more."""
+        """Return a native cache's holder, and move any of its parts out of `holders` into it."""
         holder = Holder(cache.id, "cache", noun="native cache", path=cache.id)
         holder.limit, holder.setting = cache.limit or 0, cache.setting
         holder.largest_entry = cache.largest_entry
@@ -199,11 +199,14 @@ class Explainer(kinds.Unseen):
 
     def _skip_runs_of_filling(self, holders: Sequence[Holder]) -> None:
         """A cache that has filled is not among the new holders, so its growth is not judged."""
-        probe, growing = self._probe, {h.id for h in holders if h.entries_per_run > 0}
-        for cache in self.holders if self.explained_at is not None else ():
-            if cache.limit and cache.entries_per_run > 0 and cache.id not in growing:
+        if self.explained_at is None:
+            return
+        probe = self._probe
+        still_growing = {holder.id for holder in holders if holder.entries_per_run > 0}
+        for cache in self.holders:
+            if cache.limit and cache.entries_per_run > 0 and cache.id not in still_growing:
                 to_go = (cache.limit - cache.length) / cache.entries_per_run
-                full_at = min(ceil((self.explained_at or 0) + to_go), probe.measured - _FEWEST_LEFT)
+                full_at = min(ceil(self.explained_at + to_go), probe.measured - _FEWEST_LEFT)
                 probe.runs_of_filling = max(probe.runs_of_filling, full_at)
 
     def explain(self, rising: Sequence[Rising]) -> Iterator[bool]:
@@ -220,7 +223,9 @@ class Explainer(kinds.Unseen):
         if holders is not None:
             self._skip_runs_of_filling(holders)
             self.was_for_a_rise = bool(rising)
-            self.holders, self.explained_at, self.has_located = holders, self._probe.measured, False
+            self.holders = holders
+            self.explained_at = self._probe.measured
+            self.has_located = False
             self._probe.traced_bytes = sum(holder.per_run.get(HEAP, 0) for holder in holders)
 
     def forget(self) -> bool:

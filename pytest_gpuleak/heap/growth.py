@@ -54,7 +54,8 @@ def _candidates(last: Snapshot, before: Snapshot, least: int) -> list[int]:
     for key in last.retained:
         earlier = set(compress(fingerprints(before, key), is_large(before, key)))
         is_unchanged = map(earlier.__contains__, fingerprints(last, key))
-        found.update(compress(count(), map(gt, is_large(last, key), is_unchanged)))
+        is_large_and_changed = map(gt, is_large(last, key), is_unchanged)  # only True > False
+        found.update(compress(count(), is_large_and_changed))
     return sorted(row for row in found if row and last.table.depths[row] <= _DEEPEST)
 
 
@@ -123,14 +124,13 @@ def _links_to_the_one_before(
     are told by their equal sizes.
     """
     table = snapshots[-1].table
-    if table.lengths[row] and not _was_replaced(matches[row], snapshots):
+    was_replaced = _was_replaced(matches[row], snapshots)
+    if table.lengths[row] and not was_replaced:
         return []
     parent = table.parents[row]
     for above, between in ((parent, []), (table.parents[parent], [parent])):
         if above in matches and table.sizes[above] == table.sizes[row]:
-            is_alike = _was_replaced(matches[above], snapshots) == _was_replaced(
-                matches[row], snapshots
-            )
+            is_alike = _was_replaced(matches[above], snapshots) == was_replaced
             return [row, *between] if is_alike else []
     return []
 

@@ -85,7 +85,8 @@ def variables_of(
     before: Iterator[Any] = filter(None, chain(asking, map(copies.append, to_empty)))
     wanted = [compress(each(part), are_wanted(each("values"))) for part in ("keys", "values")]
     found: list[Any] = list(chain(before, *wanted, filter(None, map(dict.clear, copies))))
-    return dict(zip(found[: len(found) // 2], found[len(found) // 2 :], strict=False))
+    half = len(found) // 2  # the names come first, and then as many values
+    return dict(zip(found[:half], found[half:], strict=False))
 
 
 def variables_at(frame: types.FrameType, addresses: Collection[int]) -> dict[str, Any]:
