@@ -22,7 +22,10 @@ from series import (
     series,
 )
 
+from pytest_gpuleak.meters.meter_set import MeterSet
 from pytest_gpuleak.sampling import trend
+from pytest_gpuleak.sampling.allowance import Allowance
+from pytest_gpuleak.sampling.layers import Role, Series
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
@@ -191,3 +194,27 @@ def test_an_allowed_handle_excuses_its_host_memory_too():
     samples = {STREAMS: series(lambda run: 1), HEAP: series(lambda run: 5000)}
     assert convicted(decided(samples)) == {"cuda.stream on device 0": 1}
     assert decided(samples, allow=frozenset({"cuda.stream"})).verdict == "clean"
+
+
+def test_a_leap_of_the_heap_in_the_last_run_is_no_stop_of_resident_memory():
+    resident = [8192 * run for run in range(60)]
+    beside_the_heap = [*resident[:-1], resident[-1] - 573_440]
+    rising = Series(HEAP, Role.BACKSTOP, resident, beside_the_heap, 16_384, least_rise=1024)
+    assert not rising.is_still(5, is_final=True)
+
+
+def test_thirty_long_waits_leave_the_next_test_hundreds_of_runs(monkeypatch):
+    allowance, used = Allowance(MeterSet(), workers=1), [0]
+    monkeypatch.setattr(allowance, "free", lambda _: (20_000 * MIB) - used[0])
+
+    def runs_allowed(size):
+        samples = [size * run for run in range(8)]
+        wanted = range(7, 256 * MIB // size)
+        stops = (n for n in wanted if allowance.danger("host", samples, n * size, size, None))
+        return next(stops, wanted.stop)
+
+    for _ in range(30):
+        grown = runs_allowed(MIB) * MIB
+        used[0] += grown
+        allowance.charge({"host": grown})
+    assert runs_allowed(64 * 1024) > 400

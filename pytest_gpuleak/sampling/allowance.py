@@ -23,6 +23,9 @@ from pytest_gpuleak.sampling.trend import steps_of
 from pytest_gpuleak.units import MIB, format_amount
 
 _SHARE = 4
+# One test may take this part of what is left of the share. Once earlier tests have used plenty, the
+# part is small, so that each of many leaking tests still gets the runs for its verdict.
+_PART_AT_FIRST, _PART_LATER, _PLENTY = 1 / 2, 1 / 16, 1 / 4
 _HARMLESS_BYTES = 8 * MIB  # below this, do not even ask what is free
 _EVIDENCE_RUNS = 6  # that a test gets even when the allowance is spent
 _ANSWER_SECONDS = 0.1  # for which an answer to what is free is good
@@ -159,8 +162,8 @@ class Allowance:
             room += "" if is_memory else f" of {resource}"
             detail = f"another run might not fit in the {room} that is free"
             return Danger(True, detail, runaway)
-        # Half of what is left, so that the next test finds some too.
-        left = (share - self._used[resource]) / 2
+        used = self._used[resource]
+        left = (share - used) * (_PART_AT_FIRST if used < share * _PLENTY else _PART_LATER)
         if own_limit is None and len(samples) > _EVIDENCE_RUNS and grown + step > left:
             return Danger(False, "")
         return None
