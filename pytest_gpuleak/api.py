@@ -14,9 +14,8 @@ from pytest_gpuleak.checking.repeats import RankGroup, RepeatError
 from pytest_gpuleak.checking.session import Session
 from pytest_gpuleak.checking.watchdog import Watchdog
 from pytest_gpuleak.heap.roots import Root
-from pytest_gpuleak.meters import built_in
-from pytest_gpuleak.meters.custom import CustomSource, Meter
-from pytest_gpuleak.meters.meter_set import MeterSet, Selection, check_names
+from pytest_gpuleak.meters.custom import Meter
+from pytest_gpuleak.meters.opening import open_meters
 from pytest_gpuleak.model import Result
 from pytest_gpuleak.report import text
 from pytest_gpuleak.subject import Subject
@@ -47,25 +46,6 @@ class _Function(Subject):
         module = getattr(self._function, "__module__", None)
         dotted = ".".join(filter(None, [module, self.name.replace(".<locals>", "")]))
         return [Root(dotted, self.name, self._function)]
-
-
-def open_meters(wanted: str | Meter | Iterable[str | Meter]) -> MeterSet:
-    given = [wanted] if isinstance(wanted, (str, Meter)) else list(wanted)
-    own = [CustomSource(meter) for meter in given if isinstance(meter, Meter)]
-    names = units.parse_list([name for name in given if not isinstance(name, Meter)])
-    sources = [*built_in(), *own]
-    check_names("meters", (name.lstrip("-") for name in names), (s.name for s in sources))
-    selection = Selection(names)
-    if selection.included:
-        selection.included |= {source.name for source in own}
-    meters = MeterSet(selection)
-    try:
-        for source in sources:
-            meters.add(source)
-    except BaseException:
-        meters.close()
-        raise
-    return meters
 
 
 def check(

@@ -25,6 +25,7 @@ class _State:
     survivors_died = False  # whether it found garbage
     froze = False  # whether what is frozen is our doing
     may_collect_all = True
+    is_collecting = has_thawed_for_the_program = False
 
 
 def _ignore(unraisable: object) -> None:
@@ -34,10 +35,11 @@ def _ignore(unraisable: object) -> None:
 def collect(generation: int = 2) -> int:
     """Collect what is not frozen. A finalizer's error would be put on an innocent test."""
     hook, sys.unraisablehook = sys.unraisablehook, _ignore
-    began = perf_counter()
+    began, _State.is_collecting = perf_counter(), True
     try:
         return gc.collect(generation)
     finally:
+        _State.is_collecting = False
         sys.unraisablehook = hook
         _State.seconds_since += perf_counter() - began
 
@@ -65,9 +67,23 @@ def thaw() -> None:
         gc.unfreeze()
 
 
+def thaw_for_the_program(phase: str, info: dict[str, int]) -> None:
+    """For `gc.callbacks`: a program's own full collection must free what it would without us."""
+    if phase == "start" and info["generation"] == 2 and not _State.is_collecting:
+        _State.has_thawed_for_the_program = _State.froze
+        thaw()
+    elif phase == "stop" and _State.has_thawed_for_the_program:
+        _State.has_thawed_for_the_program = False
+        freeze_as_it_is()
+
+
 def leave_full_collections_to_the_caller() -> None:
     """For ranks: a finalizer may be a collective call, so none may collect by itself."""
     _State.may_collect_all = False
+
+
+def may_collect_all() -> bool:
+    return _State.may_collect_all
 
 
 def collect_all() -> int:

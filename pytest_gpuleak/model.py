@@ -134,6 +134,9 @@ class Cause(Record):
     package: str | None = None  # the installed one that it lies in
     confirmed: bool = True  # false if the wait for a stop was cut short
     renamed_from: list[str] = field(default_factory=list)  # its ids in the baseline, if others
+    total: dict[str, float] = field(default_factory=dict)  # that a program gained, by kind
+    began: float | None = None  # the second of the program at which it did
+    pids: list[int] = field(default_factory=list)  # the program's processes that show it
 
     @property
     def all_names(self) -> list[str]:
@@ -186,6 +189,23 @@ class Result(Record):
     shard: str | None = None  # and in a merged report, from which file
     started_device: bool = False  # so what it kept is mostly the driver's
     facts: list[str] = field(default_factory=list)  # that the verdict rests on, in words
+    run_is: Literal["test", "step", "second"] = "test"  # the unit of `per_run` and `amounts`
+    history: list[dict[str, float]] = field(default_factory=list)  # of each process of a program
+    levels: dict[str, dict[str, int]] = field(default_factory=dict)  # its start, peak and end
+    account: dict[str, Any] | None = None  # of its memory, if it ran out
+
+    def take_causes(self, shares: list[Cause]) -> None:
+        self.shares, self.causes = shares, [cause.id for cause in shares]
+        self.holders = [cause.path for cause in shares if cause.path]
+
+    @property
+    def is_over_a_limit(self) -> bool:
+        return any(finding.kind in ("peak", "kept") for finding in self.findings)
+
+    @property
+    def unit(self) -> str:
+        """What an amount is per, in words."""
+        return "run" if self.run_is == "test" else self.run_is
 
     @property
     def leaks(self) -> list[Growth]:

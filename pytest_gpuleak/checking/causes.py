@@ -17,7 +17,7 @@ from pytest_gpuleak.subject import Subject
 from pytest_gpuleak.units import format_amount, format_size
 
 _MOST_ORIGINS = 5
-_BYTE_BUFFERS = ("BytesIO", "bytearray")
+BYTE_BUFFERS = ("BytesIO", "bytearray")
 _UNHELD = "native code, or nothing: no Python object reaches it"
 _MISCOUNTED = "native code, or a reference count that is too high: no Python object reaches it"
 
@@ -53,8 +53,8 @@ def _how_it_grows(holder: Holder, subject: Subject) -> str:
     if holder.entries_per_run <= 0:
         return "whose autograd graph grows" if holder.has_a_graph else "that grows in each run"
     per_run = holder.entries_per_run / subject.steps_per_run
-    gain = format_size(per_run) if holder.noun in _BYTE_BUFFERS else entries(per_run)
-    return f"that gained {gain} per run"
+    gain = format_size(per_run) if holder.noun in BYTE_BUFFERS else entries(per_run)
+    return f"that gained {gain} per {'step' if subject.is_live else 'run'}"
 
 
 def _in_words(part: _Part, judgement: Judgement, settings: Settings, subject: Subject) -> str:

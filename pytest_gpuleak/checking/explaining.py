@@ -23,6 +23,7 @@ from pytest_gpuleak.heap.snapshot import Snapshot
 from pytest_gpuleak.meters.base import CHILDREN, HEAP, Caches, Channel, Layer, NativeCache
 from pytest_gpuleak.meters.children import LIVE, Children
 from pytest_gpuleak.meters.support import process
+from pytest_gpuleak.native import signals
 from pytest_gpuleak.sampling import layers, trend
 from pytest_gpuleak.sampling.allowance import resource_of
 from pytest_gpuleak.settings import Settings
@@ -132,9 +133,10 @@ class Explainer(kinds.Unseen):
         if self.explained_at is not None:
             long_ago = LongAgo(self._probe.measured - self.explained_at, self._snapshot)
         may_patch, home = self._settings.host_ledger, subject.file
-        return TraceContext(
-            meters, channels, home, roots, settle, self._round, long_ago, may_patch, subject.caller
+        context = TraceContext(
+            meters, channels, home, roots, settle, self._round, long_ago, may_patch
         )
+        return context._replace(caller=subject.caller, is_live=subject.is_live)
 
     def _entries(self, meter: Caches, cache: NativeCache) -> int:
         return sum(self._meters.each([meter], lambda _: cache.entries()))
@@ -185,6 +187,8 @@ class Explainer(kinds.Unseen):
         except StopIteration as end:
             return end.value  # type: ignore[no-any-return]
         except Exception as error:
+            if self._subject.is_live:
+                signals.raise_if_from_a_handler(error)
             problem = f"{type(error).__name__}: {error}"
         finally:
             steps.close()

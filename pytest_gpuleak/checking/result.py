@@ -91,12 +91,9 @@ def result_of(decision: Decision, policy: Policy, known: set[str]) -> Result:
         key=lambda growth: (not growth.exceeded, not growth.exceeded and growth.unit == "count")
     )
     if judgement and leaks:
-        result.shares = causes.causes(
-            judgement, decision.confirmed, known, settings, policy.subject
-        )
-        result.causes = [cause.id for cause in result.shares]
+        shares = causes.causes(judgement, decision.confirmed, known, settings, policy.subject)
+        result.take_causes(shares)
         result.origins = causes.ranked([o for cause in result.shares for o in cause.origins])
-        result.holders = [cause.path for cause in result.shares if cause.path]
     result.findings[:0] = gc_dependent.findings(probe.sampler, max(probe.measured, 0))
     result.notes += _notes(result, leaks, policy)
     return result

@@ -26,7 +26,9 @@ def by_counters(
     exact = (c for c in channels if c.layer in (Layer.LIVE, Layer.ALLOCATOR) and c.api != CHILDREN)
     quick = (c for c in exact if c.api != HEAP or (c.native_heap and c.is_live_heap))
     counters = {c: Suspect(c, rise, ()).counter(meters) for c in quick}
-    with lines.following(list(counters.values()), subject.file, subject.caller, opcodes=True):
+    with lines.following(
+        list(counters.values()), subject.file, subject.caller, subject.is_live, opcodes=True
+    ):
         yield from run()
     tops: list[tuple[bool, int, Channel, list[lines.Change]]] = []
     for channel, counter in counters.items():
@@ -48,7 +50,7 @@ def on_any_thread(rise: int, run: Run, subject: Subject) -> Generator[bool, None
     if heap.why_missing() or not (ledger := heap.HostLedger()).open():
         return ""
     with closing(ledger):
-        with ledger.recording():
+        with ledger.recording(is_a_repeat=not subject.is_live):
             heap.start_counting(rise // _MARKS)
             try:
                 yield from run()
@@ -56,7 +58,7 @@ def on_any_thread(rise: int, run: Run, subject: Subject) -> Generator[bool, None
                 level = heap.stop_counting()
         threads = {thread.ident: thread.name for thread in threading.enumerate()}
         for mark in level.marks[: level.count]:
-            stack = frames.past_our_hooks(map(Frame._make, ledger.stack(mark.site)))
+            stack = tuple(map(Frame._make, ledger.stack(mark.site)))
             if line := frames.lead(stack, subject.file):
                 function = source.function_at(line).rpartition(".")[2] or "<module>"
                 thread = threads.get(mark.thread, "of its own")

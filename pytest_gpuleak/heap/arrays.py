@@ -16,7 +16,7 @@ from itertools import chain, product
 from types import FrameType
 from typing import Any, NamedTuple
 
-from pytest_gpuleak.heap import known_types
+from pytest_gpuleak.heap import frames, known_types
 from pytest_gpuleak.heap.known_types import imported_class
 from pytest_gpuleak.meters.base import HEAP, pool_key
 
@@ -74,11 +74,15 @@ def _storage_layout() -> _StorageLayout:
     )
 
 
-def _is_pytorch_busy_on_another_thread() -> bool:
-    """A backward pass changes gradients and frees saved tensors without holding the GIL."""
+def is_pytorch_busy_on_another_thread() -> bool:
+    """A backward pass changes gradients and frees saved tensors without holding the GIL.
+
+    A thread that waits in code of ours is in no native call of PyTorch's.
+    """
     for thread, top in sys._current_frames().items():
-        frame: FrameType | None = top
-        while frame and thread != threading.get_ident():
+        is_still = thread == threading.get_ident() or frames.is_ours(top.f_code.co_filename)
+        frame: FrameType | None = None if is_still else top
+        while frame:
             module = str(frame.f_globals.get("__name__"))
             if module.startswith(("torch.autograd", "torch.nn", "torch.optim")):
                 return True
@@ -123,7 +127,7 @@ class _Tensors:
             yield node.variable
 
     def gradient_and_graph(self, row: int, tensor: Any) -> Iterator[Buffer]:
-        if not self._attribute(tensor, "requires_grad") or _is_pytorch_busy_on_another_thread():
+        if not self._attribute(tensor, "requires_grad") or is_pytorch_busy_on_another_thread():
             return
         if self._attribute(tensor, "is_leaf"):
             yield from self.storage(row, self._attribute(tensor, "grad"))
@@ -150,6 +154,22 @@ def _of_tensors(groups: Sequence[_Items]) -> list[Buffer]:
                 with suppress(RuntimeError, TypeError, AttributeError):
                     found += weigh(row, tensor)
     return found
+
+
+def is_a_small_view(item: Any) -> bool:
+    """Return whether this is an array or a tensor that keeps at least twice the memory it shows."""
+    with suppress(RuntimeError, TypeError, AttributeError):
+        if issubclass(type(item), known_types.tensors()):
+            (base,) = known_types.tensors()
+            with sys.modules["torch._C"].DisableTorchFunction():
+                shown = base.numel(item) * base.element_size(item)
+                return any(whole.size >= 2 * shown for whole in _Tensors().storage(0, item))
+        for cls in (*known_types.numpy_arrays(), *imported_class(*_CUPY)):
+            if issubclass(type(item), cls) and issubclass(
+                type(whole := cls.base.__get__(item)), cls
+            ):
+                return bool(cls.nbytes.__get__(whole) >= 2 * cls.nbytes.__get__(item))
+    return False
 
 
 def _of_another_array(row: int, item: Any) -> Buffer | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from types import FrameType
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from pytest_gpuleak.heap.holder import Holder
 from pytest_gpuleak.heap.roots import Roots
 from pytest_gpuleak.meters.base import Block, Channel
 from pytest_gpuleak.meters.meter_set import MeterSet
+from pytest_gpuleak.native import heap
 
 
 class TraceContext(NamedTuple):
@@ -24,6 +26,15 @@ class TraceContext(NamedTuple):
     long_ago: LongAgo  # since when the growth has gone on
     may_patch: bool  # whether the host's ledger may be used
     caller: FrameType | None = None  # the frame that runs the code, if that is the body of a loop
+    is_live: bool = False  # the runs are a program's own steps, which must go as they would
+
+    @property
+    def may_follow_lines(self) -> bool:
+        """A thread has one trace function. A coverage tool's may be displaced only in a repeat."""
+        if not self.is_live:
+            return True
+        names = self.caller.f_code.co_names if self.caller else ()
+        return sys.gettrace() is None and heap.UNTRACEABLE_METHOD not in names
 
     def note_lines(self, holder: Holder, blocks: Mapping[str, Sequence[Block]]) -> None:
         """Give a holder the lines that allocated these blocks, which are per run and by key."""

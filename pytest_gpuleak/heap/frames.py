@@ -8,7 +8,6 @@ import os
 import re
 import sys
 import sysconfig
-from collections.abc import Iterable
 from itertools import chain, takewhile
 
 from pytest_gpuleak.heap import names
@@ -17,7 +16,6 @@ from pytest_gpuleak.meters.base import Frame, Stack
 _TRACER = os.path.dirname(__file__)
 _PLUGIN = os.path.dirname(_TRACER)
 _DOCTOR = os.path.join(_PLUGIN, "doctor", "")
-_HOOKS = os.path.join(_PLUGIN, "programs", "hooking.py")
 _STANDARD = tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "platstdlib"))
 _INSTALLED = re.compile(r"[\\/](site|dist)-packages[\\/]")
 _MACHINERY = re.compile(r"[\\/](_pytest|pluggy)[\\/]|[\\/]tracemalloc\.py$")
@@ -55,16 +53,17 @@ def is_users(file: str, home: str | None) -> bool:
     return file == home or not _is_library(file)
 
 
+def is_users_module(name: str) -> bool:
+    """Return whether a module was loaded from one of the user's own files."""
+    file = (names.attributes_of(sys.modules.get(name)) or {}).get("__file__")
+    return type(file) is str and not _is_library(file)
+
+
 def installed_package(cause: str) -> str | None:
     """The one that a cause's id starts with."""
     package = cause.partition(".")[0]
     file = names.file_of(package)
     return package if _is_library(file) and not _is_anonymous(file) else None
-
-
-def past_our_hooks(stack: Iterable[Frame]) -> Stack:
-    """Without the frames through which `run` calls a program's step."""
-    return tuple(frame for frame in stack if frame.file != _HOOKS)
 
 
 def trim(stack: Stack) -> Stack:

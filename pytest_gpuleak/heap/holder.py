@@ -46,6 +46,7 @@ class Holder(Record):
     has_teardown: bool = False  # only a tear-down that is still to run keeps it
     is_buffer: bool = False  # its own storage is what grows
     has_a_graph: bool = False  # it is a tensor with an autograd graph
+    has_views: bool = False  # its entries are small views of larger arrays
     is_filled_by_a_thread: bool = False  # by one that runs whether or not a test does
     fills: list[str] = field(default_factory=list)  # the keys on which a native cache shows
     largest_entry: int | None = None  # of a native cache, in bytes

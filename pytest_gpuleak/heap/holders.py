@@ -18,8 +18,6 @@ from pytest_gpuleak.heap.snapshot import Snapshot, positions_of
 from pytest_gpuleak.meters.base import HEAP, Stack
 from pytest_gpuleak.native import heap
 
-_ENTRIES_COMPARED = 4  # at each end of a container, to show a typical one
-
 
 @dataclass(eq=False)
 class _Candidate:
@@ -86,7 +84,7 @@ class Search:
         """Return those that are holders, by row. A table of what is alive anyway is none."""
         last, rows = self._last, [one.row for one in growing]
         ways = paths.retaining_paths(last, rows, self._roots)
-        entries = self._typical_entries(rows)
+        entries = last.typical_entries(rows)
         objects = last.objects([*rows, *entries.values()], self._roots)
         found = {}
         for one in (one for one in growing if one.row in objects):
@@ -97,20 +95,6 @@ class Search:
                 if not one.was_replaced and entries.get(one.row) in objects:
                     candidate.newest_entry = names.describe_path([item, objects[entries[one.row]]])
         return found
-
-    def _typical_entries(self, rows: Sequence[int]) -> dict[int, int]:
-        """Return, for each container, the heaviest of its first and its last few entries."""
-        parents, retained = self._last.table.parents, self._last.retained.values()
-        children: dict[int, list[int]] = defaultdict(list)
-        for child in positions_of(set(rows), parents):
-            children[parents[child]].append(child)
-        return {
-            row: max(
-                some[:_ENTRIES_COMPARED] + some[-_ENTRIES_COMPARED:],
-                key=lambda child: sum(amounts[child] for amounts in retained),
-            )
-            for row, some in children.items()
-        }
 
     def _weak_tables(self, labels: Sequence[int]) -> dict[int, int]:
         """Hand each weak table's growth to whatever keeps its keys alive; return the new labels."""

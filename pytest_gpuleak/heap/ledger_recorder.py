@@ -37,14 +37,14 @@ def _rounded(size: int) -> int:
 class LedgerRecorder(Recorder):
     """Every block that malloc, mmap and Python's allocators gave out."""
 
-    def __init__(self, ledger: heap.HostLedger) -> None:
+    def __init__(self, ledger: heap.HostLedger, is_live: bool = True) -> None:
         super().__init__()
-        self._ledger = ledger
-        self._stack = cache(lambda n: frames.past_our_hooks(map(Frame._make, ledger.stack(n))))
+        self._ledger, self._is_live = ledger, is_live
+        self._stack = cache(lambda n: tuple(map(Frame._make, ledger.stack(n))))
         self._callers = Callers()
 
     def recording(self) -> AbstractContextManager[None]:
-        return self._ledger.recording()
+        return self._ledger.recording(is_a_repeat=not self._is_live)
 
     def _column(self, name: str) -> array[int]:
         return self._records[heap.Record._fields.index(name) :: len(heap.Record._fields)]

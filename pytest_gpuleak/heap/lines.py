@@ -14,6 +14,7 @@ from pytest_gpuleak.heap import frames
 from pytest_gpuleak.meters.base import Channel, Frame, IdleError, Stack
 from pytest_gpuleak.meters.meter_set import MeterSet
 from pytest_gpuleak.meters.support.stacks import current_stack
+from pytest_gpuleak.native import heap
 
 # The counters are read after so many lines, or for so long. A test that takes more finishes
 # untraced, and before that its libraries do.
@@ -39,7 +40,10 @@ class Counter:
 
 
 class _Tracer:
-    def __init__(self, counters: Sequence[Counter], home: str | None, opcodes: bool) -> None:
+    def __init__(
+        self, counters: Sequence[Counter], home: str | None, opcodes: bool, is_live: bool
+    ) -> None:
+        self._untraceable = heap.UNTRACEABLE_METHOD if is_live else None
         self._counters, self._home, self._opcodes = counters, home, opcodes
         self._running: tuple[FrameType, int] | None = None
         self._lock = threading.RLock()
@@ -62,6 +66,9 @@ class _Tracer:
         return is_library or self._is_users(frame)
 
     def on_call(self, frame: FrameType, event: str, _: object) -> Any:
+        if self._untraceable in frame.f_code.co_names:
+            sys.settrace(None)
+            return None
         if not self._follows(frame):
             return None
         if self._opcodes and self._is_users(frame):
@@ -107,13 +114,14 @@ def following(
     counters: Sequence[Counter],
     home: str | None,
     caller: FrameType | None = None,
+    is_live: bool = False,
     opcodes: bool = False,
 ) -> Iterator[None]:
     """Follow new frames, and `caller`, which is running already.
 
     With `opcodes`, the counters are read within the user's lines too, to see their temporaries.
     """
-    tracer = _Tracer(counters, home, opcodes)
+    tracer = _Tracer(counters, home, opcodes, is_live)
     sys._getframe().f_trace_opcodes = opcodes  # Python 3.12 sends none unless some frame asks first
     for counter in counters:
         counter.value = counter.read()

@@ -50,6 +50,8 @@ def locate(
 
     What a line adds beside the objects of one of the known `holders` joins that holder's group.
     """
+    if not context.may_follow_lines:
+        return []
     holders = [holder for holder in holders if not holder.is_tools]
     busy_lines = {line for holder in holders for line in holder.lines}
     found: list[Holder] = []
@@ -58,7 +60,9 @@ def locate(
         serials = {key: lines.Counter(t.serial) for key, t in traces.items() if t.serial}
         counters = {k: serials.get(k) or s.counter(context.meters) for k, s in suspects.items()}
         for _ in range(context.runs):
-            with lines.following(list(counters.values()), context.home, context.caller):
+            with lines.following(
+                list(counters.values()), context.home, context.caller, context.is_live
+            ):
                 yield
         context.settle()
         for key, counter in counters.items():

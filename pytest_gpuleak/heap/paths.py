@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from pytest_gpuleak.heap import names
+from pytest_gpuleak.heap import frames, names
 from pytest_gpuleak.heap.roots import Root, Roots
 from pytest_gpuleak.heap.snapshot import Snapshot
 
@@ -67,6 +67,13 @@ def _named(objects: list[Any], roots: Roots) -> list[Path]:
     if len(objects) == 1:  # the namespace itself gains variables
         name = module or f"{top.f_globals.get('__name__')}.{top.f_code.co_name}"
         return [Path(Root(name, name, top, module), objects, is_tools)]
+    if not module and not frames.is_users(top.f_code.co_filename, None):
+        # A library's running function, such as a trainer's loop, only passes the user's object on.
+        for index, item in enumerate(objects[1:], 1):
+            home = names.module_of(type(item))
+            if frames.is_users_module(home):
+                name = f"{home}.{names.of_type(type(item), '__qualname__')}"
+                return [Path(Root(name.replace(".<locals>", ""), name, item), objects[index:])]
     variables = roots.variables_in(id(top), [id(objects[1])])
     return [Path(root, objects[1:], is_tools) for root in variables]
 

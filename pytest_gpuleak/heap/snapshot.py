@@ -21,6 +21,8 @@ from pytest_gpuleak.heap.roots import Roots
 from pytest_gpuleak.meters.base import HEAP
 from pytest_gpuleak.native import walk as walk_in_c
 
+_ENTRIES_COMPARED = 4  # at each end of a container, to show a typical one
+
 
 def positions_of(wanted: Collection[int], column: Iterable[int]) -> Iterator[int]:
     """Yield the positions in a column that have one of these values. The loop runs in C."""
@@ -87,6 +89,20 @@ class Snapshot(kinds.Unseen):
         for edge in positions_of(found, table.referred):
             found[table.referred[edge]].append(table.referrers[edge])
         return found
+
+    def typical_entries(self, rows: Iterable[int]) -> dict[int, int]:
+        """Return, for each container, the heaviest of its first and its last few entries."""
+        parents, retained = self.table.parents, self.retained.values()
+        children: dict[int, list[int]] = defaultdict(list)
+        for child in positions_of(set(rows), parents):
+            children[parents[child]].append(child)
+        return {
+            row: max(
+                some[:_ENTRIES_COMPARED] + some[-_ENTRIES_COMPARED:],
+                key=lambda child: sum(amounts[child] for amounts in retained),
+            )
+            for row, some in children.items()
+        }
 
     def objects(self, rows: Iterable[int], roots: Roots) -> dict[int, Any]:
         """Return the objects of these rows and of the rows above them, unless they have gone.

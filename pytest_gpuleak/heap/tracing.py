@@ -45,9 +45,10 @@ def open_traces(
     return {key: trace for key, trace in traces.items() if trace}
 
 
-def _recorder(may_patch: bool) -> blocks.Recorder:
-    if may_patch and not heap.why_missing() and (ledger := heap.HostLedger()).open():
-        return LedgerRecorder(ledger)
+def _recorder(context: TraceContext) -> blocks.Recorder:
+    may_use_the_ledger = context.may_patch and context.may_follow_lines and not heap.why_missing()
+    if may_use_the_ledger and (ledger := heap.HostLedger()).open():
+        return LedgerRecorder(ledger, context.is_live)
     return TracemallocRecorder()
 
 
@@ -55,7 +56,7 @@ def _find_writers(buffers: dict[Holder, Any], context: TraceContext) -> Iterator
     """Make one more round, with the buffers' lengths read between lines."""
     counters = [lines.Counter(partial(sizes.length_or_0, item)) for item in buffers.values()]
     for _ in range(context.runs):
-        with lines.following(counters, context.home, context.caller):
+        with lines.following(counters, context.home, context.caller, context.is_live):
             yield
     for holder, counter in zip(buffers, counters, strict=True):
         size = holder.per_run[HEAP] / holder.entries_per_run / context.runs
@@ -74,7 +75,7 @@ def _two_rounds(
             for key, one in traces.items():
                 notes.live_blocks.setdefault(key, []).append(list(one.survivors()))
 
-        recorder = _recorder(context.may_patch)  # first, since loading it adds to ctypes' tables
+        recorder = _recorder(context)  # first, since loading it adds to ctypes' tables
         undo.callback(recorder.close)
         context.settle()
         note_live_blocks()
@@ -114,6 +115,6 @@ def trace(
         for holder, item in buffers.items()
         if holder.per_run[HEAP] >= _WORTH_A_ROUND and not (holder.is_tools or holder.limit)
     }
-    if buffers and compares_each_round:
+    if buffers and compares_each_round and context.may_follow_lines:
         yield from _find_writers(buffers, context)
     return explanation

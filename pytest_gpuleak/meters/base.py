@@ -151,6 +151,8 @@ class Source:
     groups: tuple[str, ...] = ()  # what --gpuleak-require may call it
     module: str | None = None  # it is left alone until the tests import this
     waits_for: str | None = None  # why it is idle until the tests use its library
+    is_intrusive = False  # `start` changes what a program would see, so it is not left on in one
+    is_per_thread = False  # its hooks and caches are those of the thread that calls it
     is_named = False  # the user has asked for this very meter
 
     @property
@@ -187,6 +189,10 @@ class Source:
     def read(self) -> Iterable[Reading]:
         raise NotImplementedError
 
+    def glance(self) -> Iterable[Reading]:
+        """As `read`, but on a thread of ours while the program runs, so it touches no array."""
+        return self.read()
+
 
 class Peaks(Source):
     """Knows how high a channel went between two samples."""
@@ -202,6 +208,17 @@ class Peaks(Source):
     def ceilings(self) -> Mapping[Channel, int]:
         """Earlier marks that cannot be reset, and that hide any lower peak."""
         return {}
+
+
+class PeakLines(Source):
+    """Can say which lines held a pool's memory at its peak, with no second run."""
+
+    def record_lines(self) -> None:
+        """Begin to, unless that is done already."""
+        raise NotImplementedError
+
+    def blocks_at_the_peak(self) -> Iterable[Block]:
+        raise NotImplementedError
 
 
 class Capacity(Source):

@@ -57,6 +57,7 @@ def _channels(device: int) -> dict[int, Channel]:
 class Cupti(LedgerMeter, Advisor, Capacity):
     name = "cupti"
     groups = ("device", "cuda")
+    is_intrusive = True  # it takes the one subscription that a profiler needs
     waits_for = cuda_driver.NOT_STARTED
 
     def open(self) -> None:

@@ -41,6 +41,7 @@ def _containers(owner: object) -> list[Any]:
 class Cupy(GpuLibrary, Peaks, Pools, Tracer, Caches):
     name = "cupy"
     rocm_build = "*[cC]u[pP]y*rocm*-info"
+    is_intrusive = is_per_thread = True
 
     def open(self) -> None:
         # One pool per device. Their owner's own methods would start CUDA, and see one device.

@@ -36,7 +36,7 @@ class Jax(GpuLibrary, Peaks, Caches, Tracer):
     def _stats(self) -> dict[int, dict[str, Any]]:
         imports.imported("jax")
         # jax.devices() would start the backends.
-        backends = imports.imported("jax._src.xla_bridge")._backends.values()
+        backends = list(imports.imported("jax._src.xla_bridge")._backends.values())
         devices = [
             d for backend in backends for d in backend.local_devices() if d.platform == "gpu"
         ]
@@ -52,12 +52,16 @@ class Jax(GpuLibrary, Peaks, Caches, Tracer):
         self._stats()
         return super().settle()
 
-    def read(self) -> Iterable[Reading]:
+    def glance(self) -> Iterable[Reading]:
         readings = []
         for device, stats in self._stats().items():
             readings.append((self._live(device, stats), stats["bytes_in_use"]))
             if "pool_bytes" in stats:
                 readings.append((self.reserved(device), stats["pool_bytes"]))
+        return readings
+
+    def read(self) -> Iterable[Reading]:
+        readings = self.glance()
         # The pinned pool has no statistics, so its arrays are counted.
         pinned = sum(a.nbytes for a in self._arrays() if a.sharding.memory_kind == "pinned_host")
         return [*readings, (self.pinned()[0], pinned)]

@@ -18,7 +18,7 @@ from pytest_gpuleak.meters.base import (
 )
 from pytest_gpuleak.meters.support import captures, waiting
 from pytest_gpuleak.model import MeterStatus
-from pytest_gpuleak.native import NotBuiltError
+from pytest_gpuleak.native import NotBuiltError, signals
 from pytest_gpuleak.settings import SettingError, suggest
 
 GPU_GROUPS = ("device", "cuda", "rocm")
@@ -112,6 +112,8 @@ class MeterSet:
             if not status.measured and not status.lost:
                 status.reason = str(error)
             return
+        if self.are_for_a_program:
+            signals.raise_if_from_a_handler(error)
         reason = _reason(error)
         status.available, status.waiting, status.reason = False, False, reason
         status.lost = reason

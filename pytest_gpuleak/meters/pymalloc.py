@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from pytest_gpuleak.meters.base import (
     HEAP,
     Channel,
+    IdleError,
     Layer,
     Reading,
     Source,
@@ -18,6 +19,7 @@ from pytest_gpuleak.meters.base import (
     UnavailableError,
 )
 from pytest_gpuleak.meters.support.printout import Printout
+from pytest_gpuleak.native.heap import HostLedger
 
 _IN_USE = Channel("pymalloc", "heap", "host", Layer.LIVE, HEAP)
 _RESERVED = Channel("pymalloc", "heap", "host", Layer.RESERVED, HEAP, in_allocator=True)
@@ -52,6 +54,8 @@ class Pymalloc(Source):
 
     def read(self) -> Iterable[Reading]:
         match = _FIGURES.search(self._printout.of(self._print))
+        if not match and HostLedger.is_any_open:
+            raise IdleError("pymalloc keeps its figures to itself while the ledger is on")
         if not match and tracemalloc.is_tracing():
             raise SuspendedError("pymalloc keeps its figures to itself while tracemalloc is on")
         if not match:

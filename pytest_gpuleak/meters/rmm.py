@@ -45,6 +45,7 @@ class Rmm(GpuLibrary, Peaks, Pools, Tracer):
     """
 
     name = "rmm"
+    is_intrusive = True
 
     def open(self) -> None:
         self._adaptors: dict[int, Any] = {}  # in place now, by device

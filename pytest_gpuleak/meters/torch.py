@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from itertools import count
+from itertools import accumulate, count
 from typing import Any
 
 from pytest_gpuleak import garbage
@@ -14,8 +14,10 @@ from pytest_gpuleak.meters.base import (
     Block,
     Caches,
     Channel,
+    Frame,
     IdleError,
     NativeCache,
+    PeakLines,
     Peaks,
     Pools,
     Reading,
@@ -90,18 +92,21 @@ class _PinnedTensors:
         return sum(self._storages.values())
 
 
-class Torch(GpuLibrary, Peaks, Tracer, Caches, Pools):
+class Torch(GpuLibrary, Peaks, PeakLines, Tracer, Caches, Pools):
     name = "torch"
     rocm_build = "torch/lib/libtorch_hip.so"
 
     def open(self) -> None:
         self._marks: dict[Channel, int] = {}
         self._peaks = HighWater()
+        self._records_lines = False
         self._pinned = _PinnedTensors()
         self._captures = captures.TorchCaptures()
 
     def close(self) -> None:
         self._captures.close()
+        if self._records_lines:
+            self._cuda().memory._record_memory_history(None)
 
     def _cuda(self, only_reads: bool = False) -> Any:
         cuda = getattr(imports.imported("torch"), "cuda", None)
@@ -152,6 +157,13 @@ class Torch(GpuLibrary, Peaks, Tracer, Caches, Pools):
             figures.update(zip(self.pinned(), sizes, strict=True))
         return figures.items()
 
+    def glance(self) -> Iterable[Reading]:
+        figures = self._figures("current")
+        host: Any = getattr(self._cuda(only_reads=True), "host_memory_stats_as_nested_dict", dict)()
+        if "allocated_bytes" in host:
+            figures[self.pinned()[1]] = host["allocated_bytes"]["current"]
+        return figures.items()
+
     def rescan(self, objects: Sequence[object]) -> None:
         self._pinned.find(objects)
 
@@ -199,6 +211,28 @@ class Torch(GpuLibrary, Peaks, Tracer, Caches, Pools):
         marks = self._figures("peak")
         moved = {c: mark for c, mark in marks.items() if mark > self._marks.get(c, 0)}
         return self._peaks.marks() | moved
+
+    def record_lines(self) -> None:
+        cuda = self._cuda()
+        is_in_use = getattr(imports.imported("torch")._C, "_cuda_isHistoryEnabled", lambda: True)
+        if cuda.get_allocator_backend() == "native" and not (self._records_lines or is_in_use()):
+            self._records_lines = True
+            record = cuda.memory._record_memory_history
+            record("all", context="alloc", stacks="python", max_entries=_HISTORY_ENTRIES)
+
+    def blocks_at_the_peak(self) -> Iterator[Block]:
+        for events in (
+            self._cuda().memory._snapshot()["device_traces"] if self._records_lines else ()
+        ):
+            changes = (_STEPS.get(event["action"], 0) * event.get("size", 0) for event in events)
+            heights = list(accumulate(changes, initial=0))
+            alive = {}
+            for event in events[: heights.index(max(heights))]:
+                if event["action"] in _STEPS:
+                    alive[event["addr"]] = event
+            for event in (event for event in alive.values() if event["action"] == "alloc"):
+                frames = event.get("frames", ())
+                yield Block(tuple(Frame(f["filename"], f["line"]) for f in frames), event["size"])
 
     @contextmanager
     def trace(self, channel: Channel) -> Iterator[Trace | None]:

@@ -47,6 +47,9 @@ typedef struct {
 GL_EXPORT extern gl_level gpuleak_level;
 GL_EXPORT int gpuleak_level_start(int64_t least_mark);
 GL_EXPORT void gpuleak_level_stop(void);
+GL_EXPORT void gpuleak_level_cover(void);
+GL_EXPORT void gpuleak_level_leave_out(int is_on);
+GL_EXPORT void gpuleak_level_write_marks(int descriptor, int number);
 extern int gl_is_counting;
 static inline int gl_counts(void) { return __atomic_load_n(&gl_is_counting, __ATOMIC_ACQUIRE); }
 void gl_count(int64_t bytes);

@@ -17,7 +17,8 @@ from pytest_gpuleak import native
 
 NATIVE, PYTHON, MAPPED = 1, 2, 3
 _FILENAME = "co_filename"
-_UNTRACEABLE_METHOD = "resize" if sys.version_info < (3, 12) else ctypes.py_object()
+UNTRACEABLE_METHOD = "resize" if sys.version_info < (3, 12) else None  # see heap_sites.c
+_LEADS_A_REPEAT, _LEADS_A_PROGRAM = 1, 2
 _WORD = ctypes.c_uint64
 _SIZE_CLASSES = 8192
 
@@ -117,6 +118,32 @@ def stop_counting() -> Level:
     return Level.in_dll(_library(), "gpuleak_level")
 
 
+def counted_peak() -> int:
+    return int(Level.in_dll(_library(), "gpuleak_level").peak)
+
+
+def count_new_libraries() -> None:
+    """Count the calls of the libraries that were loaded since `start_counting`, too."""
+    _library().gpuleak_level_cover()
+
+
+def write_marks(descriptor: int, signal: int) -> None:
+    """At each mark, have the allocating thread write "+" and its gain, and raise this signal."""
+    _library().gpuleak_level_write_marks(descriptor, signal)
+
+
+@contextmanager
+def uncounted(is_counting: bool) -> Iterator[None]:
+    """Keep what this thread allocates meanwhile from making a peak."""
+    if is_counting:
+        _library().gpuleak_level_leave_out(True)
+    try:
+        yield
+    finally:
+        if is_counting:
+            _library().gpuleak_level_leave_out(False)
+
+
 def _table(function: Any, width: int, *arguments: object) -> array[int]:
     """Call a function that fills a table and returns how many rows it needed."""
     capacity = 1 << 14
@@ -138,6 +165,8 @@ def pointers(blocks: Ranges, is_searched: bytes) -> Iterator[tuple[int, ...]]:
 class HostLedger:
     """Has a record of each live block that was allocated inside `recording()`."""
 
+    is_any_open = False
+
     def __init__(self) -> None:
         self._library = _library()
         self.serial = _WORD.in_dll(self._library, "gpuleak_serial")
@@ -146,9 +175,12 @@ class HostLedger:
 
     def open(self) -> bool:
         """Patch the allocators. Returns False, with nothing left to undo, if that cannot be."""
-        self._tables = self._library.gpuleak_sites_open(_FILENAME, _UNTRACEABLE_METHOD)
+        self._tables = self._library.gpuleak_sites_open(
+            _FILENAME, UNTRACEABLE_METHOD or ctypes.py_object()
+        )
         if self._tables and not self._install():
             self.close()
+        HostLedger.is_any_open |= bool(self._tables)
         return bool(self._tables)
 
     def _install(self) -> bool:
@@ -158,7 +190,7 @@ class HostLedger:
     def close(self) -> None:
         self.stop()
         self._library.gpuleak_sites_close()
-        self._tables = None
+        self._tables, HostLedger.is_any_open = None, False
 
     def stop(self) -> None:
         """Undo the patches, and forget the blocks. `stack` works until `close`."""
@@ -181,14 +213,16 @@ class HostLedger:
             self._library.gpuleak_sites_follow(self._follow_thread, False)
 
     @contextmanager
-    def recording(self) -> Iterator[None]:
+    def recording(self, is_a_repeat: bool = True) -> Iterator[None]:
         self.is_intact &= self._install()
         earlier, for_threads = sys.gettrace(), threading.gettrace()
         if for_threads is None:  # else it is a coverage tool's, which must see all threads
             threading.settrace(self._follow_thread)
             if earlier is None:
                 self._library.gpuleak_sites_follow_all()
-        self._library.gpuleak_sites_follow(self._follow_thread, True)
+        self._library.gpuleak_sites_follow(
+            self._follow_thread, _LEADS_A_REPEAT if is_a_repeat else _LEADS_A_PROGRAM
+        )
         self._library.gpuleak_heap_record(True)
         try:
             yield
@@ -196,6 +230,21 @@ class HostLedger:
             self._library.gpuleak_heap_record(False)
             sys.settrace(earlier)
             threading.settrace(for_threads)
+
+    @contextmanager
+    def recording_other_threads(self) -> Iterator[None]:
+        """For a thread of ours beside a running program. No other trace function may be in use."""
+        threading.settrace(self._follow_thread)
+        self._library.gpuleak_sites_follow_all()
+        self._library.gpuleak_sites_follow(None, False)  # so that our own blocks are told apart
+        self._library.gpuleak_heap_record(True)
+        try:
+            yield
+        finally:
+            self._library.gpuleak_heap_record(False)
+            sys.settrace(None)
+            if threading.gettrace() == self._follow_thread:
+                threading.settrace(None)
 
     def stack(self, site: int) -> Iterator[tuple[str, int]]:
         """Files and lines, innermost first."""

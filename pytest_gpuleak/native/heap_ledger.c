@@ -15,7 +15,7 @@
 #define STORE(variable, value) __atomic_store_n(&(variable), value, __ATOMIC_RELAXED)
 
 enum { BLOCKS = 1, MAPS };
-enum { MOST_PADDING = 32 };
+enum { MOST_PADDING = 32, SMALLEST_PAGE = 4096 };
 enum { MALLOC, CALLOC, REALLOC, FREE, POSIX_MEMALIGN, ALIGNED_ALLOC, MEMALIGN, MMAP, MMAP64, MUNMAP,
        NEW, FFI_CALL, HOOKS };
 
@@ -61,7 +61,13 @@ static void record(int32_t type, void *block, size_t size, void *caller) {
 /* Pointers left over from a block's earlier life would make it seem to hold what it does not. */
 static void wipe(void *block, size_t from, size_t size) {
     if (size > GL_SEARCHED_BYTES) size = GL_SEARCHED_BYTES;
-    if (from < size) memset((char *)block + from, 0, size - from);
+    /* A page that was never written takes no memory, and reading it does not change that. */
+    for (size_t length; from < size; from += length) {
+        char *piece = (char *)block + from;
+        length = SMALLEST_PAGE - (uintptr_t)piece % SMALLEST_PAGE;
+        if (length > size - from) length = size - from;
+        if (piece[0] || memcmp(piece, piece + 1, length - 1)) memset(piece, 0, length);
+    }
 }
 
 /* The loader allocates a thread's `here` at its first use, so its own calls must not touch that.

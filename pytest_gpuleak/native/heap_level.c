@@ -3,13 +3,19 @@
 #include "heap.h"
 
 #include <dlfcn.h>
+#include <errno.h>
 #include <pthread.h>
+#include <signal.h>
+#include <stdio.h>
 #include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
 
 gl_level gpuleak_level;
 int gl_is_counting;
 static int64_t level, step, marked;
 static int64_t in_arenas, malloc_at_start, checked_peak;
+static int64_t left_out; /* what our own thread has allocated in a look at a program */
 static int64_t (*malloc_in_use)(void);
 
 #define LOAD(variable) __atomic_load_n(&(variable), __ATOMIC_RELAXED)
@@ -33,13 +39,55 @@ static int64_t glibc_in_use(void) {
 static int64_t checked(int64_t count) {
     int64_t peak = LOAD(checked_peak);
     if (!malloc_in_use || count - peak < LEAST_UNCHECKED_RISE + peak / CHECKS_AS_IT_DOUBLES) return count;
-    count = malloc_in_use() - malloc_at_start + LOAD(in_arenas);
+    count = malloc_in_use() - malloc_at_start + LOAD(in_arenas) - LOAD(left_out);
     STORE(level, count);
     if (count > peak) STORE(checked_peak, count);
     return count;
 }
 
+/* ---- For a whole program: the stack at each mark, and leaving our own thread out ---- */
+
+static int marks_descriptor = -1, marks_signal, is_leaving_out;
+static ino_t marks_file;
+static pthread_t left_out_thread;
+
+void gpuleak_level_write_marks(int descriptor, int number) {
+    struct stat file;
+    STORE(marks_descriptor, -1);
+    if (fstat(descriptor, &file)) return;
+    marks_file = file.st_ino, marks_signal = number;
+    __atomic_store_n(&marks_descriptor, descriptor, __ATOMIC_RELEASE);
+}
+
+/* The signal's handler writes the Python stack. The program may have reused the descriptor. */
+static void write_mark(int64_t gain) {
+    int descriptor = __atomic_load_n(&marks_descriptor, __ATOMIC_ACQUIRE), error = errno;
+    struct stat file;
+    sigset_t blocked;
+    char line[32];
+    if (descriptor >= 0 && !fstat(descriptor, &file) && file.st_ino == marks_file) {
+        pthread_sigmask(SIG_BLOCK, NULL, &blocked);
+        size_t length = (size_t)snprintf(line, sizeof line, "+%lld\n", (long long)gain);
+        if (write(descriptor, line, length) > 0 && !sigismember(&blocked, marks_signal)) raise(marks_signal);
+    }
+    errno = error;
+}
+
+void gpuleak_level_leave_out(int is_on) {
+    STORE(left_out_thread, pthread_self());
+    STORE(left_out, 0);
+    STORE(is_leaving_out, is_on);
+}
+
+void gpuleak_level_cover(void) {
+    if (gl_counts()) gl_hook_allocators();
+}
+
 void gl_count(int64_t bytes) {
+    if (LOAD(is_leaving_out) && pthread_equal(pthread_self(), LOAD(left_out_thread))) {
+        __atomic_add_fetch(&left_out, bytes, __ATOMIC_RELAXED);
+        return;
+    }
     int64_t now = __atomic_add_fetch(&level, bytes, __ATOMIC_RELAXED);
     if (bytes <= 0) return;
     now = checked(now);
@@ -52,6 +100,7 @@ void gl_count(int64_t bytes) {
         return;
     int64_t index = __atomic_fetch_add(&gpuleak_level.count, 1, __ATOMIC_RELAXED);
     if (index < GL_MARKS) gpuleak_level.marks[index] = (gl_mark){(uint64_t)pthread_self(), gpuleak_site(), now - last};
+    write_mark(now - last);
 }
 
 static void count_arena(int64_t bytes) {

@@ -14,6 +14,8 @@ PYTHON(int, _PyEval_SetTrace, (void *, trace_function *, object *));
 PYTHON(void *, PyInterpreterState_Get, (void));
 PYTHON(void *, PyInterpreterState_ThreadHead, (void *));
 PYTHON(void *, PyThreadState_Next, (void *));
+PYTHON(object *, PyThreadState_GetFrame, (void *));
+PYTHON(object *, PyFrame_GetBack, (object *));
 PYTHON(object *, PyFrame_GetCode, (object *));
 PYTHON(int, PyFrame_GetLineNumber, (object *));
 PYTHON(object *, PyObject_GetAttr, (object *, object *));
@@ -23,6 +25,7 @@ PYTHON(void, Py_DecRef, (object *));
 PYTHON(void, PyErr_Clear, (void));
 
 enum { CALL = 0, LINE = 2, RETURN = 3 };
+enum { FOLLOWS, LEADS_A_REPEAT, LEADS_A_PROGRAM }; /* heap.py mirrors this */
 enum { MOST_SITES = 1 << 22, BUCKETS = 1 << 17, FILE_SLOTS = 1 << 13 };
 
 /* heap.py mirrors this. Site 0 is the empty stack, and file 0 is none. */
@@ -96,12 +99,25 @@ static void move(int event, uint32_t line) {
 }
 
 /* Before Python 3.12, a traced call of a method adds a reference to its object. That makes NumPy's
- * `resize` fail, which would end a thread that is not ours to repeat. */
-static int must_not_be_traced(object *code) {
-    object *names = untraceable_method && !here.leads ? PyObject_GetAttrString(code, "co_names") : NULL;
+ * `resize` fail, which only a repeat can afford. */
+static int calls_untraceable_method(object *code) {
+    object *names = untraceable_method ? PyObject_GetAttrString(code, "co_names") : NULL;
     int calls_it = names && PySequence_Contains(names, untraceable_method) == 1;
     Py_DecRef(names);
     return calls_it;
+}
+
+static int is_inside_untraceable_code(void *thread) {
+    if (!untraceable_method || !FIND(PyThreadState_GetFrame) || !FIND(PyFrame_GetBack)) return 0;
+    int found = 0;
+    for (object *frame = PyThreadState_GetFrame(thread), *caller; frame; frame = caller) {
+        object *code = PyFrame_GetCode(frame);
+        found |= calls_untraceable_method(code);
+        caller = PyFrame_GetBack(frame);
+        Py_DecRef(code);
+        Py_DecRef(frame);
+    }
+    return found;
 }
 
 static int on_event(object *unused, object *frame, int event, object *argument) {
@@ -114,7 +130,7 @@ static int on_event(object *unused, object *frame, int event, object *argument) 
     if (event != CALL && event != LINE && event != RETURN) return 0;
     if (event == CALL || (event == LINE && frame != here.frame)) {
         object *code = PyFrame_GetCode(frame);
-        if (must_not_be_traced(code)) {
+        if (here.leads != LEADS_A_REPEAT && calls_untraceable_method(code)) {
             here.epoch = 0;
             PyEval_SetTrace(NULL, NULL);
         } else if (!(name = PyObject_GetAttr(code, filename_attribute))) {
@@ -190,7 +206,7 @@ GL_EXPORT void gpuleak_sites_follow_all(void) {
         PyEval_SetTraceAllThreads(on_first_event, NULL);
     else if (FIND(_PyEval_SetTrace) && FIND(PyInterpreterState_Get) && FIND(PyInterpreterState_ThreadHead) && FIND(PyThreadState_Next))
         for (void *thread = PyInterpreterState_ThreadHead(PyInterpreterState_Get()); thread; thread = PyThreadState_Next(thread))
-            if (_PyEval_SetTrace(thread, on_first_event, NULL)) PyErr_Clear();
+            if (!is_inside_untraceable_code(thread) && _PyEval_SetTrace(thread, on_first_event, NULL)) PyErr_Clear();
 }
 
 /* Stops following, in every thread. The tables stay as they are. */

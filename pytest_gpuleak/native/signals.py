@@ -6,12 +6,13 @@ import ctypes
 import functools
 import signal
 import threading
+import traceback
 from ctypes import c_char_p, c_double, c_int
 
 from pytest_gpuleak import native
 
 # Real-time signals, from the end that programs seldom use. Only Linux has them, and the library.
-TERMINATING, INTERRUPT, STUCK = (getattr(signal, "SIGRTMAX", 0) - n for n in (3, 4, 5))
+TERMINATING, INTERRUPT, STUCK, PEAK = (getattr(signal, "SIGRTMAX", 0) - n for n in (3, 4, 5, 6))
 
 
 @functools.cache
@@ -37,3 +38,12 @@ def _load() -> ctypes.CDLL | None:
 def library() -> ctypes.CDLL | None:
     """None where it was not built, or where Python handles no signals: off the main thread."""
     return _load() if threading.current_thread() is threading.main_thread() else None
+
+
+def raise_if_from_a_handler(error: Exception) -> None:
+    """A program's signal handler can run in the midst of our work. Its exception is not ours."""
+    handlers = map(signal.getsignal, signal.valid_signals())
+    functions = (getattr(handler, "func", handler) for handler in handlers)  # past a partial
+    codes = {getattr(function, "__code__", None) for function in functions}
+    if any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__)):
+        raise error

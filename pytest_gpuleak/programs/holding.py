@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 from pytest_gpuleak.heap import keepers
 from pytest_gpuleak.heap.keepers import Keeper
@@ -26,6 +27,13 @@ class Holders(list[Keeper]):
     def __init__(self, found: Iterable[Keeper], if_none: str) -> None:
         super().__init__(found)
         self._if_none = if_none
+
+    def to_json(self) -> dict[str, Any]:
+        places = ("host", "device")
+        sizes = ({place: one.only[place] + one.shared[place] for place in places} for one in self)
+        return {
+            "holders": [{"id": k.id, "path": k.path} | n for k, n in zip(self, sizes, strict=True)]
+        }
 
     def _lines(self) -> Iterator[str]:
         for keeper in self[:_MOST_SHOWN]:

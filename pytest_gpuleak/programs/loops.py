@@ -10,6 +10,7 @@ from typing import Any, Generic, TypeVar
 from pytest_gpuleak import api, settings
 from pytest_gpuleak.checking.session import Session
 from pytest_gpuleak.meters.custom import Meter
+from pytest_gpuleak.meters.opening import open_meters
 from pytest_gpuleak.programs.watching import Program, Watch
 
 _T = TypeVar("_T")
@@ -43,7 +44,7 @@ class Steps(Generic[_T]):
     def _loop(self) -> Iterator[_T]:
         __tracebackhide__ = True
         session, program = (
-            Session(api.open_meters(self._meters)),
+            Session(open_meters(self._meters)),
             Program.at(sys._getframe(1), True),
         )
         watch = self._watch = Watch(session, self._settings, program)

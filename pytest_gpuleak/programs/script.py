@@ -6,12 +6,27 @@ import ast
 import builtins
 import importlib.util
 import os
+import pkgutil
 import sys
+from collections.abc import Collection, Sequence
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 
 from pytest_gpuleak.settings import SettingError
+
+
+def make_way_for(folders: Sequence[str], earlier_modules: Collection[str]) -> None:
+    """Forget the modules that we imported, where these folders have their own of the same name."""
+    theirs = {found.name for found in pkgutil.iter_modules(folders)} - {"pytest_gpuleak"}
+    for name, module in list(sys.modules.items()):
+        file = getattr(module, "__file__", None) if name.partition(".")[0] in theirs else None
+        if (
+            file
+            and name not in earlier_modules
+            and not file.startswith(tuple(f"{f}{os.sep}{name.partition('.')[0]}" for f in folders))
+        ):
+            del sys.modules[name]
 
 
 class Script:
@@ -23,6 +38,11 @@ class Script:
     """
 
     def __init__(self, name: str, is_module: bool, arguments: list[str]) -> None:
+        if not getattr(sys.flags, "safe_path", False):
+            sys.path.insert(
+                0, os.getcwd() if is_module else os.path.dirname(os.path.realpath(name))
+            )
+        self.is_module = is_module
         self.name, self._spec = name, self._find(name) if is_module else None
         self.file = os.path.abspath(self._spec.origin or "" if self._spec else name)
         self.module_name = self._spec.name if self._spec else Path(name).stem
@@ -33,8 +53,11 @@ class Script:
         except (SyntaxError, ValueError) as error:
             raise SettingError(f"{name} is not valid Python: {error}") from None
         sys.argv[:] = [self.file if is_module else name, *arguments]
-        if not is_module and not getattr(sys.flags, "safe_path", False):
-            sys.path[0] = os.path.dirname(os.path.realpath(name))
+
+    def name_of_step(self, given: str) -> str:
+        """The script's own functions are `__main__`'s, by whichever name the user calls it."""
+        own = f"{self.module_name}."
+        return f"__main__.{given.removeprefix(own)}" if given.startswith(own) else given
 
     @staticmethod
     def _find(name: str) -> ModuleSpec:

@@ -2,32 +2,36 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 import os
 import sys
 import threading
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Generator, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from types import FrameType
 from typing import Any
 
-from pytest_gpuleak import api, settings
+from pytest_gpuleak import api, garbage, settings
 from pytest_gpuleak.checking.budget import End
 from pytest_gpuleak.checking.check import Check
 from pytest_gpuleak.checking.session import Session
 from pytest_gpuleak.heap import frames
 from pytest_gpuleak.meters.custom import Meter
+from pytest_gpuleak.meters.opening import open_meters
 from pytest_gpuleak.meters.support import captures, cuda_driver
-from pytest_gpuleak.model import Cause, Origin, Result
+from pytest_gpuleak.model import Origin, Result
+from pytest_gpuleak.native import signals
+from pytest_gpuleak.programs import own_checks
+from pytest_gpuleak.programs.announcing import Announcer
 from pytest_gpuleak.programs.screen import Screen, Suspicion
-from pytest_gpuleak.report import text
 from pytest_gpuleak.sampling.allowance import rates_of
 from pytest_gpuleak.settings import Settings
 from pytest_gpuleak.subject import Subject
 
 _STEPS_TO_JUDGE = 32  # by the screen alone
-_IN_FLIGHT_IF_UNKNOWN = 8
+_IN_FLIGHT = 8  # steps, where they can overlap
 _STEPS_FOR_EACH_IN_FLIGHT = 4  # in a run, so that those of one run have ended by the next
 
 
@@ -62,13 +66,13 @@ def _per_step(result: Result, steps: int) -> Result:
     for cause in result.shares:
         cause.amounts = {what: round(size / steps, 3) for what, size in cause.amounts.items()}
         cause.origins = origins(cause.origins)
-    result.origins = origins(result.origins)
+    result.origins, result.run_is = origins(result.origins), "step"
     if steps > 1:
-        result.notes.append(f"A run is one step; each sample is the mean of {steps:,}")
+        result.notes.append(f"Each sample is the mean of {steps:,} steps")
     return result
 
 
-def _log(story: str, cause: Cause) -> None:
+def _log(story: str) -> None:
     logging.getLogger("pytest_gpuleak").warning("gpuleak: %s", story)
 
 
@@ -77,27 +81,24 @@ class Watch:
 
     Attributes:
         result: what is known so far. It is final after `close`.
-        in_flight: the most steps that have overlapped, where the caller knows.
     """
 
-    def __init__(
-        self,
-        session: Session,
-        given: Settings,
-        program: Program,
-        announce: Callable[[str, Cause], None] = _log,
-    ) -> None:
-        self._session, self._program, self._announce = session, program, announce
+    def __init__(self, session: Session, given: Settings, program: Program) -> None:
+        self._session, self._program, self._announcer = session, program, Announcer(_log)
         self._settings = given
         session.meters.are_for_a_program = True
         self._screen = Screen(session.meters, given)
         self._lock, self._pid = threading.Lock(), os.getpid()
-        self._steps = self._next_run = self.in_flight = self._thread = 0
+        self._steps = self._next_run = self._thread = 0
         self._is_open, self.is_unsafe = True, False
         self._check: Check | None = None
         self._suspicion: Suspicion | None = None
-        self._told: dict[str, Cause] = {}  # by id
         self.result = api.Outcome(program.name, "inconclusive", "the loop has not run", runs=0)
+        own_checks.enlist(self)
+
+    @property
+    def is_checking(self) -> bool:
+        return self._check is not None
 
     def __enter__(self) -> Watch:
         return self
@@ -106,19 +107,22 @@ class Watch:
         self.close()
 
     def begin(self) -> None:
-        """Before a step. If it is not called, the first step goes unmeasured."""
+        """Call it before the first step."""
         self._start(self._settings, 1)
 
     def _start(self, given: Settings, steps: int) -> None:
         self._program.steps_per_run = steps
+        gc.callbacks.append(garbage.thaw_for_the_program)
         self._check = Check(self._session, given, self._program)
-        self._check.on_suspicion = lambda found: self._tell(_per_step(found, steps))
+        self._check.on_suspicion = lambda found: self._announcer.tell(_per_step(found, steps))
         self._runs: Generator[bool, None, Result] | None = None
         self._next_run = self._steps + steps
 
     def step(self) -> None:
-        """Call it at the end of each step, from any thread. It never raises, and never waits."""
+        """Call it at the end of each step, from any thread. It never waits, and raises only
+        what the program's own signal handlers do."""
         self._steps += 1
+        own_checks.note_step()
         if self._steps >= self._next_run and self._lock.acquire(blocking=False):
             try:
                 if self._is_open and os.getpid() == self._pid and not captures.is_under_way():
@@ -126,6 +130,7 @@ class Watch:
                         self._advance()
             except Exception as error:
                 self._give_up(error)
+                signals.raise_if_from_a_handler(error)
             finally:
                 self._lock.release()
 
@@ -134,15 +139,12 @@ class Watch:
         asyncio, thread = sys.modules.get("asyncio"), threading.get_ident()
         self._thread = self._thread or thread
         may_overlap = thread != self._thread or (asyncio and asyncio._get_running_loop())
-        in_flight = self.in_flight or (_IN_FLIGHT_IF_UNKNOWN if may_overlap else 1)
-        if in_flight > 1:
-            self._program.steps_to_drain = _STEPS_FOR_EACH_IN_FLIGHT * in_flight
+        if may_overlap:
+            self._program.steps_to_drain = _STEPS_FOR_EACH_IN_FLIGHT * _IN_FLIGHT
 
     def _advance(self) -> None:
         self._note_overlap()
-        if not self._next_run:
-            self.begin()
-        elif self._check:
+        if self._check:
             if not self._runs:
                 self._check.end_first_run()
                 self._runs = self._check.steps()
@@ -164,17 +166,8 @@ class Watch:
     def _end_check(self) -> None:
         check, self._check, self._runs = self._check, None, None
         if check:
+            gc.callbacks.remove(garbage.thaw_for_the_program)
             check.close()
-
-    def _tell(self, found: Result) -> None:
-        for cause in found.shares:
-            if self._told.keys().isdisjoint(cause.all_names):
-                self._told[cause.id] = cause
-                self._announce(text.report(replace(found, shares=[cause], findings=[])), cause)
-
-    def _withdraw_all_but(self, causes: list[Cause]) -> None:
-        for name in self._told.keys() - {name for cause in causes for name in cause.all_names}:
-            self._announce(text.printable(f"Withdrawn: {name} is no leak"), self._told.pop(name))
 
     def _conclude(self, found: Result) -> None:
         self._end_check()
@@ -185,17 +178,15 @@ class Watch:
                 found.reason = f"{suspicion.words}, and {found.reason}"
         self.is_unsafe |= bool(found.leaks) and End.SAFETY.value in (found.reason or "")
         if new := [cause for cause in found.shares if cause.id not in earlier.causes]:
-            self._tell(found)
-            found.shares = [*earlier.shares, *new]
-            found.causes = [cause.id for cause in found.shares]
-            found.holders = [cause.path for cause in found.shares if cause.path]
+            self._announcer.tell(found)
+            found.take_causes([*earlier.shares, *new])
         if new or earlier.verdict != "leak":
             self.result = api.Outcome(**vars(found))
             if suspicion:  # the first check alone measures a step's peak, and what it keeps
                 self.result.peak, self.result.kept = earlier.peak, earlier.kept
                 kinds = {finding.kind for finding in found.findings}
                 self.result.findings += (f for f in earlier.findings if f.kind not in kinds)
-        self._withdraw_all_but(self.result.shares)
+        self._announcer.withdraw_all_but(self.result.shares)
         self.result.runs = self._steps
 
     def _give_up(self, error: Exception) -> None:
@@ -247,6 +238,6 @@ def watch(*, meters: str | Iterable[str | Meter] = (), **keywords: object) -> Wa
     A leak is logged when it is confirmed, and stands in `result`. The keywords are `check`'s.
     """
     given = settings.resolve(settings.parse(keywords), marked=True)
-    found = Watch(Session(api.open_meters(meters)), given, Program.at(sys._getframe(1), False))
+    found = Watch(Session(open_meters(meters)), given, Program.at(sys._getframe(1), False))
     found.begin()
     return found

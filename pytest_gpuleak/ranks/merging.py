@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -21,6 +22,12 @@ def _causes(results: Sequence[Result]) -> list[Cause]:
             }
             cause.names = list(dict.fromkeys(cause.names + share.names))
             cause.confirmed = cause.confirmed or share.confirmed
+            if cause.ranks and share.began is not None:  # a program's, whose totals add up
+                cause.total = dict(Counter(cause.total) + Counter(share.total))
+                cause.began, cause.pids = (
+                    min(cause.began or 0, share.began),
+                    cause.pids + share.pids,
+                )
             cause.ranks.append(rank)
     for cause in found.values():
         cause.ranks = cause.ranks if len(cause.ranks) < len(results) else []
@@ -48,9 +55,9 @@ def merged(results: Sequence[Result], own: int) -> Result:
         leaks[f"{growth.meter if growth.label != 'heap' else ''}/{growth.label}"] = growth
     whole = replace(worst, runs=max(result.runs for result in results), after=results[own].after)
     whole.growth = [*leaks.values(), *(growth for growth in worst.growth if not growth.exceeded)]
-    whole.shares, whole.findings = _causes(results), _findings(results)
-    whole.causes = [cause.id for cause in whole.shares]
-    whole.holders = [cause.path for cause in whole.shares if cause.path]
+    whole.take_causes(_causes(results))
+    whole.findings = _findings(results)
+    whole.history = [point for result in results for point in result.history]
     whole.notes = list(dict.fromkeys(note for result in results for note in result.notes))
     whole.peak = {
         place: max((r.peak.get(place, {}) for r in results), key=lambda peak: peak.get("rise") or 0)

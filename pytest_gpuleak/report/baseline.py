@@ -194,7 +194,8 @@ class Baseline:
         _note_renamed(shares, entries, result)
         allowed = _total(entries.values())
         leaked = _total(share.amounts for share in shares if share.baseline == "known")
-        for what, size in leaked.items() if entries else ():
+        is_comparable = bool(entries) and result.run_is != "second"  # that hangs on the machine
+        for what, size in leaked.items() if is_comparable else ():
             if what not in result.amounts():
                 continue  # it only comes with what leaks, and an older entry may lack it
             # Format 1 knew no descriptors, threads or processes, and had them as host memory.

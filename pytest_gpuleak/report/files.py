@@ -107,7 +107,7 @@ def read_json(path: Path, what: str, newest_format: int, most_bytes: int) -> dic
     return data
 
 
-def _is_stream(path: Path) -> bool:
+def is_stream(path: Path) -> bool:
     return path.is_char_device() or path.is_fifo()
 
 
@@ -117,7 +117,7 @@ def _beside(path: Path) -> Path:
 
 def require_writable(path: Path, what: str) -> None:
     try:
-        if _is_stream(path):
+        if is_stream(path):
             return
         target = Path(os.path.realpath(path))
         if target.is_dir():
@@ -148,7 +148,7 @@ def locked(path: Path) -> Iterator[None]:
 
 def write_atomically(path: Path, chunks: Iterable[str]) -> None:
     """Readers see the old file or the new one, never a part."""
-    stream = _is_stream(path)
+    stream = is_stream(path)
     target = path if stream else Path(os.path.realpath(path))
     draft = target if stream else _beside(target)
     try:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_gpuleak.model import KINDS, Growth, Result
-from pytest_gpuleak.report import causes, files, ignore, terminal, text, timeline
+from pytest_gpuleak.report import causes, files, histories, ignore, terminal, text, timeline
 from pytest_gpuleak.report.causes import Shared
 from pytest_gpuleak.report.run import Run
 from pytest_gpuleak.report.text import printable
@@ -23,7 +23,7 @@ _MOST_PLOTS = 3
 _NEARLY_ALL = 0.95
 
 
-def _plot(growth: Growth, warmup: int, points: int) -> dict[str, Any]:
+def _plot(growth: Growth, warmup: int, points: int, unit: str) -> dict[str, Any]:
     samples, last = growth.samples, len(growth.samples) - 1
     count = min(points, last)
     picked = sorted({round(i * last / count) for i in range(count + 1)})
@@ -38,11 +38,15 @@ def _plot(growth: Growth, warmup: int, points: int) -> dict[str, Any]:
         "fit": [fitted[0], round(start, 2), growth.per_run],
         "threshold": growth.threshold,
         "warmup": warmup,
+        "per": unit,
     }
 
 
 def _plots(shown: list[Growth], result: Result, points: int) -> list[dict[str, Any]]:
-    return [_plot(g, result.warmup, points) for g in shown if len(g.samples) > 1][:_MOST_PLOTS]
+    if result.history:  # a program's has plots of its own, in time
+        return []
+    drawn = (growth for growth in shown if len(growth.samples) > 1)
+    return [_plot(growth, result.warmup, points, result.unit) for growth in drawn][:_MOST_PLOTS]
 
 
 def _spoken_of(result: Result) -> list[Growth]:
@@ -69,9 +73,10 @@ def _test(result: Result, points: int, cause_numbers: dict[str, int]) -> dict[st
     row: dict[str, Any] = {
         "id": printable(result.nodeid),
         "verdict": result.verdict,
-        "over": terminal.is_over_a_limit(result),
+        "over": result.is_over_a_limit,
         "failed": result.failed,
         "runs": result.runs,
+        "per": result.unit if result.history else "",
         **_sizes(result.amounts()),
         "what": printable(text.summary(result)),
         "host": peak("host"),
@@ -80,7 +85,9 @@ def _test(result: Result, points: int, cause_numbers: dict[str, int]) -> dict[st
         "state": _state(result),
         "causes": [cause_numbers[share.id] for share in causes.shares_of(result)],
         "command": printable(result.command or ""),
-        "report": text.report(result, with_causes=False),
+        "report": "\n".join(
+            filter(None, [text.report(result, with_causes=False), *text.level_lines(result)])
+        ),
         "plots": _plots(_spoken_of(result), result, points),
     }
     return {key: value for key, value in row.items() if value or key == "id"}
@@ -97,8 +104,9 @@ def _its_part(growth: Growth, size: float, total: float) -> Growth:
 
 def _cause(shared: Shared, points: int, is_program: bool) -> dict[str, Any]:
     cause, example = shared.cause, shared.example
-    origins = (line for o in cause.origins for line in text.origin_lines(o, len(cause.origins) > 1))
-    details = [example.reason, *example.notes]
+    several = len(cause.origins) > 1
+    origins = (line for o in cause.origins for line in text.origin_lines(o, several, example.unit))
+    details = [cause.began is not None and text.in_all(cause), example.reason, *example.notes]
     own = next(share for share in causes.shares_of(example) if share.id == cause.id).amounts
     parts = (g for g in example.leaks if g.what in own)
     shown = [_its_part(g, own[g.what], example.amounts()[g.what]) for g in parts]
@@ -132,17 +140,29 @@ def render(run: Run) -> str:
     warnings += [f"The pattern {pattern} matched no cause." for pattern in run.unused_ignores]
     if run.interrupted:
         by = f" by {run.cut_short_by}" if run.cut_short_by else ""
-        warnings.insert(0, f"The run was cut short{by}: some tests are missing.")
+        if run.is_program:
+            warnings.insert(
+                0,
+                f"The program was cut short{by}."
+                if by
+                else "The program had not ended when this was written.",
+            )
+        else:
+            warnings.insert(0, f"The run was cut short{by}: some tests are missing.")
+    worded = text.for_a_program if run.is_program else str
     data = {
         "project": printable(run.project),
         "program": run.is_program,
         "date": printable(run.date[:16].replace("T", " ")),
-        "counts": printable(terminal.counts_line(run)),
-        "meters": list(map(printable, text.meter_lines(meters, finished=True, in_full=True))),
-        "warnings": list(map(printable, warnings)),
+        "counts": worded(printable(terminal.counts_line(run))),
+        "meters": [
+            worded(printable(line)) for line in text.meter_lines(meters, True, in_full=True)
+        ],
+        "warnings": [worded(printable(warning)) for warning in warnings],
         "causes": [_cause(shared, points, run.is_program) for shared in found],
         "tests": [_test(result, points, numbers) for result in run],
-        "timeline": timeline.curves(run),
+        "timeline": [] if run.is_program else timeline.curves(run),
+        "histories": [curve for result in run for curve in histories.curves(result)],
     }
     payload = json.dumps(data, separators=(",", ":"))
     if len(payload) > _MOST_PLAIN_BYTES:

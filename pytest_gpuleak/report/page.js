@@ -105,8 +105,8 @@ function testRows(test, linked) {
       html("div", { class: "soft" }, test.what && `${test.what} `, ...causes),
     ),
     verdictCell(test),
-    number("per run", perRun(test)),
-    number("runs", test.runs),
+    number(`per ${test.per ?? "run"}`, perRun(test)),
+    number(test.per ? "steps" : "runs", test.runs),
     number("host rise", test.host && size(test.host)),
     number("device rise", test.device && size(test.device)),
   );
@@ -240,14 +240,19 @@ function start(data) {
   if (data.program) {
     byId("subjects").textContent = "Programs";
     document.querySelector("[data-sort=id]").textContent = "Program";
-    document.querySelector("[data-sort=growth]").textContent = "Per step";
+    document.querySelector("[data-sort=growth]").textContent = `Per ${data.tests[0]?.per ?? "step"}`;
+    byId("search").placeholder = "Search causes and findings";
+    byId("rise").textContent = "A rise is the highest live memory, less that at the start and what imports took.";
+    byId("timeline-section").replaceChildren();
     document.querySelector("[data-sort=runs]").textContent = "Steps";
   }
   byId("watched").textContent = data.meters[0];
   byId("meters").append(...data.meters.slice(1).map((line) => html("p", {}, line)));
   byId("warnings").append(...data.warnings.map((line) => html("p", {}, line)));
   const toTest = (number) => [address({ test: data.tests[number].id }), data.tests[number].id];
-  byId("timeline").append(...data.timeline.map((curve) => timelineFigure(curve, toTest)));
+  byId("timeline")?.append(...data.timeline.map((curve) => timelineFigure(curve, toTest)));
+  byId("histories").append(...data.histories.map((curve) => historyFigure(curve, (cause) => address({ cause }))));
+  byId("histories-section").hidden = !data.histories.length;
   arrive();
 }
 

@@ -52,8 +52,8 @@ function growthFigure(plot) {
   const allowedUntil = plot.threshold ? Math.min(last, high / plot.threshold) : last;
   const warmup = Math.max(plot.warmup ? 3 : 0, x(0) - LEFT);
   return figure(
-    `${plot.name}${plot.reserved ? " (reserve)" : ""}: ${amount(slope)} per run`,
-    ["start", `run ${last + plot.warmup}`],
+    `${plot.name}${plot.reserved ? " (reserve)" : ""}: ${amount(slope)} per ${plot.per}`,
+    ["start", `${plot.per} ${last + plot.warmup}`],
     { samples: "● samples", fit: "— fit", threshold: "╌ threshold", warmup: "■ warm-up" },
     svg("rect", { class: "warmup", x: LEFT, y: TOP, width: warmup, height: BOTTOM - TOP }),
     line("threshold", [[0, 0], [allowedUntil, plot.threshold * allowedUntil]]),
@@ -84,5 +84,40 @@ function timelineFigure(curve, link) {
   );
   const item = ({ href, words }) => html("li", {}, html("a", { href }, words));
   drawn.append(html("ul", { class: "kept" }, ...steps.slice(0, STEPS_LISTED).map(item)));
+  return drawn;
+}
+
+function duration(seconds) {
+  if (seconds < 120) return `${+seconds.toFixed(1)} s`;
+  return seconds < 7200 ? `${Math.round(seconds / 60)} min` : `${+(seconds / 3600).toFixed(1)} h`;
+}
+
+// One process's memory over its whole life. `link` gives the address of a cause.
+function historyFigure(curve, link) {
+  const [first, last] = [curve.points[0], curve.points.at(-1)];
+  const high = curve.points.reduce((most, point) => Math.max(most, point.live, point.reserved), 1);
+  const { x, y, line, figure } = axes([first.seconds, Math.max(last.seconds, first.seconds + 0.01)], [0, high], size);
+  const points = (name) => curve.points.map((point) => [point.seconds, point[name]]);
+  const when = ({ seconds, steps }) => `${duration(seconds)}${steps ? `, step ${steps.toLocaleString("en")}` : ""}`;
+  const words = (cause) => `${cause.id} began at ${when(cause)}`;
+  const mark = (cause) =>
+    svg(
+      "a",
+      { href: link(cause.id) },
+      svg("title", {}, words(cause)),
+      line("began", [[cause.seconds, 0], [cause.seconds, high]]),
+      svg("circle", { class: "began", cx: x(cause.seconds), cy: y(cause.live), r: 4 }),
+    );
+  const hasReserve = curve.points.some((point) => point.reserved);
+  const drawn = figure(
+    curve.name,
+    [duration(first.seconds), when(last)],
+    { live: "— live", ...(hasReserve && { reserved: "╌ reserved" }), ...(curve.causes.length && { began: "● a cause began" }) },
+    hasReserve && line("reserved", points("reserved")),
+    line("live", points("live")),
+    ...curve.causes.map(mark),
+  );
+  const item = (cause) => html("li", {}, html("a", { href: link(cause.id) }, words(cause)));
+  drawn.append(html("ul", { class: "kept" }, ...curve.causes.map(item)));
   return drawn;
 }

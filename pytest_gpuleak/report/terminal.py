@@ -16,16 +16,14 @@ _MOST_LISTED, _TESTS_NAMED, _PEAKS_LISTED = 30, 3, 5
 Line = tuple[str, str | None]  # the text and its colour
 
 
-def is_over_a_limit(result: Result) -> bool:
-    return any(finding.kind in ("peak", "kept") for finding in result.findings)
-
-
 def counts_line(run: Run) -> str:
     counts = [f"{count:,} {verdict}" for verdict, count in run.counts().items() if count]
     noun = "program" if run.is_program else "test"
     line = f"{plural(len(run), noun)}: {', '.join(counts)}" if counts else "no test was checked"
-    if over := sum(map(is_over_a_limit, run.noteworthy())):
+    if over := sum(result.is_over_a_limit for result in run.noteworthy()):
         line += f"; {over:,} over a limit"
+    if run.interrupted and run.is_program and not run.cut_short_by:
+        return f"{line} so far"
     if run.interrupted:
         return (
             f"{line}; the run was cut short{f' by {run.cut_short_by}' if run.cut_short_by else ''}"
@@ -106,7 +104,7 @@ def _tests(run: Run, verbose: bool) -> Iterator[Line]:
     for reason, count in unmeasured.most_common(None if verbose else _MOST_LISTED):
         yield f"unmeasured, {plural(count, 'test')}: {reason}", None
     for note, count in notes.most_common(_MOST_LISTED):
-        yield f"note on {plural(count, 'test')}: {note}", None
+        yield f"note{'' if run.is_program else ' on ' + plural(count, 'test')}: {note}", None
 
 
 def _peaks(run: Run) -> Iterator[Line]:
@@ -134,7 +132,9 @@ def _lines(run: Run, verbosity: int) -> Iterator[Line]:
     for pattern in run.unused_ignores:
         yield f"unused pattern: --gpuleak-ignore={pattern} matched no cause in this run", "yellow"
     yield from _tests(run, verbosity > 0)
-    yield from ((line, None) for line in timeline.lines(run))
+    for result in run if run.is_program else ():
+        yield from ((line, None) for line in text.level_lines(result))
+    yield from ((line, None) for line in (() if run.is_program else timeline.lines(run)))
     yield from _peaks(run) if verbosity > 0 else ()
     yield counts_line(run), None
     yield from ((f"FAILED: {problem}", "red") for problem in run.problems)

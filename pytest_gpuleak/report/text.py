@@ -30,6 +30,16 @@ NOT_CONFIRMED = (
     "Not confirmed: the runs ended before a limit could show. If it has one, allow more with "
     "--gpuleak-max-time, or accept it"
 )
+_PROGRAM_WORDS = {
+    ", in 1 test": "",
+    ", 1 test:": ":",
+    "--gpuleak-": "--",
+    "the tests": "the program",
+    "no test was measured": "it measured nothing",
+    " in a checked test": "",
+    "a test uses": "the program uses",
+    "the run was cut short": "it was cut short",
+}
 _ORIGINS_SHOWN = 3
 _LEDGERS = {"cupti": "cuda", "rocr": "rocm", "opencl-layer": "opencl"}
 _SAME_AMOUNT = 1.1  # tests whose amounts differ by less leak the same
@@ -81,13 +91,15 @@ def amounts(cause: Cause, result: Result) -> str:
 
 def summary(result: Result) -> str:
     if result.leaks:
-        return f"{', '.join(map(amount, result.leaks))} per run"
+        return f"{', '.join(map(amount, result.leaks))} per {result.unit}"
     return result.reason or "; ".join(finding.message for finding in result.findings)
 
 
 def for_a_program(words: str) -> str:
     """`run` has no tests, and its options have no prefix."""
-    return words.replace(", in 1 test", "").replace(", 1 test:", ":").replace("--gpuleak-", "--")
+    for of_tests, of_a_program in _PROGRAM_WORDS.items():
+        words = words.replace(of_tests, of_a_program)
+    return words
 
 
 def on_ranks(cause: Cause) -> str:
@@ -105,7 +117,25 @@ def failure_line(result: Result) -> str:
     return printable(f"gpuleak: a leak of {'; and of '.join(named)}")
 
 
-def _evidence(growth: Growth) -> str:
+def _in_processes(pids: Sequence[int]) -> str:
+    return f"process{'es' * (len(pids) > 1)} {', '.join(map(str, pids))}"
+
+
+def in_all(cause: Cause) -> str:
+    """Such as "Gained 96.0 MiB of host memory in all, since second 3, in process 812"."""
+    total = ", ".join(_amount(what, size) for what, size in cause.total.items())
+    return f"Gained {total} in all, since second {cause.began:.0f}, in {_in_processes(cause.pids)}"
+
+
+def level_lines(result: Result) -> Iterator[str]:
+    """Yield where a program's memory started, peaked and ended, in its largest process."""
+    for name, level in result.levels.items():
+        start, peak, end = (format_size(level.get(key, 0)) for key in ("start", "peak", "end"))
+        what = _MEMORY.get(name, "GPU memory with reserves")
+        yield f"{what}: started at {start}, peaked at {peak}, ended at {end}"
+
+
+def _evidence(growth: Growth, unit: str) -> str:
     meter = "heap" if growth.label == "heap" else growth.meter
     where = meter if growth.device is None else f"{meter}, device {growth.device}"
     runs = len(growth.samples) - 1
@@ -113,7 +143,7 @@ def _evidence(growth: Growth) -> str:
     figure = f"{growth.per_run:+,.0f} B" if growth.unit == "bytes" else f"{growth.per_run:+g}"
     if growth.kind == "handles":
         figure += f" {growth.what}"
-    how = f"in each of {plural(runs, 'run')}" if same else f"per run over {plural(runs, 'run')}"
+    how = f"in each of {plural(runs, unit)}" if same else f"per {unit} over {plural(runs, unit)}"
     allowed = "" if growth.kind == "handles" else f" (allowed: {format_size(growth.threshold)})"
     return f"  {where}   {sparkline(growth.samples)}   {figure} {how}{allowed}"
 
@@ -123,10 +153,10 @@ def _short(text: str) -> str:
     return _INSTALLED.sub("", text)
 
 
-def origin_lines(origin: Origin, several: bool) -> Iterator[str]:
+def origin_lines(origin: Origin, several: bool, unit: str) -> Iterator[str]:
     place = f"{_short(origin.file)}:{origin.line}"
     line = f"  Allocated at {place}" + (f" in {origin.function}" if origin.function else "")
-    yield line + (f" ({format_amount(origin.per_run, origin.unit)} per run)" if several else "")
+    yield line + (f" ({format_amount(origin.per_run, origin.unit)} per {unit})" if several else "")
     if origin.source:
         yield f"      {origin.source}"
     if origin.library:
@@ -138,7 +168,11 @@ def origin_lines(origin: Origin, several: bool) -> Iterator[str]:
 
 
 def _explanation(cause: Cause, result: Result, most_origins: int | None) -> Iterator[str]:
-    yield from (_evidence(growth) for growth in result.leaks if growth.what in cause.amounts)
+    own = [growth for growth in result.leaks if growth.what in cause.amounts]
+    if cause.began is None:
+        yield from (_evidence(growth, result.unit) for growth in own)
+    else:
+        yield f"  {in_all(cause)}   {' '.join(sparkline(growth.samples) for growth in own[:1])}"
     if result.reason:
         yield f"  {result.reason[0].upper()}{result.reason[1:]}"
     if not cause.confirmed:
@@ -150,7 +184,7 @@ def _explanation(cause: Cause, result: Result, most_origins: int | None) -> Iter
     if cause.kind == "container" and " -> " in cause.path and cause.path != cause.holder:
         yield f"    path: {cause.path}"
     for origin in cause.origins[:most_origins]:
-        yield from origin_lines(origin, len(cause.origins) > 1)
+        yield from origin_lines(origin, len(cause.origins) > 1, result.unit)
     if more := len(cause.origins) - len(cause.origins[:most_origins]):
         yield f"  And at {plural(more, 'more line')}: the JSON and HTML reports have them"
 
@@ -161,7 +195,8 @@ def headline(shared: Shared) -> str:
     varies = any(size > own.get(what, 0) * _SAME_AMOUNT for what, size in cause.amounts.items())
     tests = plural(len(shared.tests), "test")
     size = f"up to {amounts(cause, example)}" if varies else amounts(cause, example)
-    return f"{size} per run{on_ranks(cause)}, in {tests}"
+    rate = f"{size} per {example.unit}{on_ranks(cause)}"
+    return f"{rate}, in {tests}" if example.run_is == "test" else rate
 
 
 def cause_report(shared: Shared, most_origins: int | None = _ORIGINS_SHOWN) -> str:
@@ -181,7 +216,7 @@ def report(result: Result, with_causes: bool = True) -> str:
     """The whole story of one result."""
     lines = []
     for cause in causes.shares_of(result) if with_causes else ():
-        lines.append(f"Leak: {amounts(cause, result)} per run{on_ranks(cause)}")
+        lines.append(f"Leak: {amounts(cause, result)} per {result.unit}{on_ranks(cause)}")
         lines += _explanation(cause, result, _ORIGINS_SHOWN)
     if result.verdict in ("inconclusive", "unmeasured"):
         lines.append(f"{result.verdict.capitalize()}: {result.reason}")

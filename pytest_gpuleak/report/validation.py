@@ -14,6 +14,8 @@ _WORDS = {str: "text", int: "a whole number", float: "a number", bool: "true or 
 
 def checked(value: Any, wanted: Any, where: str) -> Any:
     """The value, with whole numbers such as 1.0 made ints. ValueError names what is wrong."""
+    if wanted is Any:
+        return value
     origin, parts = get_origin(wanted), get_args(wanted)
     if origin in (Union, UnionType):
         *others, last = sorted(parts, key=lambda part: part is not NoneType)

@@ -69,7 +69,7 @@ class Series(NamedTuple):
             return True
         if self.role is Role.BACKSTOP:  # it wanders by itself, so only frequent rises count
             runs = min(runs, len(self.own) - 1)
-            # One leap of the heap hides a rise, and at the end no later look could make up for that.
+            # One leap of the heap hides a rise, and at the end no later look makes up for that.
             needed = runs if runs < _RUNS_TO_SEE_RARE_RISES and not is_final else runs / 2
             return self.rises_in_the_last(runs) < max(needed, 2)
         both = self.raw, self.own

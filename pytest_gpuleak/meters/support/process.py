@@ -18,6 +18,7 @@ from pytest_gpuleak.meters.support import host_helper
 
 # Tests replace these with mocks, and a wider fixture's mock is still in place when we sample.
 _open, _read, _close = os.open, os.read, os.close
+_HIGH_DESCRIPTOR = 900  # the usual limit is 1,024
 _SHORT = 2048  # /proc hands out a page of lines at a time, so less than this is all there is
 
 
@@ -30,6 +31,17 @@ def read_file(path: str) -> bytes:
         return b"".join([start, *iter(lambda: _read(descriptor, 1 << 15), b"")])
     finally:
         _close(descriptor)
+
+
+def out_of_the_way(descriptor: int) -> int:
+    """Move it to a high number, so that a program gets the numbers that it would without us."""
+    with suppress(OSError, ImportError):
+        import fcntl
+
+        moved = fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, _HIGH_DESCRIPTOR)
+        os.close(descriptor)
+        return moved
+    return descriptor
 
 
 class Pages(NamedTuple):

@@ -1,0 +1,159 @@
+"""Reading the meters while the program runs, and making of their channels what is judged.
+
+A gauge is a channel as a program's history has it: the heaps are summed, and what imports and
+our own snapshots took is left out.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from time import thread_time
+
+from pytest_gpuleak.footprint import levels
+from pytest_gpuleak.heap import frames, kinds, names
+from pytest_gpuleak.meters.base import CHILDREN, HEAP, Channel, Layer, PeakLines, Source
+from pytest_gpuleak.meters.meter_set import MeterSet
+from pytest_gpuleak.meters.support import process
+from pytest_gpuleak.sampling import layers
+from pytest_gpuleak.settings import Settings
+
+LIVE_HEAP = Channel("heap", "heap", "host", Layer.LIVE, HEAP)
+HEAP_RESERVE = Channel("heap", "reserve", "host", Layer.RESERVED, HEAP)
+OUTSIDE_THE_HEAP = Channel("rss", "resident", "host", Layer.SYSTEM, HEAP)
+TOTALS = ("host", "device", "reserved")
+
+# A group of meters rests for so many times what reading it took, and at least for so long.
+_REST_FACTOR, _SHORTEST_REST = 200, 0.05
+_SHORTEST_REST_OF_POOLS = 0.02
+
+
+def _is_being_imported(module: str | None) -> bool:
+    spec = (names.attributes_of(sys.modules.get(module or "")) or {}).get("__spec__")
+    return bool(getattr(spec, "_initializing", False))
+
+
+def _anonymous_resident(readings: Mapping[Channel, int]) -> int | None:
+    """Return the resident bytes that are no file's, since a mapped data set is no leak."""
+    resident = next((size for channel, size in readings.items() if channel.is_resident), None)
+    with suppress(OSError):
+        return resident and (process.status_bytes("RssAnon")[0] or resident)
+    return resident
+
+
+def _of_the_heap(readings: Mapping[Channel, int]) -> Iterator[tuple[Channel, int]]:
+    resident = _anonymous_resident(readings)
+    if layers.has_exact_heap(readings) and not any(c.counts_blocks for c in readings):
+        by_layer: Counter[Layer] = Counter()
+        for channel in (channel for channel in readings if channel.api == HEAP):
+            by_layer[channel.layer] += readings[channel]
+        yield LIVE_HEAP, by_layer[Layer.LIVE]
+        yield HEAP_RESERVE, by_layer[Layer.RESERVED]
+        if resident is not None:  # an array that is filled slowly was in the heap's figure before
+            yield OUTSIDE_THE_HEAP, max(resident - by_layer[Layer.RESERVED], 0)
+    elif resident is not None:
+        yield LIVE_HEAP, resident
+
+
+class Gauges(kinds.Unseen):
+    """The pools of devices are read more often than the rest, since they swing most in a step.
+
+    Attributes:
+        readings: the latest of each channel.
+        ours: the heap bytes that our own snapshots take.
+        imported: what importing installed packages has added to each of the host's gauges.
+        may_touch_devices: false in a process that was forked from one which had used a GPU.
+    """
+
+    def __init__(self, meters: MeterSet, settings: Settings, may_touch_devices: bool) -> None:
+        self._meters, self._settings = meters, settings
+        self.may_touch_devices = may_touch_devices
+        self.readings: dict[Channel, int] = {}
+        self.ours = 0
+        self.imported: Counter[Channel] = Counter()
+        self._started: set[Source] = set()
+        self._lowest: dict[Channel, int] = {}  # of the pools, since the last point
+        self._previous: dict[Channel, int] = {}  # of the gauges, at the last point
+        self._module_count = len(sys.modules)
+        self._pools_due = self._others_due = 0.0
+
+    def sources(self) -> list[Source]:
+        """Return the meters that can be read now."""
+        return [
+            source
+            for source in self._meters.awake(Source)
+            if not _is_being_imported(source.module)
+            if self.may_touch_devices or not source.on_device
+        ]
+
+    def _read(self, sources: list[Source]) -> tuple[dict[Channel, int], float]:
+        """Return their readings, and the seconds for which they should then be left alone."""
+        began = thread_time()
+        new = [s for s in sources if s not in self._started and not s.is_intrusive]
+        self._started.update(new)
+        self._meters.each(new, lambda source: source.start())
+        if self._settings.max_device_peak is not None:
+            recorders = (source for source in sources if isinstance(source, PeakLines))
+            self._meters.each(recorders, lambda meter: meter.record_lines())
+        readings: dict[Channel, int] = {}
+        self._meters.each(sources, lambda source: readings.update(source.glance()))
+        self.readings |= readings
+        return readings, (thread_time() - began) * _REST_FACTOR
+
+    def next_due(self) -> float:
+        return min(self._pools_due, self._others_due)
+
+    def read(self, now: float, is_forced: bool = False) -> bool:
+        """Read the meters that are due. Return whether there is enough for a new point."""
+        sources = self.sources()
+        if is_forced or now >= self._pools_due:
+            pools = [source for source in sources if source.module]
+            readings, rest = self._read(pools)
+            for channel, size in readings.items():
+                self._lowest[channel] = min(size, self._lowest.get(channel, size))
+            self._pools_due = now + max(
+                rest, _SHORTEST_REST_OF_POOLS if readings else _SHORTEST_REST
+            )
+        if not (is_forced or now >= self._others_due):
+            return False
+        _, rest = self._read([source for source in sources if not source.module])
+        self._others_due = now + max(rest, _SHORTEST_REST)
+        return True
+
+    def _is_judged(self, channel: Channel) -> bool:
+        is_allowed = channel.accepted or channel.label.lower() in self._settings.allow
+        return (
+            channel.api not in (HEAP, CHILDREN)
+            and channel.layer is not Layer.SHARED
+            and not is_allowed
+        )
+
+    def _has_imported_a_package(self) -> bool:
+        """Installed packages are finitely many, so importing them is start-up whenever it comes."""
+        new, self._module_count = len(sys.modules) - self._module_count, len(sys.modules)
+        newest = list(sys.modules)[-new:] if new > 0 else []
+        files = map(names.file_of, newest)
+        return any(file != "None" and not frames.is_users(file, None) for file in files)
+
+    def point(self, leaves_out_imports: bool) -> dict[Channel, int]:
+        """Return each gauge's level, for a new point of the history."""
+        readings, self._lowest = self.readings | self._lowest, {}
+        found = {channel: size for channel, size in readings.items() if self._is_judged(channel)}
+        found.update(_of_the_heap(readings))
+        if LIVE_HEAP in found:
+            found[LIVE_HEAP] -= self.ours
+        if self._has_imported_a_package() and leaves_out_imports:
+            for gauge in (gauge for gauge in self._previous if gauge.api == HEAP):
+                self.imported[gauge] += max(found[gauge] - self._previous[gauge], 0)
+        self._previous = found
+        return {gauge: level - self.imported[gauge] for gauge, level in found.items()}
+
+    def totals(self) -> dict[str, int]:
+        """Return the figures that users read: live bytes on each side, and the devices' reserve."""
+        return {
+            "host": self._previous.get(LIVE_HEAP, 0),
+            "device": levels.live(self.readings, "device") or 0,
+            "reserved": levels.reserved(self.readings, "device") or 0,
+        }

@@ -1,0 +1,24 @@
+"""The numbers that decide a program's verdict. docs/programs.md lists them."""
+
+from __future__ import annotations
+
+from pytest_gpuleak.units import KIB, MIB
+
+# Growth is a leak once it has gained more than this, by kind of memory.
+LIMITS = {"host": 16 * MIB, "pinned": MIB, "device": MIB, "handles": 16}
+LONG_ENOUGH = 7.0  # seconds of growth. It is under ten, since the last second is not yet trusted.
+ENOUGH_TO_TELL_USERS = 10
+LAST_PART = 1 / 3  # of the run, in which memory must still have risen
+
+# Where steps are counted, less is a leak too, if it is above the threshold for each step.
+FEWEST_STEPS = 8
+LEAST_ON_THE_HOST = 256 * KIB  # the heap wanders by less, as small caches fill
+LEAST_UNHELD = 2 * MIB  # native libraries warm up by less
+
+# A climb
+SHORTEST_CLIMB = 1.5  # seconds
+HELD_FOR = 0.5  # seconds that a level must last, or it may be only a step in flight
+EVEN_THIRD, UNEVEN_THIRD = 0.22, 0.125  # the least part of its gain that each third must have
+FALLEN_FOR = 3.0  # seconds, after which memory that was given back withdraws a cause
+
+UNHELD_PART = 0.3  # of a climb: what the holders leave is a cause of its own if it is more

@@ -1,0 +1,127 @@
+"""Holding the main thread still for a moment, and keeping our thread out of the program's way."""
+
+from __future__ import annotations
+
+import _thread
+import ctypes
+import gc
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from threading import main_thread
+from time import monotonic
+from typing import Any
+
+from pytest_gpuleak.heap import arrays
+from pytest_gpuleak.meters.support.imports import AfterImport
+
+LONGEST_PAUSE = 0.4  # seconds, after which the main thread goes on whatever we are doing
+_WAIT, _LONGEST_WAIT = 0.03, 2.0  # seconds, for the main thread to come out of a native call
+_COLLECTIONS_PUT_OFF_BY = 1_000_003  # objects. No program chooses this threshold by itself.
+_collect = gc.collect
+
+
+def hide_from_dynamo(function: Callable[..., object]) -> AfterImport:
+    """Keep PyTorch's compiler from taking on a function of ours that runs amid the program's."""
+
+    def hide(module: Any) -> None:
+        with suppress(AttributeError):  # another version
+            module.skip_code(function.__code__)
+
+    return AfterImport("torch._dynamo.eval_frame", hide)
+
+
+def _is_the_main_thread() -> bool:
+    return _thread.get_ident() == main_thread().ident
+
+
+def _held_lock() -> _thread.LockType:
+    lock = _thread.allocate_lock()
+    lock.acquire()
+    return lock
+
+
+class MainThread:
+    """The interpreter has its main thread call `__bool__` between two instructions.
+
+    While it waits there it is in no native call, so its tensors can be weighed, and a variable
+    that each step replaces keeps its value. An exception from one of the program's signal handlers
+    passes through to the program. A main thread that is blocked in native code does not come, and
+    is as still.
+
+    Attributes:
+        is_traced: whether a debugger or a coverage tool followed it when it last came.
+    """
+
+    def __init__(self) -> None:
+        self._pid = os.getpid()
+        self.hiding = hide_from_dynamo(MainThread.__bool__)
+        self._arrived, self._may_go = _held_lock(), _held_lock()
+        self._is_called = self._is_wanted = self._should_collect = self.is_traced = False
+        # The interpreter's queue of calls holds no reference, and a forked child inherits it.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+
+    def __bool__(self) -> bool:
+        self._is_called = False
+        if self._is_wanted and os.getpid() == self._pid:
+            self._is_wanted = False
+            self.is_traced = sys.gettrace() is not None
+            arrived, may_go = self._arrived, self._may_go
+            if self._should_collect:
+                _collect()
+            arrived.release()
+            may_go.acquire(True, LONGEST_PAUSE)
+        return False  # as a number, this tells the interpreter that all went well
+
+    def _call(self) -> bool:
+        """Return whether the main thread has come."""
+        self._arrived, self._may_go, self._is_wanted = _held_lock(), _held_lock(), True
+        if not self._is_called:
+            self._is_called = True
+            api = ctypes.pythonapi
+            if api.Py_AddPendingCall(api.PyObject_IsTrue, ctypes.py_object(self)):
+                self._is_called = False  # the queue is full
+        deadline = monotonic() + _LONGEST_WAIT
+        while not self._arrived.acquire(True, _WAIT):
+            is_busy = not self._is_wanted or arrays.is_pytorch_busy_on_another_thread()
+            if not is_busy or monotonic() > deadline:
+                return False
+        return True
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        if _is_the_main_thread():
+            yield
+            return
+        try:
+            self._call()
+            yield
+        finally:
+            self._is_wanted = False
+            self._may_go.release()
+
+    def collect_garbage(self) -> None:
+        """Have the main thread do it if it can, since a finalizer may be bound to that thread."""
+        self._should_collect = True
+        try:
+            with self.paused():
+                if self._is_wanted or _is_the_main_thread():
+                    self._should_collect = False
+                    _collect()
+        finally:
+            self._should_collect = False
+
+
+def put_off_collections() -> None:
+    """Our own allocations must not start a collection, which would run finalizers on our thread."""
+    young, *older = gc.get_threshold()
+    if 0 < young < _COLLECTIONS_PUT_OFF_BY:
+        gc.set_threshold(young + _COLLECTIONS_PUT_OFF_BY, *older)
+
+
+def allow_collections() -> None:
+    """Undo `put_off_collections`."""
+    young, *older = gc.get_threshold()
+    if young > _COLLECTIONS_PUT_OFF_BY:
+        gc.set_threshold(young % _COLLECTIONS_PUT_OFF_BY, *older)

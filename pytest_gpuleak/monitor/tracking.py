@@ -1,0 +1,107 @@
+"""Following each gauge's climb from one review to the next."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Iterator
+
+from pytest_gpuleak.heap import kinds
+from pytest_gpuleak.meters.base import Channel
+from pytest_gpuleak.monitor import climbs, numbers, rule
+from pytest_gpuleak.monitor.climbs import Climb
+from pytest_gpuleak.monitor.gauges import LIVE_HEAP
+from pytest_gpuleak.monitor.history import History
+from pytest_gpuleak.settings import Settings
+
+_WORTH_FOLLOWING = 1 / 8  # of the limit: the looks must begin well before a verdict is due
+_READINGS_HELD = 2  # that must follow a level, beside `HELD_FOR`
+
+
+class Tracker(kinds.Unseen):
+    """A climb is kept after its last rise, since it counts for a third of the run.
+
+    Attributes:
+        climbs: the latest of each gauge, unless its memory has been given back.
+        rising: the gauges whose climb went on at the latest review.
+    """
+
+    def __init__(self, history: History, settings: Settings) -> None:
+        self._history, self._settings = history, settings
+        self.climbs: dict[Channel, Climb] = {}
+        self.rising: list[Channel] = []
+        self._fallen: dict[Channel, Climb] = {}  # the highest that was given back
+
+    def gauges(self) -> Iterator[Channel]:
+        return (name for name in self._history.columns if isinstance(name, Channel))
+
+    def after_start_up(self) -> int:
+        """Return the first point after the warm-up steps, or 0 if there have been no more."""
+        first = bisect_right(self._history.steps, self._settings.warmup)
+        return first if first < len(self._history) else 0
+
+    def is_worth_following(self, gauge: Channel, climb: Climb) -> bool:
+        settings = self._settings
+        fallen = self._fallen.get(gauge)
+        if fallen and climb.gain < 2 * fallen.gain and climb.seconds < 2 * fallen.seconds:
+            is_higher = climb.top.level > fallen.top.level + fallen.gain / 4
+            if not is_higher:
+                return False  # such as a list that each epoch fills and empties
+        if climb.gain > _WORTH_FOLLOWING * rule.limit_of(gauge, settings):
+            return True
+        return rule.is_over_the_threshold(gauge, rule.per_step_of(climb), climb.gain, settings)
+
+    def _has_fallen(self, gauge: Channel, climb: Climb) -> bool:
+        """Return whether most of it was given back, and the program has gone on for a while."""
+        history = self._history
+        since = history.index_at(history.seconds[-1] - numbers.FALLEN_FOR)
+        if history.seconds[since] <= climb.top.seconds:
+            return False
+        lowest = min(history.columns[gauge][history.index_at(climb.top.seconds) : since + 1])
+        return lowest < climb.start.level + climb.gain / 2
+
+    def give_up(self, gauge: Channel) -> None:
+        self._fallen[gauge] = self.climbs.pop(gauge)
+
+    def review(self, is_final: bool = False) -> None:
+        """At the end of the run no step is in flight, so the last point counts too."""
+        history, first = self._history, self.after_start_up()
+        last = len(history) - 1
+        if not is_final:
+            last = min(
+                history.index_at(history.seconds[-1] - numbers.HELD_FOR), last - _READINGS_HELD
+            )
+        self.rising = []
+        for gauge in self.gauges():
+            earlier = self.climbs.get(gauge)
+            if earlier and earlier.start.seconds < history.seconds[first]:
+                del self.climbs[gauge]  # the first steps have shown that it was start-up
+            elif earlier and self._has_fallen(gauge, earlier):
+                self.give_up(gauge)
+            found = climbs.find(history, history.floor(gauge), first, last, numbers.SHORTEST_CLIMB)
+            if found and self.is_worth_following(gauge, found):
+                self.climbs[gauge] = self.climbs.get(gauge, found).continued_by(found)
+                self.rising.append(gauge)
+
+    def brief_rise(self) -> tuple[Channel, Climb] | None:
+        """Return a large rise in the last third of a run that was too short for a climb."""
+        history, first = self._history, self.after_start_up()
+        last = len(history) - 1
+        are_steps_unseen = first and last - first < _READINGS_HELD
+        if are_steps_unseen:  # nearly all came between two readings, perhaps with an import
+            first -= 1
+        length = history.seconds[last] - history.seconds[first]
+        if not 0 < length < numbers.LONG_ENOUGH:
+            return None
+        late = max(history.index_at(history.seconds[last] - length * numbers.LAST_PART), first)
+        for gauge in self.gauges():
+            floor = history.floor("host" if are_steps_unseen and gauge == LIVE_HEAP else gauge)
+            points = (
+                climbs.Point(history.seconds[n], history.steps[n], floor[n]) for n in (first, last)
+            )
+            rise = Climb(*points)
+            per_step = rule.per_step_of(rise)
+            is_large = rise.gain > rule.limit_of(gauge, self._settings)
+            is_large |= rule.is_over_the_threshold(gauge, per_step, rise.gain, self._settings)
+            if is_large and floor[last] - floor[late] > numbers.UNEVEN_THIRD * rise.gain:
+                return gauge, rise
+        return None

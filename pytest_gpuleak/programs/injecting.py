@@ -1,0 +1,127 @@
+"""Having another Python process run a few lines, by what the platform offers for that."""
+
+from __future__ import annotations
+
+import os
+import platform
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+
+from pytest_gpuleak.settings import SettingError
+
+_DEBUGGERS = ("gdb", "cuda-gdb", "rocgdb")
+_OPTIONS = ("-batch", "-nx", "-q", "--readnever")
+_BEFORE_ATTACHING = ("set auto-load off", "set auto-solib-add off", "set debuginfod enabled off")
+# The process is stopped anywhere, perhaps inside malloc, so these calls take none of its locks.
+_PLACE_THE_CODE = """
+sharedlibrary /libc[.-]
+sharedlibrary libpython
+handle all nostop noprint pass
+set unwindonsignal on
+set $run = (int (*)(long)) PyRun_SimpleString
+set $code = ((long (*)(long, long, int, int, int, long)) mmap)(0, {size}, 3, 0x22, -1, 0)
+restore {file} binary $code
+"""
+_BETWEEN_TWO_INSTRUCTIONS = "call ((int (*)(long, long)) Py_AddPendingCall)($run, $code)"
+_WHILE_IT_WAITS = """
+if ((int (*)(void)) PyGILState_Check)() == 0
+  set $state = ((int (*)(void)) PyGILState_Ensure)()
+  call $run($code)
+  call ((void (*)(int)) PyGILState_Release)($state)
+end
+"""
+_PERMISSION = (
+    "this user may not attach to process {pid}. It takes the process's own user with "
+    "kernel.yama.ptrace_scope=0, or root, or in a container --cap-add=SYS_PTRACE"
+)
+
+
+class AttachError(SettingError):
+    """The process is as it was. The message says what is missing."""
+
+
+def _debugger() -> str:
+    found = next(filter(None, map(shutil.which, _DEBUGGERS)), None)
+    if not found:
+        raise AttachError("attaching needs the package gdb, or Python 3.14 on both sides")
+    if platform.machine() == "x86_64":
+        # A debugger that is too old for the processor fails midway through a call, and that kills
+        # the process. So it is tried on one of our own first.
+        trial = [
+            "-ex",
+            "starti",
+            "-ex",
+            "set var $xmm0.v2_int64[0] = 1",
+            "-ex",
+            "stepi",
+            sys.executable,
+        ]
+        done = subprocess.run(
+            [found, *_OPTIONS, *trial], capture_output=True, text=True, errors="replace"
+        )
+        if "extended state" in done.stderr:
+            raise AttachError(
+                f"{found} cannot save this processor's registers: install gdb 14 or later"
+            )
+    return found
+
+
+def _through_a_debugger(pid: int, code: Path, calls: str) -> None:
+    commands, terminated = code.with_suffix(".gdb"), code.with_suffix(".text")
+    terminated.write_bytes(code.read_bytes() + b"\0")
+    placing = _PLACE_THE_CODE.format(size=terminated.stat().st_size, file=terminated.name)
+    commands.write_text(placing + calls)
+    settings = (word for setting in _BEFORE_ATTACHING for word in ("-iex", setting))
+    # It has no time limit, and no terminal's interrupt: to end it in a call would end the process.
+    done = subprocess.run(
+        [_debugger(), *_OPTIONS, *settings, "-p", str(pid), "-x", commands.name],
+        cwd=code.parent,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        errors="replace",
+        start_new_session=True,
+    )
+    if "is already traced" in done.stderr:
+        raise AttachError(f"another debugger is attached to process {pid}")
+    if re.search(r"^ptrace: ", done.stderr, re.MULTILINE):
+        raise AttachError(_PERMISSION.format(pid=pid))
+    if "PyRun_SimpleString" in done.stderr or "No symbol table" in done.stderr:
+        raise AttachError(f"process {pid} is no CPython")
+    if done.returncode:
+        raise AttachError(f"the debugger failed: {done.stderr.strip().splitlines()[-1:]}")
+
+
+def root_of(pid: int) -> Path:
+    """Return the folder that is `/` to that process, which may be in a container."""
+    if sys.platform != "linux":
+        raise AttachError("attaching needs Linux")
+    try:
+        os.listdir(f"/proc/{pid}/root")
+    except FileNotFoundError:
+        raise AttachError(f"there is no process {pid}") from None
+    except PermissionError:
+        raise AttachError(_PERMISSION.format(pid=pid)) from None
+    return Path(f"/proc/{pid}/root")
+
+
+def at_its_next_instruction(pid: int, code: Path) -> None:
+    """Have the main thread run this file when it is next in Python. The code must not raise."""
+    if hasattr(sys, "remote_exec") and psutil.Process(pid).exe() == psutil.Process().exe():
+        try:
+            return sys.remote_exec(pid, f"/{code.relative_to(root_of(pid))}")  # type: ignore[no-any-return]
+        except PermissionError:
+            raise AttachError(_PERMISSION.format(pid=pid)) from None
+        except (OSError, RuntimeError):
+            pass  # it has remote debugging turned off, and a debugger may still do
+    _through_a_debugger(pid, code, _BETWEEN_TWO_INSTRUCTIONS)
+
+
+def while_it_waits(pid: int, code: Path) -> None:
+    """For a main thread that has long been blocked in a system call, and so holds no lock."""
+    _through_a_debugger(pid, code, _WHILE_IT_WAITS)
