@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from array import array
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import Enum
 from time import perf_counter, sleep
 
@@ -16,6 +18,7 @@ BUDGET_SPENT = "the time budget for repeats (--gpuleak-budget) was spent"
 _LONGEST_RUN = 10  # times the first, after which a repeat counts as blocked
 _RUNS_BEFORE_DISKS = 4  # a test that is clean sooner has written little
 _CHEAP_PART = 20  # of max_time
+_SEARCH_PART = 4  # of max_time, which is all that searches of the heap may take from the wait
 _LATEST = 8  # samples that the allowance looks at
 _SHORTEST_RUN = 1e-6  # seconds
 _SCHEDULER_GOOD_FOR = 0.005  # seconds: in less, little can have been spent waiting
@@ -71,7 +74,7 @@ class Budget:
         self.detail, self.runaway = "", 0
         self.seconds_per_run, self.longest_run = _SHORTEST_RUN, settings.max_time
         self._began_on_the_wall = self._began = self._run_began = 0.0
-        self._waiting_since = self._reserved = 0.0
+        self._waiting_since = self._reserved = self._searched = 0.0
         self._disks: dict[str, array[int]] = {}
 
     def begin_run(self) -> None:
@@ -87,7 +90,21 @@ class Budget:
 
     def reserve_the_last_run(self) -> None:
         """Keep as much time as has passed since `begin_run`, for an explanation at the end."""
-        self._reserved = min(_now() - self._run_began, self._settings.max_time / 4)
+        self._reserved = min(_now() - self._run_began, self._settings.max_time / _SEARCH_PART)
+
+    @contextmanager
+    def searching(self) -> Iterator[None]:
+        """Surrounds our own search of the heap, whose time depends on what earlier tests left.
+
+        Only so much of that comes out of the wait, or those tests would decide this one's verdict.
+        """
+        began, most = _now(), self._settings.max_time / _SEARCH_PART
+        try:
+            yield
+        finally:
+            earlier, self._searched = self._searched, self._searched + _now() - began
+            if self._waiting_since:
+                self._waiting_since += max(self._searched, most) - max(earlier, most)
 
     @property
     def is_explaining_cheap(self) -> bool:

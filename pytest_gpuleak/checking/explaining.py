@@ -181,7 +181,8 @@ class Explainer(kinds.Unseen):
         runs, problem = self._runs, None
         try:
             while not runs.failure and self._budget.end is not End.PROGRAM:
-                next(steps)
+                with self._budget.searching():
+                    next(steps)
                 yield from runs.traced()
             problem = runs.failure
         except StopIteration as end:

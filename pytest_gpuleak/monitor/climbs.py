@@ -11,6 +11,7 @@ from pytest_gpuleak.monitor import numbers
 from pytest_gpuleak.monitor.history import History
 
 _SHRINKS_BY = 1.15  # from one stretch that is tried to the next
+_ALIKE = 5  # paces within this factor: our own recording slows a program down
 _NOISE = 1 / 100  # of a climb's gain, which is not yet its beginning, and no longer its end
 
 
@@ -43,8 +44,10 @@ class Climb(NamedTuple):
         return self.gain / self.seconds
 
     def continued_by(self, later: Climb) -> Climb:
-        """Return both as one if they overlap, or else the later one."""
-        if later.start.seconds > self.top.seconds:
+        """Return both as one, unless a long rest or another pace sets the later one apart."""
+        rest = later.start.seconds - self.top.seconds
+        is_alike = 1 / _ALIKE < later.per_second / self.per_second < _ALIKE
+        if rest > 0 and not (is_alike and rest < max(self.seconds, later.seconds)):
             return later
         return Climb(self.start, max(self.top, later.top, key=lambda point: point.level))
 

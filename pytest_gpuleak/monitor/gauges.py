@@ -26,7 +26,8 @@ OUTSIDE_THE_HEAP = Channel("rss", "resident", "host", Layer.SYSTEM, HEAP)
 TOTALS = ("host", "device", "reserved")
 
 # A group of meters rests for so many times what reading it took, and at least for so long.
-_REST_FACTOR, _SHORTEST_REST = 200, 0.05
+# While memory rises the rest is shorter, since that is when readings are worth their cost.
+_REST_FACTOR, _REST_FACTOR_IN_A_RISE, _SHORTEST_REST = 200, 25, 0.05
 _SHORTEST_REST_OF_POOLS = 0.02
 
 
@@ -64,6 +65,8 @@ class Gauges(kinds.Unseen):
         readings: the latest of each channel.
         ours: the heap bytes that our own snapshots take.
         imported: what importing installed packages has added to each of the host's gauges.
+        is_rising: whether some gauge climbs.
+        pools_due: when `read` should next be called.
         may_touch_devices: false in a process that was forked from one which had used a GPU.
     """
 
@@ -77,7 +80,8 @@ class Gauges(kinds.Unseen):
         self._lowest: dict[Channel, int] = {}  # of the pools, since the last point
         self._previous: dict[Channel, int] = {}  # of the gauges, at the last point
         self._module_count = len(sys.modules)
-        self._pools_due = self._others_due = 0.0
+        self.pools_due = self._read_at = self._cost = 0.0
+        self.is_rising, self._highest_resident = False, 0
 
     def sources(self) -> list[Source]:
         """Return the meters that can be read now."""
@@ -89,7 +93,7 @@ class Gauges(kinds.Unseen):
         ]
 
     def _read(self, sources: list[Source]) -> tuple[dict[Channel, int], float]:
-        """Return their readings, and the seconds for which they should then be left alone."""
+        """Return their readings, and the seconds that those took."""
         began = thread_time()
         new = [s for s in sources if s not in self._started and not s.is_intrusive]
         self._started.update(new)
@@ -100,26 +104,35 @@ class Gauges(kinds.Unseen):
         readings: dict[Channel, int] = {}
         self._meters.each(sources, lambda source: readings.update(source.glance()))
         self.readings |= readings
-        return readings, (thread_time() - began) * _REST_FACTOR
+        return readings, thread_time() - began
 
-    def next_due(self) -> float:
-        return min(self._pools_due, self._others_due)
+    def _read_the_pools(self, now: float) -> None:
+        readings, cost = self._read([source for source in self.sources() if source.module])
+        for channel, size in readings.items():
+            self._lowest[channel] = min(size, self._lowest.get(channel, size))
+        shortest = _SHORTEST_REST_OF_POOLS if readings else _SHORTEST_REST
+        self.pools_due = now + max(cost * _REST_FACTOR, shortest)
+
+    def _is_at_a_new_height(self) -> bool:
+        """The resident size costs nothing to read. It is in pages, and only Linux gives it."""
+        with suppress(OSError):
+            return process.page_counts().resident > self._highest_resident
+        return False
 
     def read(self, now: float, is_forced: bool = False) -> bool:
         """Read the meters that are due. Return whether there is enough for a new point."""
-        sources = self.sources()
-        if is_forced or now >= self._pools_due:
-            pools = [source for source in sources if source.module]
-            readings, rest = self._read(pools)
-            for channel, size in readings.items():
-                self._lowest[channel] = min(size, self._lowest.get(channel, size))
-            self._pools_due = now + max(
-                rest, _SHORTEST_REST_OF_POOLS if readings else _SHORTEST_REST
-            )
-        if not (is_forced or now >= self._others_due):
-            return False
-        _, rest = self._read([source for source in sources if not source.module])
-        self._others_due = now + max(rest, _SHORTEST_REST)
+        if is_forced or now >= self.pools_due:
+            self._read_the_pools(now)
+        rested = now - self._read_at
+        if not is_forced and rested < max(self._cost * _REST_FACTOR, _SHORTEST_REST):
+            if rested < max(self._cost * _REST_FACTOR_IN_A_RISE, _SHORTEST_REST):
+                return False
+            if not (self.is_rising or self._is_at_a_new_height()):
+                return False
+        _, self._cost = self._read([source for source in self.sources() if not source.module])
+        self._read_at = now
+        with suppress(OSError):
+            self._highest_resident = max(self._highest_resident, process.page_counts().resident)
         return True
 
     def _is_judged(self, channel: Channel) -> bool:

@@ -97,6 +97,7 @@ class Monitor(kinds.Unseen):
     def _review(self) -> None:
         self._follow_peaks()
         self._tracker.review()
+        self._gauges.is_rising = bool(self._tracker.rising)
         self._sampling.leaves_out_imports = not self._explainer.looks.suspects
         if not self._watched.is_checking_itself():
             with heap.uncounted(self._host_peak is not None):

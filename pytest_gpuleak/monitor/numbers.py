@@ -16,7 +16,7 @@ LEAST_ON_THE_HOST = 256 * KIB  # the heap wanders by less, as small caches fill
 LEAST_UNHELD = 2 * MIB  # native libraries warm up by less
 
 # A climb
-SHORTEST_CLIMB = 1.5  # seconds
+SHORTEST_CLIMB, SHORTEST_OF_QUICK_STEPS = 1.5, 0.6  # seconds
 HELD_FOR = 0.5  # seconds that a level must last, or it may be only a step in flight
 EVEN_THIRD, UNEVEN_THIRD = 0.22, 0.125  # the least part of its gain that each third must have
 FALLEN_FOR = 3.0  # seconds, after which memory that was given back withdraws a cause

@@ -66,5 +66,5 @@ class Sampling(kinds.Unseen):
         """Read each meter whenever it is due, for so long."""
         end = monotonic() + seconds
         while not self.is_stopped and (now := monotonic()) < end:
-            self.sleep(min(self.gauges.next_due(), end) - now)
+            self.sleep(min(self.gauges.pools_due, end) - now)
             self.read()

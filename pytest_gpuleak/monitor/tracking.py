@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections.abc import Iterator
+from math import inf
 
 from pytest_gpuleak.heap import kinds
 from pytest_gpuleak.meters.base import Channel
@@ -62,6 +63,13 @@ class Tracker(kinds.Unseen):
     def give_up(self, gauge: Channel) -> None:
         self._fallen[gauge] = self.climbs.pop(gauge)
 
+    def _shortest_climb(self) -> float:
+        """Return its seconds. Where steps are quick, those that are enough to judge take less."""
+        history = self._history
+        earlier = bisect_right(history.steps, history.steps[-1] - self._settings.max_runs) - 1
+        seconds = history.seconds[-1] - history.seconds[earlier] if earlier >= 0 else inf
+        return min(max(seconds, numbers.SHORTEST_OF_QUICK_STEPS), numbers.SHORTEST_CLIMB)
+
     def review(self, is_final: bool = False) -> None:
         """At the end of the run no step is in flight, so the last point counts too."""
         history, first = self._history, self.after_start_up()
@@ -70,14 +78,14 @@ class Tracker(kinds.Unseen):
             last = min(
                 history.index_at(history.seconds[-1] - numbers.HELD_FOR), last - _READINGS_HELD
             )
-        self.rising = []
+        self.rising, shortest = [], self._shortest_climb()
         for gauge in self.gauges():
             earlier = self.climbs.get(gauge)
             if earlier and earlier.start.seconds < history.seconds[first]:
                 del self.climbs[gauge]  # the first steps have shown that it was start-up
             elif earlier and self._has_fallen(gauge, earlier):
                 self.give_up(gauge)
-            found = climbs.find(history, history.floor(gauge), first, last, numbers.SHORTEST_CLIMB)
+            found = climbs.find(history, history.floor(gauge), first, last, shortest)
             if found and self.is_worth_following(gauge, found):
                 self.climbs[gauge] = self.climbs.get(gauge, found).continued_by(found)
                 self.rising.append(gauge)

@@ -63,7 +63,8 @@ typedef struct {
 
 enum { TRAVERSE_SLOT = 71, HAS_GC = 1 << 14, IS_TYPE_BIT = 31, NUMPY_OWNS_DATA = 4, LINK_FLAGS = 3 };
 enum { ALIGNMENT = 16, DEEPEST = 255, MOST_FIELDS = 64, SMALLEST_ADDRESS = 1 << 20, SMALLEST_SHARED_LEAF = 1024 };
-enum { CLASS_BITS = 14, FIRST_SLOT_BITS = 18, INTERPRETER_BYTES = 32 << 10 };
+enum { IS_A_LEAF = 1, PREFETCHED_ROWS = 12, OBJECTS_FOR_EACH_TRACKED = 2 };
+enum { CLASS_BITS = 14, FIRST_SLOT_BITS = 16, INTERPRETER_BYTES = 32 << 10 };
 
 static const size_t WIDTHS[GL_COLUMNS] = {8, 8, 8, 4, 4, 1, 1, 4, 4, 4, 8, 4, 8, 4};
 
@@ -74,9 +75,15 @@ typedef struct {
     int64_t basic_bytes;
 } class_facts;
 
+/* The walk's time goes into cache misses, so a slot has all that a second visit needs. */
+typedef struct {
+    uint32_t row; /* 0 is empty */
+    uint32_t low_bits; /* of the address. Objects are aligned, which leaves room for `IS_A_LEAF`. */
+} slot;
+
 typedef struct {
     gl_snapshot *out;
-    uint32_t *slots; /* a hash table of rows, by address; 0 is empty */
+    slot *slots; /* a hash table of rows, by address */
     int slot_bits;
     class_facts classes[1 << CLASS_BITS];
     size_t next_row;    /* the first that is still to be opened */
@@ -113,25 +120,28 @@ static void *room_in(walk *w, gl_column *column, size_t width) {
     return (char *)column->items + width * column->count++;
 }
 
-static uint32_t *slot_of(const walk *w, uint64_t address) {
+/* Neighbours in memory get neighbouring slots. */
+static slot *slot_of(const walk *w, uint64_t address) {
     const uint64_t *addresses = COLUMN(w, GL_ADDRESSES, uint64_t);
     size_t mask = ((size_t)1 << w->slot_bits) - 1;
-    /* Neighbours in memory get neighbouring slots, which spares most cache misses. */
-    size_t slot = (mixed(address >> 10) + (address >> 4 & 63)) & mask;
-    while (w->slots[slot] && addresses[w->slots[slot]] != address) slot = (slot + 1) & mask;
-    return &w->slots[slot];
+    for (size_t index = mixed(address >> 9) + (address >> 5 & 15);; index++) {
+        slot *found = &w->slots[index & mask];
+        if (!found->row) return found;
+        if ((found->low_bits & ~(uint32_t)IS_A_LEAF) == (uint32_t)address && addresses[found->row] == address) return found;
+    }
 }
 
 static void resize_slots(walk *w, int bits) {
-    uint32_t *slots = calloc((size_t)1 << bits, sizeof *slots);
+    slot *old = w->slots, *slots = calloc((size_t)1 << bits, sizeof *slots);
     if (!slots) {
         w->has_failed = 1;
         return;
     }
-    free(w->slots);
+    free(old);
     w->slots = slots;
     w->slot_bits = bits;
-    for (uint32_t row = 1; row < ROWS(w); row++) *slot_of(w, COLUMN(w, GL_ADDRESSES, uint64_t)[row]) = row;
+    const uint64_t *addresses = COLUMN(w, GL_ADDRESSES, uint64_t);
+    for (uint32_t row = 1; row < ROWS(w); row++) *slot_of(w, addresses[row]) = (slot){row, (uint32_t)addresses[row]};
 }
 
 static class_facts facts_of(walk *w, object *item) {
@@ -160,27 +170,37 @@ static void add_row(walk *w, object *item, uint64_t place) {
 }
 
 /* Nobody asks what else refers to a small string or a number, and most references are to those. */
-static int is_worth_an_edge(walk *w, object *item) {
+static int is_a_leaf(walk *w, object *item) {
     switch (facts_of(w, item).kind->form) {
-    case GL_TEXT: return PyUnicode_GetLength(item) >= SMALLEST_SHARED_LEAF;
-    case GL_BYTES: return HEAD(item)->length >= SMALLEST_SHARED_LEAF;
-    case GL_NUMBER: case GL_OPAQUE: case GL_MODULE: return 0;
-    default: return item != HEAD(COLUMN(w, GL_ADDRESSES, uintptr_t)[w->parent])->type;
+    case GL_TEXT: return PyUnicode_GetLength(item) < SMALLEST_SHARED_LEAF;
+    case GL_BYTES: return HEAD(item)->length < SMALLEST_SHARED_LEAF;
+    case GL_NUMBER: case GL_OPAQUE: case GL_MODULE: return 1;
+    default: return 0;
+    }
+}
+
+static void note_second_reference(walk *w, object *item, slot *known) {
+    if (known->low_bits & IS_A_LEAF || !w->parent) return;
+    if (is_a_leaf(w, item)) {
+        known->low_bits |= IS_A_LEAF;
+    } else if (item != HEAD(COLUMN(w, GL_ADDRESSES, uintptr_t)[w->parent])->type &&
+               COLUMN(w, GL_PARENTS, uint32_t)[known->row] != w->parent) {
+        PUSH(w, GL_REFERRERS, uint32_t, w->parent);
+        PUSH(w, GL_REFERRED, uint32_t, known->row);
     }
 }
 
 /* `field` tells this reference from the parent's others in every snapshot; 0 if nothing does. */
 static void reach(walk *w, object *item, uint64_t field) {
     if (!item || w->has_failed) return;
-    uint32_t *slot = slot_of(w, (uintptr_t)item);
-    if (!*slot) {
+    slot *known = slot_of(w, (uintptr_t)item);
+    if (!known->row) {
         uint64_t place = field ? mixed(COLUMN(w, GL_PLACES, uint64_t)[w->parent] + field) : (uintptr_t)item;
-        *slot = (uint32_t)ROWS(w);
+        *known = (slot){(uint32_t)ROWS(w), (uint32_t)(uintptr_t)item};
         add_row(w, item, place);
-        if (!w->has_failed && 2 * ROWS(w) >> w->slot_bits) resize_slots(w, w->slot_bits + 1);
-    } else if (w->parent && COLUMN(w, GL_PARENTS, uint32_t)[*slot] != w->parent && is_worth_an_edge(w, item)) {
-        PUSH(w, GL_REFERRERS, uint32_t, w->parent);
-        PUSH(w, GL_REFERRED, uint32_t, *slot);
+        if (!w->has_failed && 3 * ROWS(w) / 2 >> w->slot_bits) resize_slots(w, w->slot_bits + 1);
+    } else {
+        note_second_reference(w, item, known);
     }
 }
 
@@ -284,6 +304,8 @@ static int is_cache_with_a_limit(walk *w, object *item) {
 static void open_all_reached(walk *w) {
     for (; w->next_row < ROWS(w) && !w->has_failed; w->next_row++) {
         object *item = (object *)COLUMN(w, GL_ADDRESSES, uintptr_t)[w->next_row];
+        if (w->next_row + PREFETCHED_ROWS < ROWS(w))
+            __builtin_prefetch((void *)COLUMN(w, GL_ADDRESSES, uintptr_t)[w->next_row + PREFETCHED_ROWS]);
         if (w->opens_caches || !is_cache_with_a_limit(w, item)) open_row(w, (uint32_t)w->next_row);
         else *(uint32_t *)room_in(w, &w->caches, sizeof(uint32_t)) = (uint32_t)w->next_row;
     }
@@ -319,7 +341,7 @@ static void reach_root(walk *w, object *root) {
 static void open_group(walk *w, object *roots, object *variables, size_t reserved_rows) {
     for (ssize_t index = 0; index < PyList_Size(roots) && !w->has_failed; index++) {
         object *root = PyList_GetItem(roots, index);
-        uint32_t row = *slot_of(w, (uintptr_t)root);
+        uint32_t row = slot_of(w, (uintptr_t)root)->row;
         if (!row) reach_root(w, root);
         else if (row <= (size_t)PyList_Size(variables)) open_frame(w, row, PyList_GetItem(variables, row - 1));
         else if (row < reserved_rows && !COLUMN(w, GL_SIZES, int64_t)[row]) open_row(w, row);
@@ -334,7 +356,7 @@ static void open_caches(walk *w) {
 
 /* The oldest first, so that a container that only native code holds comes before its entries. */
 static void reach_unnamed(walk *w, object *item) {
-    if (*slot_of(w, (uintptr_t)item)) return;
+    if (slot_of(w, (uintptr_t)item)->row) return;
     reach_root(w, item);
     open_all_reached(w);
 }
@@ -358,7 +380,9 @@ static void reach_frozen(walk *w, object *member) {
 static void walk_heap(walk *w, object *variables, object *tracked) {
     gl_snapshot *s = w->out;
     add_row(w, NULL, 0);
-    resize_slots(w, FIRST_SLOT_BITS);
+    int bits = FIRST_SLOT_BITS;
+    while (2 * OBJECTS_FOR_EACH_TRACKED * PyList_Size(tracked) >> bits) bits++;
+    resize_slots(w, bits);
     for (ssize_t index = 0; index < PyList_Size(s->frames); index++) reach_root(w, PyList_GetItem(s->frames, index));
     for (ssize_t index = 0; index < PyList_Size(s->reserved); index++) reach_root(w, PyList_GetItem(s->reserved, index));
     size_t reserved_rows = w->next_row = ROWS(w);
