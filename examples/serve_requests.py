@@ -1,5 +1,7 @@
 """A program that keeps each answer. Its steps are the calls of `__main__.answer`."""
 
+import time
+
 ANSWERS = {}
 
 
@@ -8,5 +10,6 @@ def answer(question):
     return len(ANSWERS[question])
 
 
-for number in range(1000):
+for number in range(3000):
     answer(f"question {number:04}")
+    time.sleep(0.002)  # until the next question

@@ -170,3 +170,17 @@ def test_a_cache_that_fills_during_a_leaks_wait_adds_no_cause(project, limit):
     """).run("--gpuleak", "--gpuleak-max-runs=200")
     (cause,) = outcome.report["causes"]
     assert (cause["id"], cause["amounts"]["host"]) == ("test_it.KEPT", pytest.approx(8e3, rel=0.1))
+
+
+def test_a_slow_search_of_the_heap_leaves_time_for_the_wait(project):
+    slow = """
+        import time
+        from pytest_gpuleak.heap import growth
+        def growing(*arguments, real=growth.growing): return time.sleep(3) or real(*arguments)
+        growth.growing = growing
+    """
+    project.write(slow, "conftest.py").write("""
+        FIRST = []
+        def test_fills(): len(FIRST) < 60 and FIRST.append(bytes(8192))
+    """)
+    assert project.run("--gpuleak", "--gpuleak-max-time=2").verdicts == {"test_fills": "clean"}

@@ -9,6 +9,7 @@ from pathlib import Path
 import needs
 import pytest
 from expectations import CASES, expected_leaks, mismatches, name_of
+from test_attach import attach, started
 from test_run import result, run
 
 pytestmark = pytest.mark.gpu
@@ -315,18 +316,59 @@ def test_the_abort_is_put_on_its_test(project):
 
 
 @pytest.mark.parametrize("form", ["keep", "clean"])
-@pytest.mark.parametrize("framework", ["transformers", "lightning", "jax"])
-def test_a_training_run_that_nobody_edits(project, framework, form):
-    need(framework)
-    path = CASES / "programs" / f"train_with_{framework}.py"
-    step = ["--step=__main__.update"] * (framework == "jax")
-    outcome = run(project, "--require=cuda", *step, path, form)
+@pytest.mark.parametrize(
+    ("program", "package"),
+    [
+        ("train_with_transformers", "transformers"),
+        ("train_with_lightning", "lightning"),
+        ("train_with_jax", "jax"),
+        ("generate", "transformers"),
+        ("serve_on_threads", "torch"),
+    ],
+)
+def test_a_program_that_nobody_edits(project, program, package, form):
+    need(package)
+    outcome = run(project, CASES / "programs" / f"{program}.py", form)
     if form == "clean":
         assert (outcome.status, result(outcome)) == (0, ("clean", []))
         return
     (cause,) = outcome.report["causes"]
-    assert cause["id"].endswith("activations") and cause["amounts"]["device"] == 64 * 1024
+    assert cause["id"].endswith("activations") and cause["total"]["device"] > 1 << 20
     assert "# origin" in cause["origins"][0]["source"]
+    if outcome.report["tests"][0]["run_is"] == "step":
+        assert cause["amounts"]["device"] == pytest.approx(64 * 1024, rel=0.05)
+
+
+@pytest.mark.parametrize("order", [1, -1], ids=["longer and longer", "the longest first"])
+def test_a_programs_reserve_that_keeps_growing(project, order):
+    need("torch")
+    source = f"""
+        import time, torch
+        for size in range(12, 120)[::{order}]:
+            torch.empty(size << 21, dtype=torch.uint8, device="cuda"), time.sleep(0.1)
+    """
+    outcome = run(project.write(source, "main.py"), "main.py")
+    assert result(outcome) == (("leak", ["torch.reserve"]) if order == 1 else ("clean", []))
+
+
+def test_a_programs_peak_on_the_device_has_its_line(project):
+    need("torch")
+    source = """
+        import time, torch
+        weights = torch.ones(8, device="cuda"), time.sleep(1)
+        torch.ones(100 << 20, device="cuda").sum(), time.sleep(1)
+    """
+    outcome = run(project.write(source, "main.py"), "--max-device-peak=100MiB", "main.py")
+    assert outcome.status == 1 and "was from main.py:4 (400.0 MiB)" in outcome.output
+
+
+def test_attach_finds_a_leak_on_the_device(project):
+    need("torch")
+    program = CASES / "programs" / "serve_on_threads.py"
+    with started(project, program, "keep", "30") as job:
+        outcome = attach(project, "--for=12", job.pid)
+        assert (job.stdout.read(), job.wait()) == ("served\n", 0)
+    assert result(outcome) == ("leak", ["__main__.activations"])
 
 
 def test_holders_on_the_device(project):

@@ -1,5 +1,6 @@
 """The page, in a real browser."""
 
+import re
 from dataclasses import replace
 
 import needs
@@ -343,3 +344,28 @@ def test_a_program_its_ranks_and_a_cycle(show):
     expect(page.locator(".cycle li")).to_have_text(links.split(" -> "))
     expect(page.locator(".tag.rank")).to_have_text("rank 1")
     expect(page.locator("#subjects")).to_have_text("Programs")
+
+
+def test_a_programs_history_in_its_own_words(show):
+    result = leak("train.py")
+    result.run_is, result.runs = "step", 4000
+    cause = result.shares[0]
+    cause.began, cause.pids, cause.total = 10.0, [7], {"host": 200 << 20}
+    result.history = [
+        {"seconds": n / 10, "steps": 20 * n, "pid": pid, "device": 0, "reserved": 0}
+        | {"host": (10 << 20) + (pid == 7) * max(n - 100, 0) * (2 << 20)}
+        for pid in (6, 7)
+        for n in range(201)
+    ]
+    page = show([result], {"is_program": True, "interrupted": True})
+    figures = page.locator("#histories figure")
+    expect(figures.locator("> p")).to_have_text(
+        ["Process 7: host memory", "Process 6: host memory"]
+    )
+    expect(figures.first).to_contain_text("210.0 MiB")
+    expect(figures.first.locator("li")).to_have_text(f"{cause.id} began at 10 s, step 2,000")
+    assert float(figures.first.locator("circle.began").get_attribute("cx")) == (72 + 372) / 2
+    words = page.locator("body").inner_text().replace("pytest", "") + page.locator(
+        "#search"
+    ).get_attribute("placeholder")
+    assert not re.search(r"\b(tests?|runs?)\b", words.replace(cause.id, ""), re.IGNORECASE)

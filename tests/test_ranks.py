@@ -138,9 +138,8 @@ def test_with_no_channel_only_a_fixed_count_is_safe(pair):
 
 @pytest.mark.parametrize("kind", COLLECTIVES)
 def test_a_programs_ranks(project, kind):
-    project.write(SUITE, "steps.py").write(
-        "import steps\nfor _ in range(60): steps.test_leak()", "main.py"
-    )
+    source = "import steps, time\nfor _ in range(1500): steps.test_leak(), time.sleep(0.004)"
+    project.write(SUITE, "steps.py").write(source, "main.py")
     outcome = run(project, "--step=steps.test_leak", "main.py", prefix=launcher(project, kind, 2))
     assert (result(outcome), outcome.report["causes"][0]["ranks"]) == (
         ("leak", ["steps.KEPT"]),

@@ -27,7 +27,7 @@ def test_a_leak_is_convicted_at_its_line_within_30_steps(project):
     """,
     )
     assert (outcome.status, "True" in outcome.output.splitlines()) == (1, True)
-    assert re.search(r"AssertionError: Leak: 8\.[01] KiB of host memory per run", outcome.output)
+    assert re.search(r"AssertionError: Leak: 8\.[01] KiB of host memory per step", outcome.output)
     assert "Held by __main__.train.history" in outcome.output
     assert "Allocated at loop.py:7 in train" in outcome.output
 
@@ -161,3 +161,59 @@ def test_a_replay_buffer_is_given_the_steps_to_fill(project, most, status):
     )
     assert "Held by __main__.replay" in outcome.output
     assert (outcome.status, "Withdrawn: __main__.replay" in outcome.output) == (status, not status)
+
+
+def test_a_coverage_tool_misses_no_line_of_a_traced_step(project):
+    branches = "".join(f"\n    if n == {n}:\n        a = 1" for n in range(30))
+    source = f"KEPT = []\nfor n in steps(range(30)):\n    KEPT.append(bytes(20_000)){branches}"
+    project.write(f"from pytest_gpuleak import steps\n{source}", "loop.py")
+    assert "Allocated at loop.py:4" in project.python("-m", "coverage", "run", "loop.py").output
+    assert project.python("-m", "coverage", "report", "--include=loop.py").last_line.endswith(
+        "100%"
+    )
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "a = numpy.zeros(4); a.resize(8)",
+        "resized()",
+        "old, model = weakref.ref(model), Model(); gc.collect(); assert old() is None",
+        "slots = [numpy.empty(1 << 18, 'u1') for _ in range(2000)]; assert peak() < 200 << 10",
+    ],
+    ids=["resize", "resize in a function", "a deleted cycle dies", "untouched blocks"],
+)
+def test_a_checked_step_goes_as_it_would(project, body):
+    outcome = script(
+        project,
+        f"""
+        import gc, numpy, weakref
+        class Model:
+            def __init__(self): self.me = self
+        def resized(): a = numpy.zeros(4); a.resize(8)
+        def peak(): return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
+        KEPT, model = [], Model()
+        for n in steps(range(30)):
+            KEPT.append(bytes(8192))
+            {body}
+            if n == 29: print("all steps made")
+    """,
+    )
+    assert "all steps made" in outcome.output.splitlines()
+    assert "Held by __main__.KEPT" in outcome.output
+
+
+def test_a_signal_handlers_exception_is_not_swallowed(project):
+    outcome = script(
+        project,
+        """
+        import signal
+        from pytest_gpuleak import Meter
+        def ring(*_): raise TimeoutError("the deadline")
+        signal.signal(signal.SIGALRM, ring)
+        n = 0
+        def read(): return (n == 3 and signal.raise_signal(signal.SIGALRM)) or 0
+        for n in steps(range(30), meters=[Meter("own", "host", read)]): pass
+    """,
+    )
+    assert outcome.last_line == "TimeoutError: the deadline"

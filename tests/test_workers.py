@@ -114,9 +114,9 @@ def test_a_data_loaders_workers_under_run(project):
         import sys, time, torch
         SEEN = []
         class Data(torch.utils.data.Dataset):
-            def __len__(self): return 300
+            def __len__(self): return 2000
             def __getitem__(self, index):
-                if sys.argv[1:]: SEEN.append(bytes(100_000))
+                if sys.argv[1:]: SEEN.append(bytes(50_000))
                 return torch.ones(4)
         model = torch.nn.Linear(4, 1)
         optimiser = torch.optim.SGD(model.parameters())

@@ -43,11 +43,18 @@ class Climb(NamedTuple):
     def per_second(self) -> float:
         return self.gain / self.seconds
 
+    def is_alike(self, other: Climb) -> bool:
+        return 1 / _ALIKE < self.per_second / other.per_second < _ALIKE
+
+    def starts_afresh_after(self, earlier: Climb) -> bool:
+        """Return whether most of the earlier one was given back before this one began."""
+        is_later = self.start.seconds > earlier.top.seconds
+        return is_later and self.start.level < earlier.start.level + earlier.gain / 2
+
     def continued_by(self, later: Climb) -> Climb:
         """Return both as one, unless a long rest or another pace sets the later one apart."""
         rest = later.start.seconds - self.top.seconds
-        is_alike = 1 / _ALIKE < later.per_second / self.per_second < _ALIKE
-        if rest > 0 and not (is_alike and rest < max(self.seconds, later.seconds)):
+        if rest > 0 and not (later.is_alike(self) and rest < max(self.seconds, later.seconds)):
             return later
         return Climb(self.start, max(self.top, later.top, key=lambda point: point.level))
 
@@ -87,6 +94,15 @@ def find(
                     Point(history.seconds[n], history.steps[n], floor[n]) for n in (start, top)
                 )
                 return Climb(*points)
+    return None
+
+
+def extended(history: History, floor: Sequence[int], climb: Climb, last: int) -> Climb | None:
+    """Return a climb with what has risen since its top, if that was at anything like its pace."""
+    top = bisect_left(floor, floor[last] - climb.gain * _NOISE)
+    since = Climb(climb.top, Point(history.seconds[top], history.steps[top], floor[top]))
+    if since.seconds > 0 and since.is_alike(climb):
+        return Climb(climb.start, since.top)
     return None
 
 

@@ -22,7 +22,7 @@ from pytest_gpuleak.monitor.tracking import Tracker
 from pytest_gpuleak.settings import Settings
 
 # These only say when things are done; they decide no verdict.
-_SHORTEST_GAP = 0.6  # seconds between two looks, and three times what the last one took
+_SHORTEST_GAP = 0.6  # seconds between two looks, and twice what the last one took
 _EARLY_GAP, _LATER_GAP = 0.2, 0.6  # of a climb's length, until its holders are known, and then
 _SPARE_TIME = 1 / 200  # of the run, for looks at memory that has risen and does not yet climb
 _SHORTEST_ROUND, _ROUNDS_IN_MAX_TIME = 0.25, 4
@@ -80,7 +80,7 @@ class Explainer(kinds.Unseen):
     def _is_a_look_due(self) -> bool:
         tracker, now, levels = self._tracker, self._sampling.now().seconds, self._held_levels()
         waited = now - self._looked_at
-        if waited < max(_SHORTEST_GAP, 3 * self._look_seconds):
+        if waited < max(_SHORTEST_GAP, 2 * self._look_seconds):
             return False
         for gauge in tracker.rising:
             climb = tracker.climbs[gauge]

@@ -6,7 +6,7 @@ from array import array
 from bisect import bisect_right
 from collections.abc import Hashable, Mapping
 from itertools import accumulate, pairwise
-from math import inf
+from math import ceil, inf, log2
 
 from pytest_gpuleak.heap import kinds
 
@@ -45,7 +45,8 @@ class History(kinds.Unseen):
     def _merge_older_points(self) -> None:
         """Make one point of those in each equal stretch of time. The very first is kept."""
         older = len(self) - _LATEST
-        start, width = self.seconds[0], (self.seconds[older - 1] - self.seconds[0]) / _MERGED
+        start, length = self.seconds[0], self.seconds[older - 1] - self.seconds[0]
+        width = 2 ** ceil(log2(length / _MERGED))  # so that a stretch is made of earlier ones
         ends = {bisect_right(self.seconds, start + width * n, hi=older) for n in range(_MERGED)}
         stretches = list(pairwise(sorted({0, older, *ends})))
         for column in self.columns.values():

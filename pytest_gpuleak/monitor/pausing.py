@@ -115,13 +115,13 @@ class MainThread:
 
 def put_off_collections() -> None:
     """Our own allocations must not start a collection, which would run finalizers on our thread."""
-    young, *older = gc.get_threshold()
+    young = gc.get_threshold()[0]
     if 0 < young < _COLLECTIONS_PUT_OFF_BY:
-        gc.set_threshold(young + _COLLECTIONS_PUT_OFF_BY, *older)
+        gc.set_threshold(young + _COLLECTIONS_PUT_OFF_BY)
 
 
 def allow_collections() -> None:
-    """Undo `put_off_collections`."""
-    young, *older = gc.get_threshold()
+    """Undo `put_off_collections`. One may be overdue, so make no container until the next call."""
+    young = gc.get_threshold()[0]
     if young > _COLLECTIONS_PUT_OFF_BY:
-        gc.set_threshold(young % _COLLECTIONS_PUT_OFF_BY, *older)
+        gc.set_threshold(young % _COLLECTIONS_PUT_OFF_BY)

@@ -40,7 +40,7 @@ class Tracker(kinds.Unseen):
         first = bisect_right(self._history.steps, self._settings.warmup)
         return first if first < len(self._history) else 0
 
-    def is_worth_following(self, gauge: Channel, climb: Climb) -> bool:
+    def _is_worth_following(self, gauge: Channel, climb: Climb) -> bool:
         settings = self._settings
         fallen = self._fallen.get(gauge)
         if fallen and climb.gain < 2 * fallen.gain and climb.seconds < 2 * fallen.seconds:
@@ -63,6 +63,19 @@ class Tracker(kinds.Unseen):
     def give_up(self, gauge: Channel) -> None:
         self._fallen[gauge] = self.climbs.pop(gauge)
 
+    def _drop_what_is_over(self, gauge: Channel, first: int) -> None:
+        earlier = self.climbs.get(gauge)
+        if earlier and earlier.start.seconds < self._history.seconds[first]:
+            del self.climbs[gauge]  # the first steps have shown that it was start-up
+        elif earlier and self._has_fallen(gauge, earlier):
+            self.give_up(gauge)
+
+    def _new_climb(self, gauge: Channel, found: Climb | None) -> Climb | None:
+        """Return what was found, if it is worth following."""
+        if found and gauge in self.climbs and found.starts_afresh_after(self.climbs[gauge]):
+            self.give_up(gauge)
+        return found if found and self._is_worth_following(gauge, found) else None
+
     def _shortest_climb(self) -> float:
         """Return its seconds. Where steps are quick, those that are enough to judge take less."""
         history = self._history
@@ -79,15 +92,17 @@ class Tracker(kinds.Unseen):
                 history.index_at(history.seconds[-1] - numbers.HELD_FOR), last - _READINGS_HELD
             )
         self.rising, shortest = [], self._shortest_climb()
-        for gauge in self.gauges():
-            earlier = self.climbs.get(gauge)
-            if earlier and earlier.start.seconds < history.seconds[first]:
-                del self.climbs[gauge]  # the first steps have shown that it was start-up
-            elif earlier and self._has_fallen(gauge, earlier):
-                self.give_up(gauge)
-            found = climbs.find(history, history.floor(gauge), first, last, shortest)
-            if found and self.is_worth_following(gauge, found):
+        for gauge in self.gauges() if last > first else ():
+            self._drop_what_is_over(gauge, first)
+            floor = history.floor(gauge)
+            found = self._new_climb(gauge, climbs.find(history, floor, first, last, shortest))
+            if found:
                 self.climbs[gauge] = self.climbs.get(gauge, found).continued_by(found)
+            elif gauge in self.climbs and (
+                found := climbs.extended(history, floor, self.climbs[gauge], last)
+            ):
+                self.climbs[gauge] = found
+            if found:
                 self.rising.append(gauge)
 
     def brief_rise(self) -> tuple[Channel, Climb] | None:

@@ -1,6 +1,7 @@
 """A JAX loop with evaluation and checkpoints. With the argument `keep`, it leaks."""
 
 import sys
+import time
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +15,11 @@ def update(weights, batch):
 
 
 weights, batch, activations = jnp.ones((64, 1024)), jnp.ones((16, 64)), []
-for step in range(1, 301):
+for step in range(1, 2401):
+    time.sleep(0.005)  # the loader
     weights, hidden = update(weights, batch)  # origin
     if sys.argv[1] == "keep":
         activations.append(hidden)
-    if step % 25 == 0:
+    if step % 200 == 0:
         print(float(jnp.square(batch @ weights).mean()))
         np.save("weights.npy", weights)

@@ -33,6 +33,10 @@ class Recorder(lightning.Callback):
 batches = torch.utils.data.DataLoader(torch.randn(400, 64), batch_size=16)
 callbacks = [Recorder()] * (sys.argv[1] == "keep")
 trainer = lightning.Trainer(
-    max_epochs=12, callbacks=callbacks, logger=False, enable_progress_bar=False
+    max_epochs=-1,
+    max_time={"seconds": 13},
+    callbacks=callbacks,
+    logger=False,
+    enable_progress_bar=False,
 )
 trainer.fit(Model(), batches, batches)

@@ -29,8 +29,10 @@ class Recorder(TrainerCallback):
 
 
 data = [{"features": torch.randn(64), "labels": n % 2} for n in range(320)]
-every = {"eval_strategy": "steps", "eval_steps": 25, "save_steps": 50, "logging_steps": 10}
+every = {"eval_strategy": "steps", "eval_steps": 200, "save_steps": 400, "logging_steps": 50}
 quiet = {"report_to": [], "disable_tqdm": True, "save_total_limit": 1}
-settings = TrainingArguments("out", max_steps=300, per_device_train_batch_size=16, **every, **quiet)
+settings = TrainingArguments(
+    "out", max_steps=2500, per_device_train_batch_size=16, **every, **quiet
+)
 callbacks = [Recorder()] * (sys.argv[1] == "keep")
 Trainer(Model(), settings, train_dataset=data, eval_dataset=data[:64], callbacks=callbacks).train()
