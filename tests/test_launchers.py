@@ -56,12 +56,12 @@ def test_a_restart_of_ranks_that_never_import_torch(project):
     needs.python_of("frameworks", project)
     project.write(AGENT, "agent.py").write(
         """
-        import os
+        import os, time
         KEPT = []
         def step():
             if (os.environ["TORCHELASTIC_RESTART_COUNT"], os.environ["RANK"]) == ("1", "0"):
                 KEPT.append(bytes(20_000))
-        for _ in range(100): step()
+        for _ in range(1000): step(), time.sleep(0.005)
     """,
         "job.py",
     )

@@ -314,7 +314,7 @@ def test_the_optimisers_of_one_batch_make_one_step(project, keeping, causes):
             {keeping}
         print("batches", batches)
     """
-    outcome = run(script(project, source), "main.py")
+    outcome = run(script(project, source), "main.py", env={"OMP_NUM_THREADS": "1"})
     assert result(outcome) == ("leak" if causes else "clean", causes)
     assert f"batches {outcome.report['tests'][0]['runs']}\n" in outcome.output
 

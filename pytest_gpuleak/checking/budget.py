@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Iterator
-from contextlib import contextmanager
 from enum import Enum
 from time import perf_counter, sleep
 
@@ -92,15 +91,14 @@ class Budget:
         """Keep as much time as has passed since `begin_run`, for an explanation at the end."""
         self._reserved = min(_now() - self._run_began, self._settings.max_time / _SEARCH_PART)
 
-    @contextmanager
-    def searching(self) -> Iterator[None]:
-        """Surrounds our own search of the heap, whose time depends on what earlier tests left.
+    def search(self, step: Iterator[None]) -> None:
+        """Take one step of our own search of the heap, whose time hangs on what earlier tests left.
 
         Only so much of that comes out of the wait, or those tests would decide this one's verdict.
         """
         began, most = _now(), self._settings.max_time / _SEARCH_PART
         try:
-            yield
+            next(step)
         finally:
             earlier, self._searched = self._searched, self._searched + _now() - began
             if self._waiting_since:

@@ -181,8 +181,7 @@ class Explainer(kinds.Unseen):
         runs, problem = self._runs, None
         try:
             while not runs.failure and self._budget.end is not End.PROGRAM:
-                with self._budget.searching():
-                    next(steps)
+                self._budget.search(steps)
                 yield from runs.traced()
             problem = runs.failure
         except StopIteration as end:

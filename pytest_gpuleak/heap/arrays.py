@@ -99,7 +99,8 @@ def _saved_tensor_readers(node_class: Any) -> list[Any]:
 class _Tensors:
     """Weighs tensors, with their gradients and their autograd graphs."""
 
-    def __init__(self) -> None:
+    def __init__(self, most_nodes: float = 0) -> None:
+        self._most_nodes = most_nodes
         (self._base,) = known_types.tensors()
         self._layout = _storage_layout()
         self._nodes_seen: dict[int, Any] = {}
@@ -132,7 +133,7 @@ class _Tensors:
         if self._attribute(tensor, "is_leaf"):
             yield from self.storage(row, self._attribute(tensor, "grad"))
         waiting = [self._attribute(tensor, "grad_fn")]
-        while waiting:
+        while waiting and len(self._nodes_seen) < self._most_nodes:
             node = waiting.pop()
             if node is None or id(node) in self._nodes_seen:
                 continue
@@ -144,11 +145,11 @@ class _Tensors:
             waiting += (following for following, _ in node.next_functions)
 
 
-def _of_tensors(groups: Sequence[_Items]) -> list[Buffer]:
+def _of_tensors(groups: Sequence[_Items], most_nodes: float) -> list[Buffer]:
     """Within a group, a tensor itself comes before a graph that has only saved it."""
     found: list[Buffer] = []
     with sys.modules["torch._C"].DisableTorchFunction():
-        weigher = _Tensors()
+        weigher = _Tensors(most_nodes)
         for tensors, weigh in product(groups, (weigher.storage, weigher.gradient_and_graph)):
             for row, tensor in tensors:
                 with suppress(RuntimeError, TypeError, AttributeError):
@@ -185,11 +186,11 @@ def _of_another_array(row: int, item: Any) -> Buffer | None:
     return None
 
 
-def buffers(groups: Sequence[_Items]) -> list[Buffer]:
+def buffers(groups: Sequence[_Items], most_nodes: float) -> list[Buffer]:
     """Return the memory behind groups of (row, object) pairs, the first group's first."""
     tensor_classes = known_types.tensors()
     tensors = [[pair for pair in g if issubclass(type(pair[1]), tensor_classes)] for g in groups]
-    found = _of_tensors(tensors) if any(tensors) else []
+    found = _of_tensors(tensors, most_nodes) if any(tensors) else []
     other_classes = classes()[len(tensor_classes) :]
     for row, item in chain(*groups):
         if any(type.__subclasscheck__(cls, type(item)) for cls in other_classes):

@@ -13,6 +13,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import cached_property
 from itertools import compress, count
+from math import inf
 from typing import Any
 
 from pytest_gpuleak import garbage
@@ -38,7 +39,8 @@ class Snapshot(kinds.Unseen):
         buffers: the memory behind the arrays of GPU libraries, once for each array that keeps it.
     """
 
-    def __init__(self, roots: Roots) -> None:
+    def __init__(self, roots: Roots, most_nodes: float = inf) -> None:
+        """Autograd graphs are followed until `most_nodes` have been seen in all."""
         self._walker = walk_in_c if walk_in_c.library() else walk_in_python
         handed_back: list[Any] = []
         self.table, self.first_unnamed_row = self._walker.walk(
@@ -46,7 +48,7 @@ class Snapshot(kinds.Unseen):
         )
         items = list(zip(self.table.handed_back_rows, handed_back, strict=True))
         named = bisect_left(self.table.handed_back_rows, self.first_unnamed_row)
-        self.buffers = arrays.buffers([items[:named], items[named:]])
+        self.buffers = arrays.buffers([items[:named], items[named:]], most_nodes)
         for row, item in items:
             if sizes.is_native_cache(type(item)):
                 self.table.lengths[row] = sizes.length(item) or 0

@@ -13,11 +13,12 @@ from pytest_gpuleak.heap.outline import Outline
 from pytest_gpuleak.heap.roots import Roots
 from pytest_gpuleak.heap.snapshot import Snapshot
 from pytest_gpuleak.meters.base import NativeCache
-from pytest_gpuleak.monitor.pausing import MainThread
+from pytest_gpuleak.monitor.pausing import LONGEST_PAUSE, MainThread
 from pytest_gpuleak.monitor.sampling import Moment, Sampling
 
 LOOKS_COMPARED = 3
 _MOST_NAMED = 12  # of the objects that grew, in one look
+_MOST_NODES = 25_000  # of autograd graphs, which take a pause of some 10 microseconds each
 _MOST_SUSPECTS = 50
 _NEGLIGIBLE = 1 / 200  # of what the largest of them gained
 REST = 0.15  # seconds for which the program runs between two of our pauses
@@ -42,6 +43,10 @@ class Suspect:
     retained: dict[str, int] = field(default_factory=dict)
     entry_bytes: float = 0
     was_replaced: bool = False
+
+    @property
+    def has_gained_entries(self) -> bool:
+        return self.entries > 0 and not self.was_replaced
 
     @property
     def seconds(self) -> float:
@@ -157,10 +162,10 @@ class Looks(kinds.Unseen):
             places = self._outlines[-1].table.places
             return [one for one in found if places[one.row] not in self._named]
 
-        with self._main.paused():
+        with self._main.paused(LONGEST_PAUSE):
             before()
             self.moments.append(self._sampling.now())
-            snapshot = Snapshot(Roots())
+            snapshot = Snapshot(Roots(), _MOST_NODES)
             after(snapshot)
             self._outlines.append(Outline(snapshot))
             found = self._growing()
@@ -178,10 +183,7 @@ class Looks(kinds.Unseen):
     def _drop_chance_growth(self) -> None:
         """A step's own variable can be larger twice in a row. It is not so in every look."""
         now = self.moments[-1]
-        kept = [
-            s
-            for s in self.suspects.values()
-            if s.last == now or (s.entries > 0 and not s.was_replaced)
-        ]
+        every = self.suspects.values()
+        kept = [s for s in every if s.last == now or s.holder.has_a_graph or s.has_gained_entries]
         kept.sort(key=lambda suspect: suspect.last, reverse=True)
         self.suspects = {suspect.holder.id: suspect for suspect in kept[:_MOST_SUSPECTS]}

@@ -16,7 +16,9 @@ from typing import Any
 from pytest_gpuleak.heap import arrays
 from pytest_gpuleak.meters.support.imports import AfterImport
 
-LONGEST_PAUSE = 0.4  # seconds, after which the main thread goes on whatever we are doing
+# After so many seconds the main thread goes on, whatever we are doing. The longer limit is for a
+# snapshot, since an autograd graph must not change while it is weighed.
+USUAL_PAUSE, LONGEST_PAUSE = 0.35, 5.0
 _WAIT, _LONGEST_WAIT = 0.03, 2.0  # seconds, for the main thread to come out of a native call
 _COLLECTIONS_PUT_OFF_BY = 1_000_003  # objects. No program chooses this threshold by itself.
 _collect = gc.collect
@@ -55,7 +57,7 @@ class MainThread:
     """
 
     def __init__(self) -> None:
-        self._pid = os.getpid()
+        self._pid, self._longest = os.getpid(), USUAL_PAUSE
         self.hiding = hide_from_dynamo(MainThread.__bool__)
         self._arrived, self._may_go = _held_lock(), _held_lock()
         self._is_called = self._is_wanted = self._should_collect = self.is_traced = False
@@ -71,7 +73,7 @@ class MainThread:
             if self._should_collect:
                 _collect()
             arrived.release()
-            may_go.acquire(True, LONGEST_PAUSE)
+            may_go.acquire(True, self._longest)
         return False  # as a number, this tells the interpreter that all went well
 
     def _call(self) -> bool:
@@ -90,11 +92,12 @@ class MainThread:
         return True
 
     @contextmanager
-    def paused(self) -> Iterator[None]:
+    def paused(self, longest: float = USUAL_PAUSE) -> Iterator[None]:
         if _is_the_main_thread():
             yield
             return
         try:
+            self._longest = longest
             self._call()
             yield
         finally:

@@ -78,7 +78,10 @@ def _summed(shares: Iterable[Share]) -> Iterable[Share]:
         if first := found.get(share.holder):
             per_step = first.per_step and first.per_step + (share.per_step or 0)
             per_second, total = first.per_second + share.per_second, first.total + share.total
-            share = first._replace(per_second=per_second, per_step=per_step, total=total)
+            last_rise = max(first.last_rise, share.last_rise)
+            share = first._replace(
+                per_second=per_second, per_step=per_step, total=total, last_rise=last_rise
+            )
         found[share.holder] = share
     return found.values()
 

@@ -45,9 +45,9 @@ class Sampling(kinds.Unseen):
 
     def sleep(self, seconds: float) -> None:
         if not self.is_stopped:
-            seconds = max(seconds, 0)
+            wait, arguments = self._alarm.acquire, (True, max(seconds, 0))
             pausing.allow_collections()
-            self._alarm.acquire(True, seconds)
+            wait(*arguments)
             pausing.put_off_collections()
 
     def note_peak(self, total: str, size: int) -> None:

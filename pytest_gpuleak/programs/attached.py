@@ -32,7 +32,7 @@ def _give_the_account(folder: Path) -> None:
     main = pausing.MainThread()
     pausing.put_off_collections()
     try:
-        with main.paused():
+        with main.paused(pausing.LONGEST_PAUSE):
             found = holders()
     finally:
         pausing.allow_collections()
