@@ -184,3 +184,12 @@ def test_a_slow_search_of_the_heap_leaves_time_for_the_wait(project):
         def test_fills(): len(FIRST) < 60 and FIRST.append(bytes(8192))
     """)
     assert project.run("--gpuleak", "--gpuleak-max-time=2").verdicts == {"test_fills": "clean"}
+
+
+def test_our_own_snapshots_do_not_use_up_a_tests_allowance(project):
+    project.write("""
+        HEAP, FIRST = [[n] for n in range(500_000)], []
+        def test_fills(): len(FIRST) < 60 and FIRST.append(bytes(8192))
+    """)
+    outcome = project.run("--gpuleak", "--gpuleak-max-growth=10MiB")
+    assert outcome.verdicts == {"test_fills": "clean"}

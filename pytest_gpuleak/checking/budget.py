@@ -70,7 +70,7 @@ class Budget:
         self._session, self._settings, self._sampler = session, settings, sampler
         self._is_fixed = is_fixed
         self.end: End | None = None
-        self.detail, self.runaway = "", 0
+        self.detail, self.runaway, self.traced_runs = "", 0, 0
         self.seconds_per_run, self.longest_run = _SHORTEST_RUN, settings.max_time
         self._began_on_the_wall = self._began = self._run_began = 0.0
         self._waiting_since = self._reserved = self._searched = 0.0
@@ -172,9 +172,15 @@ class Budget:
         sampler = self._sampler
         usage = {disk: (used.tolist(), used[-1] - used[0], 0) for disk, used in self._disks.items()}
         latest = slice(max(1, sampler.count - _LATEST), sampler.count)
+        # The samples leave out traced runs, and a reading has our own snapshots in it.
+        all_runs = 1 + self.traced_runs / max(sampler.count - 2, 1)
         for channel, column in sampler.columns.items():
             before, after = column.values[:2]
-            growth = sampler.reading(channel) - after, after - before
+            sampled = column.values[sampler.count - 1] - after
+            growth = (
+                min(sampler.reading(channel) - after, round(sampled * all_runs)),
+                after - before,
+            )
             if (name := resource_of(channel)) and (name not in usage or growth > usage[name][1:]):
                 usage[name] = (column.values[latest].tolist(), *growth)
         return usage

@@ -55,6 +55,7 @@ class Runs:
     def traced(self) -> Iterator[bool]:
         """Make one run that is not sampled."""
         self._prepare()
+        self._budget.traced_runs += 1
         self._traced_at.append(self._probe.sampler.count - 1)
         self.has_moved_the_meters = True
         yield from self._one(is_traced=True)
