@@ -345,7 +345,7 @@ def test_a_programs_reserve_that_keeps_growing(project, order):
     source = f"""
         import time, torch
         for size in range(12, 120)[::{order}]:
-            torch.empty(size << 21, dtype=torch.uint8, device="cuda"), time.sleep(0.1)
+            torch.empty(size << 21, dtype=torch.uint8, device="cuda").numel(), time.sleep(0.1)
     """
     outcome = run(project.write(source, "main.py"), "main.py")
     assert result(outcome) == (("leak", ["torch.reserve"]) if order == 1 else ("clean", []))

@@ -13,6 +13,7 @@ from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import chain, product
+from math import inf
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -186,7 +187,7 @@ def _of_another_array(row: int, item: Any) -> Buffer | None:
     return None
 
 
-def buffers(groups: Sequence[_Items], most_nodes: float) -> list[Buffer]:
+def buffers(groups: Sequence[_Items], most_nodes: float = inf) -> list[Buffer]:
     """Return the memory behind groups of (row, object) pairs, the first group's first."""
     tensor_classes = known_types.tensors()
     tensors = [[pair for pair in g if issubclass(type(pair[1]), tensor_classes)] for g in groups]

@@ -214,7 +214,7 @@ class PeakLines(Source):
     """Can say which lines held a pool's memory at its peak, with no second run."""
 
     def record_lines(self) -> None:
-        """Begin to, unless that is done already."""
+        """Begin to as soon as the program uses the pool, and go on until it ends."""
         raise NotImplementedError
 
     def blocks_at_the_peak(self) -> Iterable[Block]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -105,8 +106,6 @@ class Torch(GpuLibrary, Peaks, PeakLines, Tracer, Caches, Pools):
 
     def close(self) -> None:
         self._captures.close()
-        if self._records_lines:
-            self._cuda().memory._record_memory_history(None)
 
     def _cuda(self, only_reads: bool = False) -> Any:
         cuda = getattr(imports.imported("torch"), "cuda", None)
@@ -213,12 +212,18 @@ class Torch(GpuLibrary, Peaks, PeakLines, Tracer, Caches, Pools):
         return self._peaks.marks() | moved
 
     def record_lines(self) -> None:
-        cuda = self._cuda()
-        is_in_use = getattr(imports.imported("torch")._C, "_cuda_isHistoryEnabled", lambda: True)
-        if cuda.get_allocator_backend() == "native" and not (self._records_lines or is_in_use()):
-            self._records_lines = True
-            record = cuda.memory._record_memory_history
-            record("all", context="alloc", stacks="python", max_entries=_HISTORY_ENTRIES)
+        """The history must be switched on by the program's own thread, as that starts CUDA."""
+
+        def record() -> None:
+            torch = imports.imported("torch")
+            is_in_use = getattr(torch._C, "_cuda_isHistoryEnabled", lambda: True)
+            if torch.cuda.get_allocator_backend() == "native" and not is_in_use():
+                self._records_lines = True
+                start = torch.cuda.memory._record_memory_history
+                start("all", context="alloc", stacks="python", max_entries=_HISTORY_ENTRIES)
+
+        if "torch" not in sys.modules:
+            imports.AfterImport("torch", lambda torch: torch.cuda._lazy_call(record))
 
     def blocks_at_the_peak(self) -> Iterator[Block]:
         for events in (

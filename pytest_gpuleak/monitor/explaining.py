@@ -13,7 +13,7 @@ from pytest_gpuleak.heap.holder import Holder
 from pytest_gpuleak.meters.base import Caches, Channel, Layer, Tracer
 from pytest_gpuleak.meters.meter_set import MeterSet
 from pytest_gpuleak.meters.support import captures, process
-from pytest_gpuleak.monitor import climbs, numbers, origins, rule
+from pytest_gpuleak.monitor import climbs, importing, numbers, origins, rule
 from pytest_gpuleak.monitor.looks import LOOKS_COMPARED, REST, Looks
 from pytest_gpuleak.monitor.pausing import MainThread
 from pytest_gpuleak.monitor.rule import Judgement, Standing
@@ -26,6 +26,7 @@ _SHORTEST_GAP = 0.6  # seconds between two looks, and twice what the last one to
 _EARLY_GAP, _LATER_GAP = 0.2, 0.6  # of a climb's length, until its holders are known, and then
 _SPARE_TIME = 1 / 200  # of the run, for looks at memory that has risen and does not yet climb
 _SHORTEST_ROUND, _ROUNDS_IN_MAX_TIME = 0.25, 4
+_LONGEST_UNHELD_REST = 1.0  # seconds: growth with no holder is often no leak, so it gets less
 _MOST_RECORDINGS = 3  # for one cause
 
 
@@ -67,10 +68,10 @@ class Explainer(kinds.Unseen):
             self._tracker.climbs, self._history, suspects, self.functions, self._settings
         )
 
-    @property
-    def has_compared(self) -> bool:
-        """Whether there have been enough looks to say that no object has some growth."""
-        return len(self.looks.moments) == LOOKS_COMPARED
+    def _has_compared(self, climb: climbs.Climb) -> bool:
+        """Return whether a climb has had enough looks to say that no object has its growth."""
+        moments = self.looks.moments
+        return len(moments) == LOOKS_COMPARED and moments[0].seconds >= climb.start.seconds
 
     def _held_levels(self) -> dict[Channel, int]:
         history = self._history
@@ -82,9 +83,9 @@ class Explainer(kinds.Unseen):
         waited = now - self._looked_at
         if waited < max(_SHORTEST_GAP, 2 * self._look_seconds):
             return False
-        for gauge in tracker.rising:
+        for gauge in (gauge for gauge in tracker.rising if gauge.layer is not Layer.RESERVED):
             climb = tracker.climbs[gauge]
-            gap = (_LATER_GAP if self.has_compared else _EARLY_GAP) * climb.seconds
+            gap = (_LATER_GAP if self._has_compared(climb) else _EARLY_GAP) * climb.seconds
             rise = levels[gauge] - self._levels.get(gauge, climb.start.level)
             if waited >= gap and rise > climb.per_second * min(gap, waited) / 4:
                 return True
@@ -196,16 +197,23 @@ class Explainer(kinds.Unseen):
     def _next_to_explain(self) -> rule.Share | None:
         """Return a share that is a leak or is heading for one, and has no lines yet."""
         judgement = self.judgement()
-        large = judgement.having(Standing.LEAK, Standing.TOO_SHORT)
-        for share in filter(self._lacks_lines, judgement.having(Standing.SMALL) + large):
-            limit = rule.limit_of(share.gauge, self._settings)
-            is_heading_there = share.holder and share.per_second * 2 * numbers.LONG_ENOUGH > limit
-            if share in large or (is_heading_there and share.when_full > self._settings.max_cache):
+        for share in filter(self._lacks_lines, judgement.shares):
+            standing, limit = judgement.standing(share), rule.limit_of(share.gauge, self._settings)
+            is_large = standing in (Standing.LEAK, Standing.TOO_SHORT)
+            if share.is_held:
+                is_heading_there = share.per_second * numbers.ENOUGH_TO_TELL_USERS > limit
+                if is_large or (
+                    standing is Standing.SMALL
+                    and is_heading_there
+                    and share.when_full > self._settings.max_cache
+                ):
+                    return share
+            elif is_large and self._has_compared(share.climb) and judgement.is_steady(share):
                 return share
         return None
 
     def _explain(self, share: rule.Share) -> None:
-        if not (share.holder and share.holder.is_container) and self._was_only_garbage(share):
+        if not share.is_held and self._was_only_garbage(share):
             return
         name = self._name_of(share)
         self._recordings[name] = self._recordings.get(name, 0) + 1
@@ -216,12 +224,15 @@ class Explainer(kinds.Unseen):
             return
         rest = climbs.longest_rest(self._history, self._history.floor(share.gauge), share.climb)
         longest = self._settings.max_time / _ROUNDS_IN_MAX_TIME
+        rest = rest if share.is_held else min(rest, _LONGEST_UNHELD_REST)
         self._record(min(max(1.2 * rest, _SHORTEST_ROUND) * self._recordings[name], longest))
 
     def has_explained(self, share: rule.Share) -> bool:
         """Return whether the search for its holder and its lines has had its chance."""
-        was_tried = self._name_of(share) in self._recordings or not self._lacks_lines(share)
-        return self.has_compared and was_tried
+        was_tried = self._name_of(share) in self._recordings
+        if share.gauge.layer is Layer.RESERVED or (share.holder and share.holder.origins):
+            return True
+        return was_tried or (share.is_held and share.gauge not in self._tracker.rising)
 
     def take_a_last_look(self) -> None:
         """At the end of a run, for growth that is large and has had too few looks."""
@@ -234,13 +245,11 @@ class Explainer(kinds.Unseen):
 
     def act(self) -> None:
         """Do the one thing that is due, if any is."""
-        if captures.is_under_way():
+        if captures.is_under_way() or importing.is_under_way():
             return
         is_rested = self._sampling.now().seconds - self._looked_at >= _SHORTEST_GAP
-        is_ready = self.has_compared or bool(self.looks.suspects)
-        if is_ready and is_rested and (share := self._next_to_explain()):
-            tries = self._recordings.get(self._name_of(share), 0)
-            if not tries or self._is_a_look_due():
-                self._explain(share)
+        share = self._next_to_explain() if is_rested else None
+        if share and (self._name_of(share) not in self._recordings or self._is_a_look_due()):
+            self._explain(share)
         elif self._is_a_look_due():
             self.look()

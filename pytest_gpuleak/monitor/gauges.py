@@ -13,10 +13,11 @@ from contextlib import suppress
 from time import thread_time
 
 from pytest_gpuleak.footprint import levels
-from pytest_gpuleak.heap import frames, kinds, names
-from pytest_gpuleak.meters.base import CHILDREN, HEAP, Channel, Layer, PeakLines, Source
+from pytest_gpuleak.heap import kinds, names
+from pytest_gpuleak.meters.base import CHILDREN, HEAP, Channel, Layer, Source
 from pytest_gpuleak.meters.meter_set import MeterSet
 from pytest_gpuleak.meters.support import process
+from pytest_gpuleak.monitor.importing import Imports
 from pytest_gpuleak.sampling import layers
 from pytest_gpuleak.settings import Settings
 
@@ -64,7 +65,6 @@ class Gauges(kinds.Unseen):
     Attributes:
         readings: the latest of each channel.
         ours: the heap bytes that our own snapshots take.
-        imported: what importing installed packages has added to each of the host's gauges.
         is_rising: whether some gauge climbs.
         pools_due: when `read` should next be called.
         may_touch_devices: false in a process that was forked from one which had used a GPU.
@@ -75,11 +75,10 @@ class Gauges(kinds.Unseen):
         self.may_touch_devices = may_touch_devices
         self.readings: dict[Channel, int] = {}
         self.ours = 0
-        self.imported: Counter[Channel] = Counter()
+        self.imports = Imports()
         self._started: set[Source] = set()
         self._lowest: dict[Channel, int] = {}  # of the pools, since the last point
         self._previous: dict[Channel, int] = {}  # of the gauges, at the last point
-        self._module_count = len(sys.modules)
         self.pools_due = self._read_at = self._cost = 0.0
         self.is_rising, self._highest_resident = False, 0
 
@@ -98,9 +97,6 @@ class Gauges(kinds.Unseen):
         new = [s for s in sources if s not in self._started and not s.is_intrusive]
         self._started.update(new)
         self._meters.each(new, lambda source: source.start())
-        if self._settings.max_device_peak is not None:
-            recorders = (source for source in sources if isinstance(source, PeakLines))
-            self._meters.each(recorders, lambda meter: meter.record_lines())
         readings: dict[Channel, int] = {}
         self._meters.each(sources, lambda source: readings.update(source.glance()))
         self.readings |= readings
@@ -143,25 +139,15 @@ class Gauges(kinds.Unseen):
             and not is_allowed
         )
 
-    def _has_imported_a_package(self) -> bool:
-        """Installed packages are finitely many, so importing them is start-up whenever it comes."""
-        new, self._module_count = len(sys.modules) - self._module_count, len(sys.modules)
-        newest = list(sys.modules)[-new:] if new > 0 else []
-        files = map(names.file_of, newest)
-        return any(file != "None" and not frames.is_users(file, None) for file in files)
-
-    def point(self, leaves_out_imports: bool) -> dict[Channel, int]:
+    def point(self) -> dict[Channel, int]:
         """Return each gauge's level, for a new point of the history."""
         readings, self._lowest = self.readings | self._lowest, {}
         found = {channel: size for channel, size in readings.items() if self._is_judged(channel)}
         found.update(_of_the_heap(readings))
         if LIVE_HEAP in found:
             found[LIVE_HEAP] -= self.ours
-        if self._has_imported_a_package() and leaves_out_imports:
-            for gauge in (gauge for gauge in self._previous if gauge.api == HEAP):
-                self.imported[gauge] += max(found[gauge] - self._previous[gauge], 0)
         self._previous = found
-        return {gauge: level - self.imported[gauge] for gauge, level in found.items()}
+        return self.imports.left_out(found)
 
     def totals(self) -> dict[str, int]:
         """Return the figures that users read: live bytes on each side, and the devices' reserve."""

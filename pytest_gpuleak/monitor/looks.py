@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
+import sys
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from pytest_gpuleak.heap import arrays, growth, kinds, names, naming, paths
+from pytest_gpuleak.heap import arrays, frames, growth, kinds, names, naming, paths
 from pytest_gpuleak.heap.growth import Growing, LongAgo
 from pytest_gpuleak.heap.holder import Holder
 from pytest_gpuleak.heap.outline import Outline
 from pytest_gpuleak.heap.roots import Roots
 from pytest_gpuleak.heap.snapshot import Snapshot
 from pytest_gpuleak.meters.base import NativeCache
+from pytest_gpuleak.monitor import numbers
 from pytest_gpuleak.monitor.pausing import LONGEST_PAUSE, MainThread
 from pytest_gpuleak.monitor.sampling import Moment, Sampling
 
 LOOKS_COMPARED = 3
-_MOST_NAMED = 12  # of the objects that grew, in one look
+_MOST_NAMED = 6  # of the objects that grew, in one look
 _MOST_NODES = 25_000  # of autograd graphs, which take a pause of some 10 microseconds each
 _MOST_SUSPECTS = 50
 _NEGLIGIBLE = 1 / 200  # of what the largest of them gained
+_LEAST_BYTES, _FEW_ENTRIES = 1024, 2
 REST = 0.15  # seconds for which the program runs between two of our pauses
 
 
@@ -43,6 +46,16 @@ class Suspect:
     retained: dict[str, int] = field(default_factory=dict)
     entry_bytes: float = 0
     was_replaced: bool = False
+    times_seen: int = 0
+
+    @property
+    def is_users(self) -> bool:
+        return frames.is_users_module(self.holder.id.partition(".")[0])
+
+    @property
+    def is_a_scripts_globals(self) -> bool:
+        """Whether it is a module that has gained no more variables than its lines can name."""
+        return self.holder.id in sys.modules and self.entries <= numbers.MOST_VARIABLES
 
     @property
     def has_gained_entries(self) -> bool:
@@ -60,8 +73,9 @@ class Suspect:
 def _largest(found: list[Growing]) -> list[Growing]:
     """Return the objects that are worth naming. Entries may stand for more than they weigh."""
     most = max((sum(one.per_run.values()) for one in found), default=0)
+    least = max(most * _NEGLIGIBLE, _LEAST_BYTES)
     large = (
-        o for o in found if o.entries_per_run > 0 or sum(o.per_run.values()) > most * _NEGLIGIBLE
+        o for o in found if o.entries_per_run > _FEW_ENTRIES or sum(o.per_run.values()) > least
     )
     return list(large)[:_MOST_NAMED]
 
@@ -88,17 +102,19 @@ class Looks(kinds.Unseen):
         return sum(outline.own_bytes for outline in self._outlines)
 
     def _growing(self) -> list[Growing]:
-        """Return what gained since the last look, if it did so in the stretch before as well."""
+        """Return what has gained since the last look.
+
+        A size can be larger by chance. So unless it has gained entries, it must have grown in the
+        stretch before as well.
+        """
         outlines = list(self._outlines)
         if len(outlines) < 2:
             return []
         found = growth.growing(outlines[-2:], 1, LongAgo(0))
-        if len(outlines) < LOOKS_COMPARED:  # by chance, only a size can be larger
-            return _largest(
-                [one for one in found if one.entries_per_run > 0 and not one.was_replaced]
-            )
-        twice = {one.row for one in growth.growing(outlines, 1, LongAgo(0))}
-        return _largest([one for one in found if one.row in twice])
+        before = growth.growing(outlines, 1, LongAgo(0)) if outlines[2:] else []
+        twice = {one.row for one in before}
+        has_entries = {one.row for one in found if one.entries_per_run > 0 and not one.was_replaced}
+        return _largest([one for one in found if one.row in twice | has_entries])
 
     def _name(self, snapshot: Snapshot, some: Sequence[Growing], roots: Roots) -> None:
         outline = self._outlines[-1]
@@ -126,6 +142,7 @@ class Looks(kinds.Unseen):
         suspect.last = now
         suspect.gained.update(gained)
         suspect.entries += entries
+        suspect.times_seen += 1
         return suspect
 
     def _note_objects(self, found: Sequence[Growing]) -> Iterator[tuple[int, Suspect]]:

@@ -69,6 +69,8 @@ class Monitor(kinds.Unseen):
         if (most := self._settings.max_host_peak) is not None and self._settings.host_ledger:
             with suppress(OSError):
                 self._host_peak = peaks.HostPeak(most, self._watched.home)
+        if self._settings.max_device_peak is not None and self._gauges.may_touch_devices:
+            self._meters.each(self._meters.working(PeakLines), lambda meter: meter.record_lines())
         self._is_running.acquire()
         # The thread inherits this mask, so the program's signals never land on it.
         earlier = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
@@ -98,7 +100,6 @@ class Monitor(kinds.Unseen):
         self._follow_peaks()
         self._tracker.review()
         self._gauges.is_rising = bool(self._tracker.rising)
-        self._sampling.leaves_out_imports = not self._explainer.looks.suspects
         if not self._watched.is_checking_itself():
             with heap.uncounted(self._host_peak is not None):
                 self._explainer.act()
@@ -156,7 +157,7 @@ class Monitor(kinds.Unseen):
 
     def _above_the_start(self, place: str, which: str) -> int:
         level = self._sampling.levels[place]
-        imported = self._gauges.imported[LIVE_HEAP] if place == "host" else 0
+        imported = self._gauges.imports.taken[LIVE_HEAP] if place == "host" else 0
         return max(level[which] - level["start"] - imported, 0)
 
     def _kept(self, place: str) -> int:

@@ -16,6 +16,7 @@ from pytest_gpuleak.heap import frames, kinds
 from pytest_gpuleak.meters.base import Frame, Stack
 from pytest_gpuleak.meters.support import process
 from pytest_gpuleak.model import Finding
+from pytest_gpuleak.monitor.importing import IMPORTER
 from pytest_gpuleak.native import heap, signals
 from pytest_gpuleak.units import KIB, format_size
 
@@ -23,12 +24,11 @@ _MEMORY = {"host": "host memory", "device": "GPU memory"}
 _LINES_NAMED = 3
 _MARKS_IN_A_LIMIT, _LEAST_MARK = 32, 256 * KIB
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in ', re.MULTILINE)
-_IMPORTER = "<frozen importlib._bootstrap"
 
 
 def _is_an_import(stack: Stack, home: str | None) -> bool:
     """Return whether an installed package was being imported."""
-    imported = (inner for inner, outer in pairwise(stack) if outer.file.startswith(_IMPORTER))
+    imported = (inner for inner, outer in pairwise(stack) if outer.file.startswith(IMPORTER))
     return any(not frames.is_users(frame.file, home) for frame in imported if frame.file[0] != "<")
 
 

@@ -36,8 +36,10 @@ def _rate(share: Share, unit: str) -> float:
 def _held_by(share: Share, unit: str, settings: Settings) -> str:
     holder, gauge = share.holder, share.gauge
     if gauge.layer is Layer.RESERVED:
+        where = "" if gauge.device is None else f" on device {gauge.device}"
         return (
-            f"the {layers.describe(gauge)}, which keeps growing while its live bytes do not "
+            f"the reserve of {gauge.meter}{where}, "
+            "which keeps growing while its live bytes do not "
             f"(max_cache is {format_size(settings.max_cache)})"
         )
     if holder is None or not holder.is_container:

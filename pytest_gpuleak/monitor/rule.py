@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from enum import Enum, auto
+from itertools import pairwise
 from math import inf
 from typing import NamedTuple
 
@@ -44,6 +45,11 @@ class Share(NamedTuple):
     total: float
     last_rise: float  # the second
     when_full: float = inf  # the bytes that a cache would hold
+
+    @property
+    def is_held(self) -> bool:
+        """Whether an object or a known cache has it."""
+        return self.holder is not None and self.holder.is_container
 
 
 def limit_of(gauge: Channel, settings: Settings) -> int:
@@ -143,7 +149,9 @@ class Judgement:
         total = until_the_look + per_second * max(last_rise - suspect.last.seconds, 0)
         per_step = gained / suspect.steps if suspect.steps and per_step_of(climb) else None
         holder, when_full = suspect.holder, inf
-        if holder.limit and (suspect.entries > 0 or holder.length < holder.limit):
+        if suspect.is_a_scripts_globals:
+            when_full = 0
+        elif holder.limit and (suspect.entries > 0 or holder.length < holder.limit):
             when_full = retained / max(holder.length, 1) * holder.limit
         elif holder.limit and not suspect.was_replaced and total < retained / 2:
             when_full = retained  # it is full, and its entries vary
@@ -182,18 +190,26 @@ class Judgement:
             for holder in (holder for holder in weights if weights[holder]):
                 yield self._part(gauge, climb, holder, left * weights[holder] / weight)
         else:
-            yield self._part(gauge, climb, self._stand_in(gauge, objects), left)
+            yield self._part(gauge, climb, self._stand_in(gauge, climb, objects), left)
 
-    def _stand_in(self, gauge: Channel, objects: Sequence[Share]) -> Holder | None:
-        """Return a container whose entries may own what cannot be weighed, as files own handles."""
+    def _stand_in(self, gauge: Channel, climb: Climb, objects: Sequence[Share]) -> Holder | None:
+        """Return a holder that may own what cannot be weighed, as files own handles.
+
+        That takes an autograd graph, or the user's own container with ever more entries.
+        """
         if gauge.layer is Layer.RESERVED:
             return None
-        unbounded = (
-            s for s in self._suspects if s.holder.evidence == "object" and not s.holder.limit
-        )
-        containers = [s for s in unbounded if s.entries > 0 or s.holder.has_a_graph]
-        weighed = [s for s in containers if any(s.holder is share.holder for share in objects)]
-        heaviest = max(weighed or containers, key=lambda s: s.gained.total(), default=None)
+        possible = [
+            suspect
+            for suspect in self._suspects
+            if suspect.holder.evidence == "object"
+            and not (suspect.holder.limit or suspect.is_a_scripts_globals)
+            if suspect.last.seconds > climb.start.seconds + climb.seconds / 3
+            if suspect.holder.has_a_graph
+            or (suspect.times_seen > 1 and suspect.entries > 0 and suspect.is_users)
+        ]
+        weighed = [s for s in possible if any(s.holder is share.holder for share in objects)]
+        heaviest = max(weighed or possible, key=lambda s: s.gained.total(), default=None)
         return heaviest.holder if heaviest else None
 
     def _is_large(self, share: Share) -> bool:
@@ -203,9 +219,24 @@ class Judgement:
             return False  # the user allows so much for each step
         if share.total > limit_of(gauge, settings):
             return True
-        is_held = share.holder is not None and share.holder.is_container
-        is_clear = is_held or share.total > numbers.LEAST_UNHELD
-        return is_clear and is_over_the_threshold(gauge, share.per_step, share.total, settings)
+        if not share.is_held and (share.total < numbers.LEAST_UNHELD or share.per_step is None):
+            return False
+        per_step = share.per_step and share.per_step / (
+            1 if share.is_held else numbers.UNHELD_MARGIN
+        )
+        return is_over_the_threshold(gauge, per_step, share.total, settings)
+
+    def is_steady(self, share: Share) -> bool:
+        """Return whether its climb rose nearly throughout. A start-up comes in a few leaps."""
+        climb, count = share.climb, numbers.STEADY_STRETCHES
+        floor, index_at = (
+            self._history.floor(share.gauge, climb.top.seconds),
+            self._history.index_at,
+        )
+        times = (climb.start.seconds + climb.seconds * n / count for n in range(count + 1))
+        levels = [floor[min(index_at(seconds), len(floor) - 1)] for seconds in times]
+        rises = (after - before > climb.gain / count / 4 for before, after in pairwise(levels))
+        return sum(rises) >= numbers.STEADY_RISES
 
     def standing(self, share: Share) -> Standing:
         """Return the first that applies."""
@@ -216,11 +247,10 @@ class Judgement:
         start, now = self._history.seconds[0], self._history.seconds[-1]
         if now - share.last_rise > numbers.LAST_PART * (now - start):
             return Standing.STOPPED
-        is_held = share.holder is not None and share.holder.is_container
-        has_many_steps = is_held and share.climb.steps >= self._settings.max_runs
+        has_many_steps = share.is_held and share.climb.steps >= self._settings.max_runs
         if share.climb.seconds < numbers.LONG_ENOUGH and not has_many_steps:
             return Standing.TOO_SHORT
-        return Standing.LEAK
+        return Standing.LEAK if share.is_held or self.is_steady(share) else Standing.TOO_SHORT
 
     def having(self, *standings: Standing) -> list[Share]:
         return [share for share in self.shares if self.standing(share) in standings]

@@ -23,7 +23,6 @@ class Sampling(kinds.Unseen):
 
     Attributes:
         levels: for each of the gauges' totals, its start, its peak and its end so far.
-        leaves_out_imports: whether what an import adds is still taken for start-up.
     """
 
     def __init__(self, gauges: Gauges, epoch: float, steps: Callable[[], int]) -> None:
@@ -31,7 +30,7 @@ class Sampling(kinds.Unseen):
         self.gauges, self.history = gauges, History()
         self._epoch, self._steps = epoch, steps
         self.levels: dict[str, dict[str, int]] = {}
-        self.leaves_out_imports, self.is_stopped = True, False
+        self.is_stopped = False
         self._alarm = _thread.allocate_lock()
         self._alarm.acquire()
 
@@ -57,7 +56,7 @@ class Sampling(kinds.Unseen):
     def read(self, is_forced: bool = False) -> None:
         if not self.gauges.read(monotonic(), is_forced):
             return
-        figures, totals = self.gauges.point(self.leaves_out_imports), self.gauges.totals()
+        figures, totals = self.gauges.point(), self.gauges.totals()
         self.history.add(*self.now(), {**figures, **totals})  # type: ignore[dict-item]
         for total, size in totals.items():
             self.note_peak(total, size)

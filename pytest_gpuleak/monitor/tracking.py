@@ -14,7 +14,6 @@ from pytest_gpuleak.monitor.gauges import LIVE_HEAP
 from pytest_gpuleak.monitor.history import History
 from pytest_gpuleak.settings import Settings
 
-_WORTH_FOLLOWING = 1 / 8  # of the limit: the looks must begin well before a verdict is due
 _READINGS_HELD = 2  # that must follow a level, beside `HELD_FOR`
 
 
@@ -47,7 +46,11 @@ class Tracker(kinds.Unseen):
             is_higher = climb.top.level > fallen.top.level + fallen.gain / 4
             if not is_higher:
                 return False  # such as a list that each epoch fills and empties
-        if climb.gain > _WORTH_FOLLOWING * rule.limit_of(gauge, settings):
+        limit = rule.limit_of(gauge, settings)
+        is_heading_there = (
+            gauge.kind != "handles" and climb.per_second * numbers.ENOUGH_TO_TELL_USERS > limit
+        )
+        if climb.gain > limit / 2 or is_heading_there:  # looks must begin before a verdict is due
             return True
         return rule.is_over_the_threshold(gauge, rule.per_step_of(climb), climb.gain, settings)
 
