@@ -22,7 +22,7 @@ from pytest_gpuleak.heap.blocks import (
 )
 from pytest_gpuleak.heap.holder import MAPPED
 from pytest_gpuleak.heap.snapshot import Snapshot, positions_of
-from pytest_gpuleak.meters.base import HEAP, Frame
+from pytest_gpuleak.meters.base import HEAP, Frame, Stack
 from pytest_gpuleak.native import heap, walk
 from pytest_gpuleak.native.ledger import Callers
 
@@ -93,6 +93,11 @@ class LedgerRecorder(Recorder):
     def row_owning(self, address: int) -> int:
         block = self._ownership.block_at(address)
         return 0 if block is None else self._ownership.owners[block]
+
+    def stack_at(self, address: int) -> Stack:
+        """Return where the block at this address was allocated, if that was recorded."""
+        block = self._ownership.block_at(address)
+        return () if block is None else self._stack(self._record(block).site)
 
     def _of_a_meter(self, one: MeterBlock, labels: Sequence[int]) -> Allocation:
         """It was made where the object that stands for it was, or the record that points to it."""

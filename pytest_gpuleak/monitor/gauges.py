@@ -149,10 +149,16 @@ class Gauges(kinds.Unseen):
         self._previous = found
         return self.imports.left_out(found)
 
+    def on_devices(self, readings: Mapping[Channel, int]) -> int:
+        """Return the live bytes of pools, or the driver's figure if no library has a pool."""
+        if any(source.module and source.kind == "device" for source in self._meters.awake(Source)):
+            return sum(levels.own(readings, "device", Layer.LIVE).values())
+        return levels.live(readings, "device") or 0
+
     def totals(self) -> dict[str, int]:
         """Return the figures that users read: live bytes on each side, and the devices' reserve."""
         return {
             "host": self._previous.get(LIVE_HEAP, 0),
-            "device": levels.live(self.readings, "device") or 0,
+            "device": self.on_devices(self.readings),
             "reserved": levels.reserved(self.readings, "device") or 0,
         }

@@ -24,7 +24,7 @@ from pytest_gpuleak.settings import Settings
 from pytest_gpuleak.units import format_size
 
 _REVIEW_EVERY = 0.4  # seconds
-_SECONDS_TO_STOP = 3
+_SECONDS_TO_STOP = 60  # a thread that is still in native code at exit could crash the process
 _MOST_ERRORS = 3
 
 
@@ -109,7 +109,7 @@ class Monitor(kinds.Unseen):
         pools = [s for s in sources if isinstance(s, Peaks) and s.module]
         marks = dict(self._gauges.readings)
         meters.each(pools, lambda meter: marks.update(meter.peaks()))
-        self._sampling.note_peak("device", peak := levels.live(marks, "device") or 0)
+        self._sampling.note_peak("device", peak := self._gauges.on_devices(marks))
         self._sampling.note_peak("reserved", levels.reserved(marks, "device") or 0)
         if self._host_peak:
             self._host_peak.update()

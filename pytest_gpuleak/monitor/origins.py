@@ -5,10 +5,11 @@ from __future__ import annotations
 import sys
 import threading
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 
-from pytest_gpuleak.heap import blocks, kinds, tracing, unheld
+from pytest_gpuleak.heap import blocks, kinds, tally, tracing, unheld
+from pytest_gpuleak.heap.arrays import Buffer
 from pytest_gpuleak.heap.blocks import ROOTED, UNHELD, Allocation
 from pytest_gpuleak.heap.context import TraceContext
 from pytest_gpuleak.heap.growth import LongAgo
@@ -16,11 +17,13 @@ from pytest_gpuleak.heap.holder import MAPPED, Holder
 from pytest_gpuleak.heap.ledger_recorder import LedgerRecorder
 from pytest_gpuleak.heap.roots import Roots
 from pytest_gpuleak.heap.snapshot import Snapshot, positions_of
-from pytest_gpuleak.meters.base import HEAP, Block, Channel
+from pytest_gpuleak.meters.base import HEAP, Block, Channel, Layer
 from pytest_gpuleak.meters.meter_set import MeterSet
 from pytest_gpuleak.monitor.gauges import LIVE_HEAP
 from pytest_gpuleak.monitor.looks import Suspect
 from pytest_gpuleak.native import heap
+
+_ON_A_DEVICE = Channel("arrays", "live", "device", Layer.LIVE)
 
 
 def why_impossible(main_is_traced: bool) -> str | None:
@@ -76,6 +79,14 @@ class Recording(kinds.Unseen):
         holder.origins = []
         self._context.note_lines(holder, blocks.per_run(allocations, 1))
 
+    def _add_lines_of_arrays(
+        self, holder: Holder, buffers: Iterable[Buffer], snapshot: Snapshot
+    ) -> None:
+        """A device's memory was allocated with its library's record of it, or else its array."""
+        made = ((b, b.record or snapshot.table.addresses[b.row]) for b in buffers if b.key != HEAP)
+        found = [Block(stack, b.size) for b, at in made if (stack := self._recorder.stack_at(at))]
+        holder.origins += tally.origins(found, _ON_A_DEVICE, self._context.home)
+
     def explain(
         self, snapshot: Snapshot, suspects: Mapping[int, Suspect], rounds: Sequence[float]
     ) -> Iterator[Holder]:
@@ -91,6 +102,8 @@ class Recording(kinds.Unseen):
             if owned := [one for one in allocations if one.owner == row]:
                 piled = blocks.piled_up(owned)
                 self._give_lines(suspect.holder, piled or owned)
+                own = (buffer for buffer in snapshot.buffers if labels[buffer.row] == row)
+                self._add_lines_of_arrays(suspect.holder, own, snapshot)
                 entries = suspect.entries / suspect.seconds * min(rounds)
                 on_heap = blocks.weight(one for one in piled if one.key == HEAP)
                 suspect.entry_bytes = on_heap / max(entries, 1) if entries else 0

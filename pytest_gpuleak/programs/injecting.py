@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import json
 import os
 import platform
 import re
 import shutil
 import subprocess
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
@@ -15,12 +17,17 @@ import psutil
 from pytest_gpuleak.settings import SettingError
 
 _DEBUGGERS = ("gdb", "cuda-gdb", "rocgdb")
-_OPTIONS = ("-batch", "-nx", "-q", "--readnever")
-_BEFORE_ATTACHING = ("set auto-load off", "set auto-solib-add off", "set debuginfod enabled off")
+_OPTIONS = ("-batch", "-nx", "-q")
+# The debugger is to find none of the process's files, which is quick, and keeps cuda-gdb from
+# taking over its GPU. It is given the two that it needs.
+_BEFORE_ATTACHING = ("set auto-load off", "set sysroot /dev/null", "set confirm off")
+_NEEDED = re.compile(
+    r"^(\w+)-\w+ \S+ 0+ \S+ \d+ +(/.*/(?:libc[.-]|libpython|ld-musl).*)$", re.MULTILINE
+)
+_FIXED_ADDRESS = b"\2\0"  # as an ELF file's type
 # The process is stopped anywhere, perhaps inside malloc, so these calls take none of its locks.
 _PLACE_THE_CODE = """
-sharedlibrary /libc[.-]
-sharedlibrary libpython
+{symbols}
 handle all nostop noprint pass
 set unwindonsignal on
 set $run = (int (*)(long)) PyRun_SimpleString
@@ -62,7 +69,10 @@ def _debugger() -> str:
             sys.executable,
         ]
         done = subprocess.run(
-            [found, *_OPTIONS, *trial], capture_output=True, text=True, errors="replace"
+            [found, *_OPTIONS, "--readnever", *trial],
+            capture_output=True,
+            text=True,
+            errors="replace",
         )
         if "extended state" in done.stderr:
             raise AttachError(
@@ -71,10 +81,23 @@ def _debugger() -> str:
     return found
 
 
+def _symbols(pid: int) -> Iterator[str]:
+    """Yield the commands that tell a debugger where Python and the C library lie in a process."""
+    maps, program = Path(f"/proc/{pid}/maps").read_text(), Path(f"/proc/{pid}/exe")
+    with program.open("rb") as file:
+        is_fixed = file.read(18)[16:] == _FIXED_ADDRESS
+    own = next(line for line in maps.splitlines() if line.endswith(os.readlink(program)))
+    yield f"add-symbol-file -readnever {program} -o 0x{0 if is_fixed else own.partition('-')[0]}"
+    for start, path in _NEEDED.findall(maps):
+        yield f"add-symbol-file -readnever {json.dumps(f'{root_of(pid)}{path}')} -o 0x{start}"
+
+
 def _through_a_debugger(pid: int, code: Path, calls: str) -> None:
     commands, terminated = code.with_suffix(".gdb"), code.with_suffix(".text")
     terminated.write_bytes(code.read_bytes() + b"\0")
-    placing = _PLACE_THE_CODE.format(size=terminated.stat().st_size, file=terminated.name)
+    placing = _PLACE_THE_CODE.format(
+        symbols="\n".join(_symbols(pid)), size=terminated.stat().st_size, file=terminated.name
+    )
     commands.write_text(placing + calls)
     settings = (word for setting in _BEFORE_ATTACHING for word in ("-iex", setting))
     # It has no time limit, and no terminal's interrupt: to end it in a call would end the process.
