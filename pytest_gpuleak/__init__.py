@@ -8,19 +8,22 @@ from importlib.machinery import ModuleSpec, PathFinder
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from pytest_gpuleak.account.holding import assert_freed, holders
     from pytest_gpuleak.api import assert_no_leak, check
     from pytest_gpuleak.meters.custom import Meter
-    from pytest_gpuleak.programs.holding import holders
     from pytest_gpuleak.programs.loops import steps
     from pytest_gpuleak.programs.watching import watch
 
-__all__ = ["Meter", "assert_no_leak", "check", "holders", "steps", "watch"]
+__all__ = ["Meter", "assert_freed", "assert_no_leak", "check", "holders", "steps", "watch"]
 
 _HOMES = {
     "Meter": "meters.custom",
     "assert_no_leak": "api",
     "check": "api",
-    "holders": "programs.holding",
+    "assert_freed": "account.holding",
+    "holders": "account.holding",
+    "load_ipython_extension": "account.notebooks",
+    "unload_ipython_extension": "account.notebooks",
     "steps": "programs.loops",
     "watch": "programs.watching",
 }

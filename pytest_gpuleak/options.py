@@ -25,6 +25,7 @@ PER_TEST: dict[str, tuple[str | None, str]] = {
 
 PER_SESSION: dict[str, tuple[str | None, str]] = {
     "fast": (None, "do not repeat a test whose first run kept nothing"),
+    "no_repeats": (None, "run no test twice: only limits on peaks and kept memory are checked"),
     "require": ("LIST", "host, device, cuda, rocm, opencl or meter names that must measure"),
     "meters": ("LIST", "use only these meters, or with a leading '-' all but these"),
     "strict": (None, "findings, inconclusive and unmeasured tests fail too"),

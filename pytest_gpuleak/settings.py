@@ -46,6 +46,7 @@ class Settings:
     max_device_kept: int | None = None
     baseline_peaks: dict[str, int] | None = None  # the rises that pass; empty while recording
     host_ledger: bool = True
+    may_repeat: bool = True
     is_marked: bool = False
     is_min_runs_given: bool = False  # by the user or the marker, so there is no shortcut
     may_run_long: bool = True  # no count of runs was given, so a cache may be outlasted

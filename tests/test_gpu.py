@@ -1,6 +1,7 @@
 """On a real NVIDIA GPU: python -m pytest -m gpu"""
 
 import importlib.util
+import json
 import shutil
 import subprocess
 import sys
@@ -381,6 +382,119 @@ def test_holders_on_the_device(project):
         print([(one.id, one.only["device"] >> 20) for one in holders() if one.only["device"]])
     """).python("test_it.py")
     assert outcome.last_line == str([("__main__.A", 12), ("__main__.B", 8), ("__main__.C", 4)])
+
+
+WHOLE_CARD = """
+    import json, os, sys, cupy, jax, pynvml, torch
+    from pytest_gpuleak import holders
+    def driver():
+        pynvml.nvmlInit()
+        listed = pynvml.nvmlDeviceGetComputeRunningProcesses(pynvml.nvmlDeviceGetHandleByIndex(0))
+        return sum(entry.usedGpuMemory for entry in listed if entry.pid == os.getpid())
+    def planted(n):
+        model = torch.nn.Linear(4 * n, 4 * n, bias=False).cuda()
+        loss = model(torch.ones(8 * n, 4 * n, device="cuda")).sum()
+        return model, loss, torch.ones(64 * n * n, device="cuda")[:4], cupy.ones(24 * n * n, "f")
+    planted(1024), jax.numpy.ones(4).block_until_ready()  # which loads their modules
+    torch.cuda.empty_cache(), cupy.get_default_memory_pool().free_all_blocks()
+    in_pools = torch.cuda.memory_reserved() + jax.devices()[0].memory_stats()["pool_bytes"]
+    context = driver() - in_pools
+    model, loss, view, of_cupy = planted(1024)
+    of_jax, raw = jax.numpy.ones(20 << 20).block_until_ready(), cupy.cuda.runtime.malloc(300 << 20)
+    if sys.argv[1] == "graph":
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            torch.ones(50 << 20, device="cuda").sum()
+    found = holders()
+    print(found, json.dumps([found.to_json(), driver(), context]), sep="\\n")
+"""
+
+
+@pytest.mark.parametrize("form", ["plain", "expandable", "graph"])
+def test_the_account_of_a_whole_card(project, form):
+    need("torch", "cupy", "jax")
+    env = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    env["PYTORCH_CUDA_ALLOC_CONF"] = f"expandable_segments:{form == 'expandable'}"
+    outcome = project.write(WHOLE_CARD, "main.py").python("main.py", form, env=env)
+    account, driver, context = json.loads(outcome.last_line)
+    ((parts, total),) = ((device["parts"], device["total"]) for device in account["devices"])
+    assert sum(parts.values()) == total == driver
+    mebibytes = {
+        "torch: __main__.model": 64,
+        "torch: the graph behind __main__.loss": 128,
+        "torch: __main__.view": 256,
+        "cupy: __main__.of_cupy": 96,
+        "jax: __main__.of_jax": 80,
+        "blocks from outside any pool": 300,
+    } | ({"torch: CUDA graphs' pools": 202} if form == "graph" else {})
+    assert {name: parts.get(name, 0) / 2**20 for name in mebibytes} == pytest.approx(
+        mebibytes, rel=0.02
+    )
+    assert parts["the context and its modules"] + parts.get("left over", 0) - context < total / 50
+
+
+def test_the_activations_when_a_forward_pass_runs_out(project):
+    need("torch")
+    source = """
+        import torch
+        torch.cuda.set_per_process_memory_fraction((3 << 30) / torch.cuda.mem_get_info()[1])
+        pairs = ((torch.nn.Linear(2048, 2048), torch.nn.GELU()) for _ in range(16))
+        model = torch.nn.Sequential(*sum(pairs, ())).cuda()
+        model(torch.ones(16384, 2048, device="cuda"))
+    """
+    account = run(project.write(source, "main.py"), "main.py").report["tests"][0]["account"]
+    assert account["asked_for"] | {"error": ""} == {
+        "size": 128 << 20,
+        "place": "device",
+        "error": "",
+    }
+    assert (
+        next(iter(account["devices"][0]["parts"]))
+        == "torch: the activations of the call at main.py:6"
+    )
+
+
+def test_a_tensor_that_another_process_has(project):
+    need("torch")
+    source = """
+        import torch
+        from pytest_gpuleak import holders
+        def receive(pipe): tensor = pipe.recv(); pipe.send(0); pipe.recv()
+        if __name__ == "__main__":
+            context = torch.multiprocessing.get_context("spawn")
+            ours, theirs = context.Pipe()
+            context.Process(target=receive, args=[theirs]).start()
+            ours.send(torch.ones(25 << 20, device="cuda")), ours.recv()
+            print(holders()), ours.send(0)
+    """
+    assert (
+        "100.0 MiB  torch: live, and sent to another"
+        in project.write(source, "main.py").python("main.py").output
+    )
+
+
+def test_five_ways_to_leave_a_model_alive(project):
+    need("transformers")
+    project.write((CASES / "programs" / "unload_five_ways.py").read_text(), "ways.py")
+    outcome = project.write("""
+        import pytest, ways
+        from pytest_gpuleak import assert_freed
+        WAYS = dict(in_a_cache="describe", in_an_optimiser="STATE", in_a_traceback="ERRORS")
+        WAYS |= dict(behind_a_loss="LOSSES", in_a_bound_method="CALLBACKS")
+        @pytest.mark.parametrize("way", WAYS)
+        def test_asserted(way):
+            with pytest.raises(AssertionError, match=f"alive.\\nways.{WAYS[way]}"):
+                assert_freed(getattr(ways, way)())
+        @pytest.mark.leakcheck(max_device_kept="8 MiB")
+        @pytest.mark.parametrize("way", WAYS)
+        def test_limited(way): getattr(ways, way)()
+    """).run("--gpuleak-no-repeats")
+    messages = [test["findings"][0]["message"] for test in outcome.report["tests"]]
+    holders = [
+        message.partition("held by ways.")[2].partition(":")[0].partition(".")[0]
+        for message in messages
+    ]
+    assert holders == ["describe", "STATE", "ERRORS", "LOSSES", "CALLBACKS"]
+    assert "5 failed, 5 passed" in outcome.last_line
 
 
 def test_two_ranks_that_share_it(project):

@@ -369,3 +369,15 @@ def test_a_programs_history_in_its_own_words(show):
         "#search"
     ).get_attribute("placeholder")
     assert not re.search(r"\b(tests?|runs?)\b", words.replace(cause.id, ""), re.IGNORECASE)
+
+
+def test_the_account_is_drawn_to_scale(show):
+    result = Result("test_big.py::test_it", "unmeasured", "it failed")
+    device = {"index": 0, "total": 4 << 30, "parts": {"<b>loss</b>": 3 << 30, "left over": 1 << 30}}
+    asked_for = {"size": 1 << 30, "place": "device"}
+    result.account = {"holders": [], "devices": [device], "asked_for": asked_for}
+    page = show([result])
+    expect(page.locator("#accounts .leak")).to_contain_text("GPU memory, when it asked for 1.0 GiB")
+    expect(page.locator("#accounts li").first).to_have_text("3.0 GiB <b>loss</b>")
+    large, small = (part.bounding_box()["width"] for part in page.locator(".bar .part").all())
+    assert large / small == pytest.approx(3, rel=0.01)

@@ -81,7 +81,11 @@ class Check:
             del decision
             if self._policy.explainer.forget():
                 self._probe.resume()  # so that the timeline knows what the traced runs added
-            if runs.executions > 1 or result.verdict == "clean":
+            if (
+                runs.executions > 1
+                or result.verdict == "clean"
+                or not self._policy.settings.may_repeat
+            ):
                 self._session.meters.credit(self._probe.sampler.columns)
             if runs.executions > 1:
                 result.warmup = runs.number_at(self._probe.first)

@@ -67,7 +67,7 @@ class Explainer(kinds.Unseen):
         self.explained_at: int | None = None
         self.has_located = self.was_for_a_rise = False
         # There is one ledger, and an outer check may need it.
-        self.can_trace = not subject.lockstep and not Runs.in_a_repeat
+        self.can_trace = settings.may_repeat and not subject.lockstep and not Runs.in_a_repeat
         self.notes: list[str] = []
         self._round = 1
         self._snapshot: Snapshot | None = None  # the last one of that explanation

@@ -51,6 +51,9 @@ class Policy(NamedTuple):
     def decide(self) -> Generator[bool, None, Decision]:
         probe, budget, explainer = self.probe, self.budget, self.explainer
 
+        if not self.settings.may_repeat:
+            return verdicts.NO_REPEATS
+
         # 1. Screen: leave if the meters are still.
         if not probe.has_a_meter and probe.may_get_a_meter:
             yield from self.runs.measured()

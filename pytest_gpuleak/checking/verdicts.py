@@ -26,6 +26,9 @@ class Decision(NamedTuple):
 
 STILL = Decision("clean", "still")
 NO_METER = Decision("unmeasured", "no-meter", "no meter can read this process")
+NO_REPEATS = Decision(
+    "unmeasured", "no-repeats", "--gpuleak-no-repeats leaves growth per run unmeasured"
+)
 POSTPONED = Decision(
     "inconclusive",
     "postponed",

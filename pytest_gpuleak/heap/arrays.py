@@ -38,6 +38,7 @@ class Buffer(NamedTuple):
     size: int
     record: int = 0  # the address of the library's own record of it
     is_a_node: bool = False  # of an autograd graph
+    is_in_a_graph: bool = False  # as a node, or as what a node has saved
 
 
 def classes() -> tuple[Any, ...]:
@@ -140,9 +141,11 @@ class _Tensors:
                 continue
             self._nodes_seen[id(node)] = node
             record = _word_at(id(node) + object.__basicsize__)  # its wrapper's first field
-            yield Buffer(row, id(node), HEAP, _NODE_BYTES, record, is_a_node=True)
+            yield Buffer(
+                row, id(node), HEAP, _NODE_BYTES, record, is_a_node=True, is_in_a_graph=True
+            )
             for saved in self._saved_by(node):
-                yield from self.storage(row, saved)
+                yield from (one._replace(is_in_a_graph=True) for one in self.storage(row, saved))
             waiting += (following for following, _ in node.next_functions)
 
 

@@ -2,79 +2,73 @@
 
 from __future__ import annotations
 
+import gc
 import re
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import compress, count, repeat
-from operator import ge
 from typing import Any, NamedTuple
 
-from pytest_gpuleak.heap import names, naming, sizes
+from pytest_gpuleak.heap import frames, freeing, loads, names, naming, sizes
+from pytest_gpuleak.heap.loads import Load, Loads, Sizes, by_place
 from pytest_gpuleak.heap.paths import Path
 from pytest_gpuleak.heap.roots import Root, Roots
 from pytest_gpuleak.heap.snapshot import Snapshot
-from pytest_gpuleak.meters.base import HEAP
-from pytest_gpuleak.units import KIB
 
-HISTORY, NAMELESS = "IPython's history", "nothing that has a name"
-_HISTORY_VARIABLE = re.compile(r"(__main__|builtins)\.(_+|_\d+|_oh|Out)")
-_LEAST_BYTES, _LEAST_ENTRIES = 16 * KIB, 256  # of an object or a container that is weighed
+HISTORY = "IPython's history"
+_HISTORY_VARIABLE = re.compile(r"(__main__|builtins)\.(_+|_\d+|_oh|Out)|sys\.last_\w+")
+_NOTEBOOK_PACKAGES = ("IPython", "ipykernel")
+_OF_A_MODEL = re.compile(r"\._(modules|parameters|buffers)$")  # a torch.nn.Module's own tables
 _MOST_LEVELS = 64
 _MOST_OF_IT = 0.8
-
-Sizes = Mapping[int, int]  # of each load, by its address
-
-
-class Load(NamedTuple):
-    """Memory that is worth weighing: an array's, a large object's, or a long container's."""
-
-    address: int  # the same for all that share this memory, such as views
-    place: str  # "host" or "device"
-    size: int
 
 
 @dataclass
 class Keeper:
-    """A variable that keeps memory. `only` and `shared` are bytes by place: those that it alone
-    keeps, and the others."""
+    """A variable that keeps memory.
+
+    Attributes:
+        only, shared: bytes by place: those that it alone keeps, and the others.
+        charged: its loads in an account that counts each once.
+        all_that_it_keeps: by place, where `only` and `shared` have just what is new.
+    """
 
     id: str
     path: str
     only: Counter[str]
     shared: Counter[str] = field(default_factory=Counter)
+    remedy: str = ""
+    has_a_graph: bool = False
+    charged: list[Load] = field(default_factory=list, repr=False)
+    all_that_it_keeps: Counter[str] = field(default_factory=Counter, repr=False)
 
     @property
     def total(self) -> int:
         return self.only.total() + self.shared.total()
 
+    @property
+    def label(self) -> str:
+        is_a_variables = self.has_a_graph and not self.id.startswith("the activations")
+        return f"the graph behind {self.id}" if is_a_variables else self.id
 
-def _loads(snapshot: Snapshot, roots: Roots) -> dict[int, list[Load]]:
-    """Return the loads by row. A long container's includes its entries, but for their own loads."""
-    table, retained = snapshot.table, snapshot.retained[HEAP]
-    found: dict[int, list[Load]] = defaultdict(list)
-    for buffer in snapshot.buffers:
-        place = "host" if buffer.key == HEAP else "device"
-        found[buffer.row].append(Load(buffer.address, place, buffer.size))
-    large = set(compress(count(), map(ge, table.sizes, repeat(_LEAST_BYTES))))
-    long = set(compress(count(), map(ge, table.lengths, repeat(_LEAST_ENTRIES))))
-    long = {row for row in long if retained[row] >= _LEAST_BYTES}
-    weighed = {row for row in large | long if not roots.is_namespace(table.addresses[row])}
-    nearest = snapshot.handed_down({row: row for row in long & weighed})
-    own = {row: retained[row] if row in long else table.sizes[row] for row in weighed}
-    for row, size in list(own.items()):
-        if above := nearest[table.parents[row]]:
-            own[above] -= size
-    on_host = {
-        buffer.address: buffer for buffer in reversed(snapshot.buffers) if buffer.key == HEAP
-    }
-    for buffer in on_host.values():
-        if above := nearest[buffer.row]:
-            own[above] -= buffer.size
-    for row, size in own.items():
-        found[row].append(Load(table.addresses[row], "host", size))
-    return found
+    def to_json(self) -> dict[str, Any]:
+        sizes = {place: self.only[place] + self.shared[place] for place in ("host", "device")}
+        return {
+            "id": self.id,
+            "path": self.path,
+            **sizes,
+            "shared": dict(self.shared),
+            "remedy": self.remedy,
+        }
+
+
+class _Reach(NamedTuple):
+    """What the variables of one keeper lead to."""
+
+    variables: list[Root]
+    tree: dict[int, int]  # rows, each with the one before it
+    kept: dict[Load, int]  # with the row that has each
 
 
 def _is_named_class(item: Any) -> bool:
@@ -103,7 +97,7 @@ class _Ancestry:
         self._name_variables(seen)
 
     def _ends_at(self, item: Any, row: int) -> bool:
-        if names.package_of(type(item)) == "IPython":
+        if names.package_of(type(item)) in _NOTEBOOK_PACKAGES:
             self.variables.append((Root(HISTORY, names.type_name(item), item), row))
             return True
         return (
@@ -148,8 +142,9 @@ def _grouped(variables: Iterable[tuple[Root, int]]) -> Iterable[list[tuple[Root,
     groups: dict[Hashable, list[tuple[Root, int]]] = defaultdict(list)
     for root, row in variables:
         is_history = "IPython" in sys.modules and _HISTORY_VARIABLE.fullmatch(root.id)
-        is_shell = names.package_of(type(root.value)) == "IPython"
-        groups[HISTORY if is_history or is_shell else row].append((root, row))
+        is_shell = names.package_of(type(root.value)) in _NOTEBOOK_PACKAGES
+        own = root.id if root.is_of_a_call else row
+        groups[HISTORY if is_history or is_shell else own].append((root, row))
     groups[HISTORY].sort(key=lambda pair: (pair[0].id == HISTORY, not pair[0].id.endswith(".Out")))
     return filter(None, groups.values())
 
@@ -174,78 +169,203 @@ def _described(group: list[Root], path: list[Any], steps_with_most: int) -> tupl
     containers = [index for index, item in enumerate(named[:-1]) if sizes.length(item) is not None]
     containers = [i for i in containers if named[i] is not names.attributes_of(named[i - 1])]
     name = naming.dotted(Path(root, named[: max(containers, default=len(named)) + 1]))
+    name = root.id if root.is_of_a_call else _OF_A_MODEL.sub("", name)
     text = " -> ".join([f"{root.text} ({names.label(path[0])})", *names.describe_path(path)])
     if any(other.id == HISTORY for other in group):
         return HISTORY, text
-    return name, text + "".join(f"; also {other.id}" for other in aliases[:3])
+    return name, text + "".join(
+        f"; also {other.id}" for other in aliases[:3] if other.id != root.id
+    )
 
 
-def _by_place(some: Iterable[Load]) -> Counter[str]:
-    found: Counter[str] = Counter()
-    for load in some:
-        found[load.place] += load.size
-    return found
+def _is_the_users(variables: list[Root]) -> bool:
+    modules = (
+        root.module or root.id.partition(".")[0] for root in variables if not root.is_of_a_call
+    )
+    is_named = any(
+        root.id == HISTORY or not root.module for root in variables if not root.is_of_a_call
+    )
+    return is_named or any(name == "__main__" or frames.is_users_module(name) for name in modules)
 
 
-def _keepers(
-    snapshot: Snapshot, roots: Roots, loads: dict[int, list[Load]], wanted: Collection[int] = ()
-) -> Iterator[Keeper]:
-    """With `wanted` rows, yield only the variables that keep one of those."""
-    ancestry = _Ancestry({*wanted, *loads}, snapshot, roots)
-    reached = []
-    for group in _grouped(ancestry.variables):
-        tree = ancestry.tree(row for _, row in group)
-        kept = {load: row for row in tree.keys() & loads.keys() for load in loads[row]}
-        reached.append(([root for root, _ in group], tree, kept))
-    keepers_of = Counter(load for _, _, kept in reached for load in kept)
-    ways = []
-    for variables, tree, kept in reached:
-        weights = Counter({row: sys.maxsize for row in wanted if row in tree})
-        if weights or (kept and not wanted):
-            for load, row in kept.items():
-                weights[row] += load.size
-            way = _heaviest_way(tree, weights)
-            steps = sum(weights[row] >= _MOST_OF_IT * weights[way[0]] for row in way)
-            ways.append((variables, kept, way, steps))
-    objects = snapshot.objects({row for _, _, way, _ in ways for row in way}, roots)
-    for variables, kept, way, steps in ways:
-        path = [objects[row] for row in way if row in objects] or [variables[0].value]
-        only = _by_place(load for load in kept if keepers_of[load] == 1)
-        yield Keeper(*_described(variables, path, steps), only, _by_place(kept) - only)
-    every = {load for some in loads.values() for load in some}
-    if not wanted and (left := _by_place(every - keepers_of.keys())):
-        yield Keeper(NAMELESS, "native code, or a cycle that waits for a collection", left)
+class _Search:
+    """The keepers of some loads, or with `wanted` rows, only the variables that keep those."""
+
+    def __init__(
+        self, snapshot: Snapshot, roots: Roots, weighed: Loads, wanted: Collection[int] = ()
+    ) -> None:
+        self._snapshot, self._roots, self._loads, self._wanted = snapshot, roots, weighed, wanted
+        in_graphs = (one for one in snapshot.buffers if one.is_in_a_graph)
+        own = {(one.row, one.address) for one in snapshot.buffers if not one.is_in_a_graph}
+        self._saved = {(one.row, one.address) for one in in_graphs} - own
+        ancestry = _Ancestry({*wanted, *weighed}, snapshot, roots)
+        self._reaches = []
+        for group in _grouped(ancestry.variables):
+            tree = ancestry.tree(row for _, row in group)
+            rows = sorted(tree.keys() & weighed.keys())
+            kept = {load: row for row in rows for load in weighed[row]}
+            kept |= {x: row for row in rows for x in weighed[row] if not self._is_saved(x, row)}
+            self._reaches.append(_Reach([root for root, _ in group], tree, kept))
+        if not wanted:
+            self._list_each_once()
+
+    def _is_saved(self, load: Load, row: int) -> bool:
+        """Return whether this row has the load only through an autograd graph."""
+        return (row, load.address) in self._saved
+
+    def _list_each_once(self) -> None:
+        """A graph is not listed for a model's weights, nor a library for what the user's has."""
+        direct = {
+            x for r in self._reaches for x, row in r.kept.items() if not self._is_saved(x, row)
+        }
+        taken = set[Load]()
+        self._reaches.sort(key=lambda reach: (not _is_the_users(reach.variables), len(reach.tree)))
+        for reach in self._reaches:
+            is_the_users = _is_the_users(reach.variables)
+            for load, row in list(reach.kept.items()):
+                if (load in direct and self._is_saved(load, row)) or (
+                    load in taken and not is_the_users
+                ):
+                    del reach.kept[load]
+            taken.update(reach.kept)
+
+    def _way(self, reach: _Reach) -> tuple[list[int], int] | None:
+        """Return the rows down to the most that it keeps, and how many of them have most."""
+        weights = Counter({row: sys.maxsize for row in self._wanted if row in reach.tree})
+        if not (weights or (reach.kept and not self._wanted)):
+            return None
+        for load, row in reach.kept.items():
+            weights[row] += load.size
+        way = _heaviest_way(reach.tree, weights)
+        return way, sum(weights[row] >= _MOST_OF_IT * weights[way[0]] for row in way)
+
+    def _keeper(
+        self, reach: _Reach, path: list[Any], steps: int, keepers_of: Counter[Load]
+    ) -> Keeper:
+        name, way = _described(reach.variables, path, steps)
+        only = by_place(load for load in reach.kept if keepers_of[load] == 1)
+        keeper = Keeper(name, way, only, by_place(reach.kept) - only)
+        saved = sum(load.size for load, row in reach.kept.items() if self._is_saved(load, row))
+        keeper.has_a_graph = 2 * saved > keeper.total
+        if name == HISTORY:
+            keeper.remedy = freeing.HISTORY
+        elif not reach.variables[0].is_of_a_call:
+            variable = next((r.id for r in reach.variables if r.value is path[0]), name)
+            keeper.remedy = freeing.GRAPH if keeper.has_a_graph else freeing.advice(variable, path)
+        elif keeper.has_a_graph:
+            keeper.id, keeper.remedy = f"the activations of {name}", freeing.ACTIVATIONS
+        return keeper
+
+    def named(self) -> list[Keeper]:
+        ways = [(reach, *down) for reach in self._reaches if (down := self._way(reach))]
+        objects = self._snapshot.objects({row for _, way, _ in ways for row in way}, self._roots)
+        keepers_of = Counter(load for reach in self._reaches for load in reach.kept)
+        found = {}
+        for index, (reach, way, steps) in enumerate(ways):
+            path = [objects[row] for row in way if row in objects] or [reach.variables[0].value]
+            found[index] = self._keeper(reach, path, steps, keepers_of)
+        charged = set[Load]()
+        for index in sorted(found, key=lambda index: found[index].remedy == freeing.OPTIMISER):
+            found[index].charged = [load for load in ways[index][0].kept if load not in charged]
+            charged.update(found[index].charged)
+        return list(found.values())
+
+    def _top_of(self, row: int) -> int:
+        while parent := self._snapshot.table.parents[row]:
+            row = parent
+        return row
+
+    def nameless(self) -> Iterator[Keeper]:
+        """Yield what no variable leads to, by the kind of thing that has it."""
+        snapshot = self._snapshot
+        named = {load for reach in self._reaches for load in reach.kept}
+        left = {x: row for row, some in self._loads.items() for x in some if x not in named}
+        tops = {row: self._top_of(row) for row in (self._wanted or left.values())}
+        in_cycles = {top for top, some in snapshot.referrers(set(tops.values())).items() if some}
+        objects = snapshot.objects(tops.values(), self._roots)
+        found: dict[str, Keeper] = {}
+        for load, row in [(None, row) for row in self._wanted] or left.items():
+            top = tops[row]
+            name, remedy = "native code", freeing.NATIVE
+            if top < snapshot.first_unnamed_row:
+                name, remedy = "the test tools, or a library's internals", ""
+            elif top in in_cycles:  # only a frozen object cannot be found again
+                is_frozen = top not in objects and gc.get_freeze_count()
+                name, remedy = (
+                    ("a frozen cycle", freeing.FROZEN)
+                    if is_frozen
+                    else ("a cycle that waits for a collection", freeing.GARBAGE)
+                )
+            way = (
+                f"through a {names.label(objects[top])}"
+                if top in objects
+                else "no variable leads to it"
+            )
+            keeper = found.setdefault(name, Keeper(name, way, Counter(), remedy=remedy))
+            if load:
+                keeper.only[load.place] += load.size
+                keeper.charged.append(load)
+        yield from found.values()
 
 
 def _ranked(keepers: Iterable[Keeper]) -> list[Keeper]:
     return sorted(keepers, key=lambda one: (-one.total, -one.only.total(), len(one.path)))
 
 
+def _all_keepers(snapshot: Snapshot, roots: Roots, weighed: Loads) -> list[Keeper]:
+    search = _Search(snapshot, roots, loads.without_trifles(weighed, snapshot))
+    return _ranked([*search.named(), *search.nameless()])
+
+
 def sizes_now(roots: Roots) -> Sizes:
     """Return the size of every load, for `of_what_is_new` to compare with."""
-    loads = _loads(Snapshot(roots), roots)
-    return {load.address: load.size for some in loads.values() for load in some}
+    return loads.sizes(loads.of(Snapshot(roots), roots))
 
 
-def search(wanted: object = None) -> list[Keeper]:
-    """Return, largest first, the variables that keep this object or its memory; else all."""
-    roots = Roots()
+def of_everything(roots: Roots) -> tuple[list[Keeper], Sizes]:
+    """Return all keepers, largest first, and the size of every load."""
     snapshot = Snapshot(roots)
-    loads = _loads(snapshot, roots)
-    if wanted is None:
-        return _ranked(_keepers(snapshot, roots, loads))
+    weighed = loads.of(snapshot, roots)
+    return _all_keepers(snapshot, roots, weighed), loads.sizes(weighed)
+
+
+def since(before: Sizes, roots: Roots) -> tuple[list[Keeper], list[Keeper], Sizes]:
+    """Return the keepers of what has been added, those of everything, and every load's size."""
+    snapshot = Snapshot(roots)
+    weighed = loads.of(snapshot, roots)
+    every, new = (
+        _all_keepers(snapshot, roots, some) for some in (weighed, loads.gained(weighed, before))
+    )
+    totals = {keeper.id: keeper.only + keeper.shared for keeper in every}
+    for keeper in new:
+        keeper.charged, keeper.all_that_it_keeps = (
+            [],
+            totals.get(keeper.id, keeper.only + keeper.shared),
+        )
+    return new, every, loads.sizes(weighed)
+
+
+def of_one_object(wanted: object, roots: Roots) -> list[Keeper]:
+    """Return, largest first, the variables that keep this object or its memory."""
+    snapshot = Snapshot(roots)
+    weighed = loads.of(snapshot, roots)
     rows = set(snapshot.rows_at({id(wanted), id(sizes.memory_owner(wanted))}).values())
-    memory = {load.address for row in rows for load in loads.get(row, ())}
-    rows.update(row for row, some in loads.items() if any(x.address in memory for x in some))
-    return _ranked(_keepers(snapshot, roots, loads, rows)) if rows else []
+    if not rows:
+        return []
+    memory = {load.address for row in rows for load in weighed.get(row, ())}
+    rows.update(row for row, some in weighed.items() if any(x.address in memory for x in some))
+    search = _Search(snapshot, roots, loads.without_trifles(weighed, snapshot), rows)
+    found = _ranked(search.named()) or list(search.nameless())
+    for keeper in found:
+        keeper.charged = []
+    return found
 
 
 def of_what_is_new(before: Sizes, place: str, roots: Roots) -> Keeper | None:
     """Return the variable that keeps the most of what has been added since `before`."""
-    snapshot, new = Snapshot(roots), {}
-    for row, some in _loads(snapshot, roots).items():
-        gains = (x._replace(size=x.size - before.get(x.address, 0)) for x in some)
-        if gained := [load for load in gains if load.size > 0 and load.place == place]:
-            new[row] = gained
-    named = (one for one in _keepers(snapshot, roots, new) if one.id != NAMELESS)
-    return next(iter(_ranked(named)), None)
+    snapshot = Snapshot(roots)
+    gained = loads.gained(loads.of(snapshot, roots), before)
+    new = {
+        row: here for row, some in gained.items() if (here := [x for x in some if x.place == place])
+    }
+    return next(iter(_all_keepers(snapshot, roots, new)), None)

@@ -24,6 +24,7 @@ class Root(NamedTuple):
     module: str | None = None  # where it is a module's variable
     has_teardown: bool = False  # what it holds is kept only until a tear-down
     claims_first: bool = False  # a meter's cache, whose entries its library also links elsewhere
+    is_of_a_call: bool = False  # a library's variable in a traceback, whose id is the user's line
 
 
 class Tools(NamedTuple):
@@ -110,8 +111,15 @@ class Roots(kinds.Unseen):
 
     def among(self, addresses: Collection[int]) -> list[Any]:
         """Return the roots that are at these addresses."""
-        every = (root for group in self.start().groups for root in group or ())
-        return list({id(root): root for root in every if id(root) in addresses}.values())
+        every = [variables for _, variables in self._modules.values()]
+        others = (
+            *self.tools.objects,
+            *(r.value for r in self._own),
+            *(f for _, f in self._frames.values()),
+        )
+        return list(
+            {id(root): root for root in (*every, *others) if id(root) in addresses}.values()
+        )
 
     def is_running_frame(self, item: object) -> bool:
         return id(item) in self._frames

@@ -136,6 +136,22 @@ class NativeCache(NamedTuple):
     holder: object = None  # a Python object that has its entries, if there is one
 
 
+class LiveBlock(NamedTuple):
+    address: int
+    size: int
+    purpose: str = ""  # what it probably is, if no array has it
+
+
+class Segment(NamedTuple):
+    """One piece of memory that a pool has from the driver."""
+
+    address: int
+    size: int
+    live_blocks: Sequence[LiveBlock]
+    releasable: int  # of its free bytes, though it has live blocks
+    is_a_graphs: bool  # it belongs to the private pool of a captured graph
+
+
 class Source:
     """A meter. Each module of this package lists its own in `SOURCES`.
 
@@ -218,6 +234,21 @@ class PeakLines(Source):
         raise NotImplementedError
 
     def blocks_at_the_peak(self) -> Iterable[Block]:
+        raise NotImplementedError
+
+
+class Segments(Source):
+    """Can list its pool's segments."""
+
+    def segments(self) -> dict[int, list[Segment]]:
+        """By device."""
+        raise NotImplementedError
+
+
+class Neighbours(Source):
+    """Knows what other processes hold of each device."""
+
+    def of_other_processes(self) -> Mapping[int | str, int]:
         raise NotImplementedError
 
 

@@ -14,6 +14,7 @@ from pytest_gpuleak.meters.base import (
     Channel,
     IdleError,
     Layer,
+    Neighbours,
     Reading,
     UnavailableError,
 )
@@ -37,7 +38,7 @@ _CHILDREN = Channel(
 )
 
 
-class Nvml(Capacity):
+class Nvml(Capacity, Neighbours):
     name = "nvml"
     kind = "device"
     groups = ("device", "cuda")
@@ -126,6 +127,14 @@ class Nvml(Capacity):
         if not readings:
             raise IdleError(_NOT_LISTED)
         return readings
+
+    def of_other_processes(self) -> dict[int | str, int]:
+        ordinals, found = cuda_driver.ordinals(), {}
+        for uuid, gpu in self._gpus.items():
+            listed = self._nvml.nvmlDeviceGetComputeRunningProcesses(gpu)
+            sizes = (entry.usedGpuMemory or 0 for entry in listed if entry.pid != os.getpid())
+            found[ordinals.get(uuid, uuid)] = sum(sizes)
+        return found
 
     def free(self, resource: str) -> int | None:
         if resource != "device":

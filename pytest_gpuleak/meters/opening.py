@@ -34,3 +34,10 @@ def open_meters(wanted: str | Meter | Iterable[str | Meter], without: str = "") 
 def open_for_a_program(wanted: str) -> MeterSet:
     """Each of a program's processes watches itself, so none reads its children."""
     return open_meters(wanted or (), without=CHILDREN)
+
+
+def open_for_an_account() -> MeterSet:
+    """The ledgers of CUDA's calls and of AMGX's patch their libraries, and know nothing earlier."""
+    meters = open_meters("-cupti,amgx,shm,os,locked", without=CHILDREN)
+    meters.are_for_a_program = True
+    return meters

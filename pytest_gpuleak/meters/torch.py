@@ -22,10 +22,12 @@ from pytest_gpuleak.meters.base import (
     Peaks,
     Pools,
     Reading,
+    Segment,
+    Segments,
     Trace,
     Tracer,
 )
-from pytest_gpuleak.meters.support import captures, imports, waiting
+from pytest_gpuleak.meters.support import captures, imports, torch_segments, waiting
 from pytest_gpuleak.meters.support.gpu_library import GpuLibrary
 from pytest_gpuleak.meters.support.high_water import HighWater
 from pytest_gpuleak.units import KIB, MIB
@@ -93,7 +95,7 @@ class _PinnedTensors:
         return sum(self._storages.values())
 
 
-class Torch(GpuLibrary, Peaks, PeakLines, Tracer, Caches, Pools):
+class Torch(GpuLibrary, Peaks, PeakLines, Segments, Tracer, Caches, Pools):
     name = "torch"
     rocm_build = "torch/lib/libtorch_hip.so"
 
@@ -162,6 +164,10 @@ class Torch(GpuLibrary, Peaks, PeakLines, Tracer, Caches, Pools):
         if "allocated_bytes" in host:
             figures[self.pinned()[1]] = host["allocated_bytes"]["current"]
         return figures.items()
+
+    def segments(self) -> dict[int, list[Segment]]:
+        cuda = self._cuda()
+        return torch_segments.by_device(cuda) if cuda.get_allocator_backend() == "native" else {}
 
     def rescan(self, objects: Sequence[object]) -> None:
         self._pinned.find(objects)

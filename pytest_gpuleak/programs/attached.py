@@ -9,9 +9,9 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
+from pytest_gpuleak.account.holding import holders
 from pytest_gpuleak.meters import opening
 from pytest_gpuleak.monitor import pausing
-from pytest_gpuleak.programs.holding import holders
 from pytest_gpuleak.programs.job import Job
 from pytest_gpuleak.programs.processes import Process
 

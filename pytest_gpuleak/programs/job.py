@@ -27,7 +27,9 @@ class ProcessReport(NamedTuple):
 
     @property
     def is_plain(self) -> bool:
-        return self.result.verdict != "leak" and not self.result.is_over_a_limit
+        return self.result.verdict != "leak" and not (
+            self.result.is_over_a_limit or self.result.account
+        )
 
 
 @dataclass

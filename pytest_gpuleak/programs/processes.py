@@ -12,6 +12,7 @@ from contextlib import suppress
 from time import monotonic
 from typing import Any
 
+from pytest_gpuleak.account import out_of_memory
 from pytest_gpuleak.heap import kinds
 from pytest_gpuleak.meters import opening
 from pytest_gpuleak.meters.meter_set import MeterSet
@@ -21,18 +22,11 @@ from pytest_gpuleak.monitor.monitor import Monitor, Watched
 from pytest_gpuleak.programs import finding_steps, own_checks, script
 from pytest_gpuleak.programs.counting import Steps
 from pytest_gpuleak.programs.job import Job, ProcessReport
-from pytest_gpuleak.report import text
 from pytest_gpuleak.settings import SettingError
 
 _FIRST_REPORT = 1.0  # seconds: a process that ends sooner leaves none
 _REPORT_AFTER = 1 / 10  # of its age, it leaves a new one
 _LAST_OF_ALL = -1000  # among the exit priorities of `multiprocessing`
-
-
-def ran_out_of_memory(ending: BaseException | None) -> bool:
-    return isinstance(ending, Exception) and text.is_lack_of_memory(
-        f"{type(ending).__name__}: {ending}"
-    )
 
 
 class Process(kinds.Unseen):
@@ -116,9 +110,9 @@ class Process(kinds.Unseen):
         monitor = self._monitor
         return monitor and (monitor.what_there_is_to_tell(), own_checks.causes())
 
-    def report(self, ending: BaseException | None = None) -> ProcessReport:
+    def report(self, ran_out_of_memory: bool = False) -> ProcessReport:
         assert self._monitor
-        result = own_checks.added_to(self._monitor.result(ran_out_of_memory(ending)))
+        result = own_checks.added_to(self._monitor.result(ran_out_of_memory))
         return ProcessReport(result, list(self.meters.statuses.values()))
 
     def _after_review(self) -> None:
@@ -136,7 +130,9 @@ class Process(kinds.Unseen):
         assert self._monitor
         self._monitor.finish(names_start_up=is_the_first)
         try:
-            return self.report(ending)
+            report = self.report(ran_out := out_of_memory.is_one(ending))
+            report.result.account = out_of_memory.account_of(ending) if ending and ran_out else None
+            return report
         finally:
             self._monitor = None
 

@@ -20,7 +20,6 @@ from pytest_gpuleak.meters.support import requirements
 from pytest_gpuleak.model import Finding, MeterStatus, Result
 from pytest_gpuleak.native.termination import Termination
 from pytest_gpuleak.programs import combining, command, processes, script
-from pytest_gpuleak.programs.holding import holders
 from pytest_gpuleak.programs.job import Job, ProcessReport
 from pytest_gpuleak.programs.reporting import Reporter
 from pytest_gpuleak.ranks import channels, crew, launchers, merging
@@ -152,12 +151,6 @@ class WatchedRun:
             termination.close()
 
     def _end(self, ending: BaseException | None, status: int, termination: Termination) -> int:
-        if processes.ran_out_of_memory(ending):
-            sys.last_value = ending  # so that its frames count as holders
-            with suppress(MemoryError):
-                self._reporter.log.say(
-                    f"the program ran out of memory. The largest holders:\n{holders()}"
-                )
         if launchers.rank() is not None:
             channels.prepare_for_use_at_exit()
         with suppress(KeyboardInterrupt):

@@ -11,7 +11,16 @@ from pathlib import Path
 from typing import Any
 
 from pytest_gpuleak.model import KINDS, Growth, Result
-from pytest_gpuleak.report import causes, files, histories, ignore, terminal, text, timeline
+from pytest_gpuleak.report import (
+    account,
+    causes,
+    files,
+    histories,
+    ignore,
+    terminal,
+    text,
+    timeline,
+)
 from pytest_gpuleak.report.causes import Shared
 from pytest_gpuleak.report.run import Run
 from pytest_gpuleak.report.text import printable
@@ -162,6 +171,11 @@ def render(run: Run) -> str:
         "causes": [_cause(shared, points, run.is_program) for shared in found],
         "tests": [_test(result, points, numbers) for result in run],
         "timeline": [] if run.is_program else timeline.curves(run),
+        "accounts": [
+            account.for_the_page(r.account) | {"id": printable(r.nodeid)}
+            for r in run.noteworthy()
+            if r.account
+        ],
         "histories": [curve for result in run for curve in histories.curves(result)],
     }
     payload = json.dumps(data, separators=(",", ":"))

@@ -252,6 +252,17 @@ function start(data) {
   const toTest = (number) => [address({ test: data.tests[number].id }), data.tests[number].id];
   byId("timeline")?.append(...data.timeline.map((curve) => timelineFigure(curve, toTest)));
   byId("histories").append(...data.histories.map((curve) => historyFigure(curve, (cause) => address({ cause }))));
+  const accountCard = ({ id, request, bars, holders }) =>
+    html(
+      "div",
+      { class: "cause" },
+      html("h3", {}, ...breakable(id)),
+      html("p", { class: "leak" }, request),
+      html("div", { class: "plots" }, ...bars.map(accountFigure)),
+      html("pre", {}, holders),
+    );
+  byId("accounts").append(...data.accounts.map(accountCard));
+  byId("accounts-section").hidden = !data.accounts.length;
   byId("histories-section").hidden = !data.histories.length;
   arrive();
 }

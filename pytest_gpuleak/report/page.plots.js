@@ -121,3 +121,14 @@ function historyFigure(curve, link) {
   drawn.append(html("ul", { class: "kept" }, ...curve.causes.map(item)));
   return drawn;
 }
+
+// A whole and its parts as one bar, with a legend in the same order and the same colours.
+function accountFigure({ title, parts }) {
+  const swatch = (index) => `part part-${index % 6}`;
+  const slices = parts.map(([name, bytes], i) =>
+    html("span", { class: swatch(i), style: `flex-grow: ${bytes}`, title: `${name}: ${size(bytes)}` }),
+  );
+  const key = ([name, bytes], i) => html("li", {}, html("span", { class: swatch(i) }), html("b", {}, size(bytes)), " ", name);
+  const bar = html("div", { class: "bar", role: "img", "aria-label": title }, ...slices);
+  return html("figure", { class: "account" }, html("p", {}, title), bar, html("ul", {}, ...parts.map(key)));
+}

@@ -76,7 +76,9 @@ class Run:
         result.causes = result.causes or [share.id for share in causes.shares_of(result)]
         packed = zlib.compress(json.dumps(result.to_json()).encode(), 1)
         plain = result.verdict == "clean" and not (result.failed or result.reason)
-        noteworthy = not plain or bool(result.findings or result.notes or result.baseline)
+        noteworthy = not plain or bool(
+            result.findings or result.notes or result.baseline or result.account
+        )
         self._results[result.nodeid] = _Stored(result.verdict, noteworthy, packed)
         self._causes = None
 

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from pytest_gpuleak.model import Cause, Result
-from pytest_gpuleak.report import baseline, text, timeline
+from pytest_gpuleak.report import account, baseline, text, timeline
 from pytest_gpuleak.report.causes import Shared
 from pytest_gpuleak.report.run import Run
 from pytest_gpuleak.units import format_size, plural
@@ -135,6 +135,9 @@ def _lines(run: Run, verbosity: int) -> Iterator[Line]:
     for result in run if run.is_program else ():
         yield from ((line, None) for line in text.level_lines(result))
     yield from ((line, None) for line in (() if run.is_program else timeline.lines(run)))
+    for result in (result for result in run.noteworthy() if result.account and run.is_program):
+        yield "the program ran out of memory", "red"
+        yield from ((line, None) for line in account.lines(result.account or {}))
     yield from _peaks(run) if verbosity > 0 else ()
     yield counts_line(run), None
     yield from ((f"FAILED: {problem}", "red") for problem in run.problems)

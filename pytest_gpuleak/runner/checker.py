@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 import pytest
 
 from pytest_gpuleak import settings
+from pytest_gpuleak.account import out_of_memory
 from pytest_gpuleak.checking import repeats
 from pytest_gpuleak.checking.check import Check
 from pytest_gpuleak.checking.repeats import RankGroup
@@ -23,7 +24,7 @@ from pytest_gpuleak.meters.meter_set import check_names
 from pytest_gpuleak.meters.support import requirements
 from pytest_gpuleak.model import Result
 from pytest_gpuleak.ranks.crew import ApartError
-from pytest_gpuleak.report import ci, ignore
+from pytest_gpuleak.report import account, ci, ignore
 from pytest_gpuleak.report.baseline import Baseline
 from pytest_gpuleak.runner import internals, isolate, naming, notes, plans, postponed, reports
 from pytest_gpuleak.runner.delivery import Delivery, Test, own_failure
@@ -248,6 +249,21 @@ class Checker:
     def pytest_runtest_setup(self) -> None:
         if self._test and self._test.plan.error:
             pytest.fail(self._test.plan.error, pytrace=False)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(
+        self, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        if report.failed and call.excinfo:
+            with suppress(Exception):  # it reads users' objects
+                if found := out_of_memory.is_one(call.excinfo.value) and out_of_memory.account_of(
+                    call.excinfo.value
+                ):
+                    notes.attach(report, "\n".join(account.lines(found)))
+                    if self._test:
+                        self._test.account = found
+        return report
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:

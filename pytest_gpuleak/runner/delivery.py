@@ -7,6 +7,7 @@ from typing import Any
 
 import pytest
 
+from pytest_gpuleak.checking import verdicts
 from pytest_gpuleak.checking.session import Session
 from pytest_gpuleak.footprint import fixtures
 from pytest_gpuleak.footprint.limits import Limit
@@ -29,6 +30,7 @@ class Test:
         self.result: Result | None = None
         self.trouble: str | None = None
         self.runs: Rerun | None = None
+        self.account: dict[str, Any] | None = None  # of memory, if the test ran out
         self.delivered = self.is_isolated = False
         self.meters: list[dict[str, Any]] = []  # an isolated process's
         # It is given the test, as a cycle would leave garbage that misleads the next check.
@@ -72,6 +74,7 @@ class Delivery:
                 naming.name(item), "unmeasured", reason, before=test.levels_before()
             )
         result, test.delivered = test.result, True
+        result.account = result.account or test.account
         result.file, line, _ = item.location
         result.worker = getattr(item.config, "workerinput", {}).get("workerid")
         if test.is_isolated:  # each test has had a process of its own
@@ -93,6 +96,7 @@ class Delivery:
             self._baseline.compare(result)
         excuses = (*_EXCUSED, "failed", "needed a rerun")
         excused = test.plan.opted_out or (test.trouble or "").startswith(excuses)
+        excused |= result.rule == verdicts.NO_REPEATS.rule and not result.findings
         policy.apply(result, report, self._setup, excused)
 
     def ended_fixtures(self, test: Test | None, report: pytest.TestReport) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import pytest
@@ -65,7 +66,9 @@ def plan(item: pytest.Item, setup: Setup, apart: str | None) -> Plan | None:
         name = marker.name if marker else ""
         return Plan(reason="its marker is wrong", error=f"@pytest.mark.{name}: {error}")
     resolved = settings.resolve(*setup.places, own, marked=marker is not None)
-    if apart and resolved.runs is None:
+    if setup.no_repeats:
+        resolved = replace(resolved, may_repeat=False)
+    elif apart and resolved.runs is None:
         return Plan(reason=apart)
     obstacle = _obstacle(item)
     return Plan(reason=obstacle) if obstacle else Plan(resolved)

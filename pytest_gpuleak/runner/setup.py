@@ -26,6 +26,7 @@ class Setup:
     every_test: bool
     places: tuple[dict[str, Any], ...]  # per-test settings: the ini file's, the command line's
     fast: bool
+    no_repeats: bool
     require: tuple[str, ...]
     meters: tuple[str, ...]
     strict: bool
@@ -105,6 +106,7 @@ def read(config: pytest.Config, arguments: object) -> Setup:
             settings.parse({n: on_command_line(n) for n in options.PER_TEST}, options.flag),
         ),
         fast=switch("fast"),
+        no_repeats=switch("no_repeats"),
         require=parsed("require", _parse_names, ()),
         meters=parsed("meters", _parse_names, ()),
         strict=switch("strict"),
