@@ -424,7 +424,7 @@ def test_the_account_of_a_whole_card(project, form):
         "torch: __main__.view": 256,
         "cupy: __main__.of_cupy": 96,
         "jax: __main__.of_jax": 80,
-        "blocks from outside any pool": 300,
+        "blocks from outside any pool: 1 of 300.0 MiB": 300,
     } | ({"torch: CUDA graphs' pools": 202} if form == "graph" else {})
     assert {name: parts.get(name, 0) / 2**20 for name in mebibytes} == pytest.approx(
         mebibytes, rel=0.02

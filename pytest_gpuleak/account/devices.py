@@ -9,6 +9,7 @@ from typing import Any
 from pytest_gpuleak.footprint import levels
 from pytest_gpuleak.heap.keepers import Keeper
 from pytest_gpuleak.meters.base import (
+    HEAP,
     Channel,
     Layer,
     Neighbours,
@@ -19,10 +20,12 @@ from pytest_gpuleak.meters.base import (
 )
 from pytest_gpuleak.meters.meter_set import MeterSet
 from pytest_gpuleak.meters.support import captures, cuda_ranges
+from pytest_gpuleak.units import MIB, format_size
 
 CONTEXT, LEFT_OVER = "the context and its modules", "left over"
 OUTSIDE = "blocks from outside any pool"
 _UNNAMED = "live, held by native code"
+_LARGE_BLOCK = 16 * MIB
 _MOST_NAMED = 12  # holders in one pool, and as many that pin its free part
 
 
@@ -59,7 +62,7 @@ def _by_segments(segments: Iterable[Segment], holder_at: Mapping[int, str]) -> C
 def _by_totals(live: int, reserved: int, held: Counter[str]) -> Counter[str]:
     """For a pool that tells only how much it has."""
     parts = _few(held, "other holders")
-    parts[_UNNAMED] = max(live - held.total(), 0)
+    parts[f"{_UNNAMED}, or lost to rounding"] = max(live - held.total(), 0)
     parts["free"] = max(reserved - parts.total(), 0)
     return parts
 
@@ -98,15 +101,43 @@ class _Device:
         if min(size, room) > 0:
             self.parts[name] = min(size, room)
 
+    def _outside_pools(self, blocks: list[range]) -> Counter[str]:
+        """Return the large ones by size. JAX's pool tells no addresses, but takes powers of two."""
+        outside = sum(map(len, blocks)) - self._in_other_pools
+        arrays = [
+            load.address for keeper in self._keepers for load in keeper.charged if load.key != HEAP
+        ]
+        sizes = [
+            len(block)
+            for block in blocks
+            if len(block) >= _LARGE_BLOCK and not any(a in block for a in arrays)
+        ]
+        of_pools = sum(sizes) - outside
+        found: Counter[int] = Counter()
+        for size in sorted(sizes, key=lambda size: (size.bit_count() > 1, -size)):
+            if of_pools > size / 2:
+                of_pools -= size
+            else:
+                found[size] += 1
+        parts = Counter(
+            {f"{OUTSIDE}: {n} of {format_size(size)}": n * size for size, n in found.items()}
+        )
+        if parts.total() > outside:  # the pools' own could not be told apart
+            parts.clear()
+        parts = _few(parts, OUTSIDE)
+        parts[OUTSIDE] += outside - parts.total()
+        return parts
+
     def finish(self, is_cuda: bool) -> int:
         """Add what lies outside the pools. Return the total."""
         by_meter = (size for c, size in self._readings.items() if c.layer is Layer.SYSTEM)
         total = max(by_meter, default=None)
-        allocated = cuda_ranges.allocated(self._index, self._known) if is_cuda else None
-        if allocated is None:
+        blocks = cuda_ranges.blocks(self._index, self._known) if is_cuda else None
+        if blocks is None:
             self._take(OUTSIDE, levels.outside_pools(self._readings), total)
         else:
-            self._take(OUTSIDE, allocated - self._in_other_pools, total)
+            for name, size in self._outside_pools(blocks).most_common():
+                self._take(name, size, total)
             if total is not None:  # the driver lists all else, so what it does not is its own
                 self._take(CONTEXT, cuda_ranges.largest_context(self._index), total)
         if total is not None:

@@ -14,6 +14,7 @@ from pytest_gpuleak.monitor.gauges import LIVE_HEAP
 from pytest_gpuleak.monitor.history import History
 from pytest_gpuleak.settings import Settings
 
+_READINGS_TO_SEE_THIRDS = 6
 _READINGS_HELD = 2  # that must follow a level, beside `HELD_FOR`
 
 
@@ -128,6 +129,13 @@ class Tracker(kinds.Unseen):
             per_step = rule.per_step_of(rise)
             is_large = rise.gain > rule.limit_of(gauge, self._settings)
             is_large |= rule.is_over_the_threshold(gauge, per_step, rise.gain, self._settings)
-            if is_large and floor[last] - floor[late] > numbers.UNEVEN_THIRD * rise.gain:
+            is_in_three = last - first < _READINGS_TO_SEE_THIRDS or climbs.find(
+                history, floor, first, last, length / 2
+            )
+            if (
+                is_large
+                and is_in_three
+                and floor[last] - floor[late] > numbers.UNEVEN_THIRD * rise.gain
+            ):
                 return gauge, rise
         return None

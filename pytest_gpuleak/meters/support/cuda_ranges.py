@@ -40,15 +40,15 @@ def _pages(known: Sequence[range]) -> Iterator[range]:
         yield range(at, stop)
 
 
-def allocated(device: int, known: Sequence[range]) -> int | None:
-    """Return the bytes on a device outside the known addresses; None if the driver cannot tell."""
+def blocks(device: int, known: Sequence[range]) -> list[range] | None:
+    """Return the blocks on a device outside the known addresses; None if the driver cannot tell."""
     if not cuda_driver.is_started():
         return None
     names = _MEMORY_TYPE, _DEVICE, _RANGE_START, _RANGE_SIZE, _MAPPING_START, _MAPPING_SIZE
     answers = (c_uint64 * len(names))()
     places = (c_void_p * len(names))(*(addressof(answers) + 8 * n for n in range(len(names))))
     wanted, ask = (c_int * len(names))(*names), cuda_driver.started().cuPointerGetAttributes
-    total, questions = 0, 0
+    found, questions = [], 0
     for stretch in _pages(known):
         at = stretch.start
         while at < stretch.stop:
@@ -60,9 +60,10 @@ def allocated(device: int, known: Sequence[range]) -> int | None:
             end = mapping_start + mapping_size if mapping_size else range_start + range_size
             is_allocated = not has_failed and kind == _ON_A_DEVICE and end > at
             size = -(-(end - at) // _PAGE) * _PAGE if is_allocated else _PAGE
-            total += size * (is_allocated and ordinal == device)
+            if is_allocated and ordinal == device:
+                found.append(range(at, at + size))
             at += size
-    return total
+    return found
 
 
 def largest_context(device: int) -> int:

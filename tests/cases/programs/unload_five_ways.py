@@ -32,7 +32,7 @@ def in_a_cache():
 
 
 def in_an_optimiser():
-    STATE["optimiser"] = torch.optim.SGD((model := load()).parameters())
+    STATE[len(STATE)] = torch.optim.SGD((model := load()).parameters())
     return weakref.ref(model.lm_head.weight)
 
 
