@@ -113,6 +113,11 @@ class Origin(Record):
 class Finding(Record):
     kind: str
     message: str
+    about: str | None = None  # the id of a cache, which is told once for all its tests
+
+    @property
+    def is_a_passed_limit(self) -> bool:
+        return self.kind in ("peak", "kept")
 
 
 @dataclass
@@ -134,9 +139,19 @@ class Cause(Record):
     package: str | None = None  # the installed one that it lies in
     confirmed: bool = True  # false if the wait for a stop was cut short
     renamed_from: list[str] = field(default_factory=list)  # its ids in the baseline, if others
+    stored_at: dict[str, Any] | None = None  # the project's line that fills the holder
+    remedy: str | None = None  # for a well-known mistake
+    worst_rank: int | None = None  # where the ranks leak unevenly
     total: dict[str, float] = field(default_factory=dict)  # that a program gained, by kind
     began: float | None = None  # the second of the program at which it did
     pids: list[int] = field(default_factory=list)  # the program's processes that show it
+
+    @property
+    def line_to_change(self) -> tuple[str, int, str] | None:
+        """The file, line and function that stores, or else that allocates the most."""
+        if at := self.stored_at:
+            return str(at.get("file")), at.get("line", 1), str(at.get("function"))
+        return next(((o.file, o.line, o.function) for o in self.origins), None)
 
     @property
     def all_names(self) -> list[str]:
@@ -189,6 +204,7 @@ class Result(Record):
     shard: str | None = None  # and in a merged report, from which file
     started_device: bool = False  # so what it kept is mostly the driver's
     facts: list[str] = field(default_factory=list)  # that the verdict rests on, in words
+    fixed: list[str] = field(default_factory=list)  # its baseline's causes that are gone
     run_is: Literal["test", "step", "second"] = "test"  # the unit of `per_run` and `amounts`
     history: list[dict[str, float]] = field(default_factory=list)  # of each process of a program
     levels: dict[str, dict[str, int]] = field(default_factory=dict)  # its start, peak and end
@@ -200,7 +216,7 @@ class Result(Record):
 
     @property
     def is_over_a_limit(self) -> bool:
-        return any(finding.kind in ("peak", "kept") for finding in self.findings)
+        return any(finding.is_a_passed_limit for finding in self.findings)
 
     @property
     def unit(self) -> str:

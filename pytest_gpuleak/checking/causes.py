@@ -7,6 +7,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import NamedTuple
 
+from pytest_gpuleak.checking import remedies
 from pytest_gpuleak.checking.judging import Judgement, MeterGrowth, Standing
 from pytest_gpuleak.heap import frames
 from pytest_gpuleak.heap.holder import Holder
@@ -19,7 +20,6 @@ from pytest_gpuleak.units import format_amount, format_size
 _MOST_ORIGINS = 5
 BYTE_BUFFERS = ("BytesIO", "bytearray")
 _UNHELD = "native code, or nothing: no Python object reaches it"
-_MISCOUNTED = "native code, or a reference count that is too high: no Python object reaches it"
 
 
 class _Part(NamedTuple):
@@ -33,11 +33,26 @@ def entries(count: float) -> str:
     return f"{figure} {'entry' if figure == '1' else 'entries'}"
 
 
+def _with_an_article(noun: str) -> str:
+    return (
+        f"{'an' if noun[:1].lower() in 'aeiou' or noun.startswith(('lru', 'nd')) else 'a'} {noun}"
+    )
+
+
+def nobody(holder: Holder) -> str:
+    """Return what holds blocks that no root leads to."""
+    if not holder.noun:
+        return _UNHELD
+    lost = _with_an_article(holder.noun)
+    return (
+        f"{lost} whose reference count is too high, or that native code keeps: "
+        "no Python object reaches it"
+    )
+
+
 def what_it_is(holder: Holder) -> str:
     """Such as "app.CACHE, an lru_cache"."""
-    noun = holder.noun
-    article = "an" if noun[:1].lower() in "aeiou" or noun.startswith("lru") else "a"
-    return f"{holder.id}, {article} {noun}"
+    return f"{holder.id}, {_with_an_article(holder.noun)}"
 
 
 def with_its_limit(cache: Holder, judgement: Judgement) -> str:
@@ -62,8 +77,7 @@ def _in_words(part: _Part, judgement: Judgement, settings: Settings, subject: Su
     if holder.evidence == "cycle":
         return f"a cycle through native code, which the collector cannot free: {holder.path}"
     if not holder.is_container:
-        unheld = _MISCOUNTED if holder.noun else _UNHELD
-        return part.growth.series.channel.held_by or (unheld if holder.per_run else "")
+        return part.growth.series.channel.held_by or (nobody(holder) if holder.per_run else "")
     if holder.path.startswith("native code"):
         return holder.path
     if judgement.is_filling(holder):
@@ -171,7 +185,9 @@ def causes(
                 cause.origins += _origins(part, judgement)
         cause.origins = ranked(cause.origins)
         _, *cause.names = dict.fromkeys(name for holder in members for name in holder.all_names)
-        cause.package, cause.confirmed = frames.installed_package(cause.id), group in confirmed
+        cause.package = frames.installed_package(cause.id) if leader.is_container else None
+        cause.stored_at = next(filter(None, (holder.stored_at for holder in members)), None)
+        cause.remedy, cause.confirmed = remedies.of(leader), group in confirmed
         if behind_handles and _makes_handles(members, judgement):
             cause.amounts["device"], behind_handles = round(behind_handles, 3), 0
         found.append(cause)

@@ -125,6 +125,7 @@ class Check:
     def close(self) -> None:
         meters = self._session.meters
         self.own_run.peaks.stop()
+        self.own_run.imports.stop()
         meters.each(meters.awake(Source), lambda source: source.stop())
         garbage.thaw()
         del self._policy  # it refers back to this, and would wait for a collection

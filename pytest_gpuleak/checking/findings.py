@@ -16,6 +16,7 @@ from pytest_gpuleak.units import KIB, format_amount, format_size, plural
 
 _WORTH_A_FINDING = 32 * KIB  # on the host, where small caches fill all the time
 _FEWEST_RISES = 3
+_MERE_NOISE = 10  # a step this many times below the mean is no part of the growth
 _MOST_NOTES = 3
 
 
@@ -25,7 +26,9 @@ def of_caches(judgement: Judgement) -> Iterator[Finding]:
         growth = next(growth for growth in judgement.meters if cache in growth.parts)
         rate = format_amount(growth.parts[cache], growth.series.channel.unit)
         into = causes.with_its_limit(cache, judgement)
-        yield Finding("bounded-growth", f"{growth.series.name} grows by {rate} per run into {into}")
+        yield Finding(
+            "bounded-growth", f"{growth.series.name} grows by {rate} per run into {into}", cache.id
+        )
 
 
 def of_pools(judgement: Judgement) -> Iterator[Finding]:
@@ -39,13 +42,20 @@ def of_pools(judgement: Judgement) -> Iterator[Finding]:
             yield Finding("pool-growth", message)
 
 
-def _fullest(holders: Sequence[Holder], series: Series, total: float, runs: int) -> str:
-    for holder in holders:
-        if holder.is_container and 2 * series.amount_in(holder.per_run) * runs > total:
-            takes = f" that takes {causes.entries(holder.limit)}" if holder.limit else ""
-            setting = f"; {holder.setting} limits it" if holder.setting else ""
-            return f", when this was full: {causes.what_it_is(holder)}{takes}{setting}"
-    return ""
+def _fullest(holders: Sequence[Holder], series: Series, total: float, runs: int) -> Holder | None:
+    """Return the container that has most of it, or else whose entries may: they can be handles."""
+    containers = [holder for holder in holders if holder.is_container and not holder.is_tools]
+    heavy = (one for one in containers if 2 * series.amount_in(one.per_run) * runs > total)
+    filled = (one for one in containers if one.entries_per_run > 0 and one.stored_at)
+    return next(heavy, None) or max(filled, key=lambda one: sum(one.per_run.values()), default=None)
+
+
+def _when_full(holder: Holder) -> str:
+    takes = f" that takes {causes.entries(holder.limit)}" if holder.limit else ""
+    setting = f"; {holder.setting} limits it" if holder.setting else ""
+    at = holder.stored_at
+    line = f"; it is filled at {at['file']}:{at['line']}" if at else ""
+    return f", when this was full: {causes.what_it_is(holder)}{takes}{setting}{line}"
 
 
 def of_a_stop(
@@ -54,17 +64,24 @@ def of_a_stop(
     """Yield findings for growth that has ended. `run_after` numbers a measured run among all."""
     for series in (one for one in every if one.role is Role.EXACT):
         steps = trend.steps_of(series.own)
-        rises = [run for run, step in enumerate(steps, 1) if step > series.allowed]
         total = min(series.own[-1] - series.own[0], series.raw[-1] - series.raw[0])
+        least_rise = max(series.allowed, total / len(steps) / _MERE_NOISE)
+        rises = [run for run, step in enumerate(steps, 1) if step > least_rise]
         least = _WORTH_A_FINDING if series.channel.kind == "host" else 1
         has_stopped = len(rises) >= _FEWEST_RISES and rises[-1] <= len(steps) - _FEWEST_RISES
         if has_stopped and total >= max(least, sum(steps[run - 1] for run in rises) / 2):
             amount, run = format_amount(total, series.channel.unit), run_after(rises[-1])
             message = f"{series.name} grew by {amount} and stopped at run {run}"
-            yield Finding("bounded-growth", message + _fullest(holders, series, total, len(rises)))
+            cache = _fullest(holders, series, total, len(rises))
+            if cache:
+                yield Finding("bounded-growth", message + _when_full(cache), cache.id)
+            else:
+                yield Finding("bounded-growth", message)
     for holder in (one for one in holders if one.entries_per_run > 0 and not one.is_tools):
         if holder.per_run.get(HEAP, 0) * holder.length >= _WORTH_A_FINDING * holder.entries_per_run:
-            yield Finding("bounded-growth", f"{causes.what_it_is(holder)}, grew and then stopped")
+            yield Finding(
+                "bounded-growth", f"{causes.what_it_is(holder)}, grew and then stopped", holder.id
+            )
 
 
 def creeping(holders: Sequence[Holder]) -> list[str]:

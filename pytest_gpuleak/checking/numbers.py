@@ -15,6 +15,8 @@ STOP_PART, STOP_PART_AT_THE_END = 3, 10  # a stop lasts for a third of all runs,
 FEWEST_STILL_AT_THE_END = 2  # runs
 RUNS_TO_FILL = 400  # a cache that fills within so many runs is no leak, however large
 MUCH_FURTHER = 4  # an unconfirmed cause is waited for again by a test with this many times the runs
+STEADY_AMOUNT = 0.03  # the standard error, as a part of the amount, that a baseline needs
+FEWEST_FOR_SCATTER = 32  # runs, before an amount's scatter is trusted
 
 # The judgement
 TOLERANCE = 0.15  # a meter may grow by this part more than its holders are weighed at

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from math import inf
+from statistics import fmean, pstdev
 from typing import NamedTuple
 
 from pytest_gpuleak.checking import numbers
@@ -11,6 +12,7 @@ from pytest_gpuleak.checking.judging import Judgement
 from pytest_gpuleak.checking.session import Session
 from pytest_gpuleak.heap.holder import Holder
 from pytest_gpuleak.meters.base import HEAP
+from pytest_gpuleak.sampling import trend
 from pytest_gpuleak.settings import Settings
 
 _CHEAP_PART = 4  # a cache is filled out of mere caution if that takes this part of max_time
@@ -38,7 +40,7 @@ class Waits(NamedTuple):
         if any(pool not in judgement.leaks for pool in judgement.pools):
             return self._short  # a pool's reserve grows, and may yet outgrow max_cache
         if judgement.leaks:
-            return 0  # every cause has had its wait
+            return self._for_a_sure_amount(judgement)  # every cause has had its wait
         if unclear := judgement.unclear(was_explained):
             is_on_host = any(one.series.channel.api == HEAP for one in unclear)
             return self._long if is_on_host else self._short
@@ -51,6 +53,19 @@ class Waits(NamedTuple):
             return self._short
         until_too_large = self.settings.max_cache / max(leak.leaked for leak in judgement.leaks)
         return int(min(self._long, max(self._short, until_too_large)))
+
+    def _for_a_sure_amount(self, judgement: Judgement) -> int:
+        """An amount that varies needs many runs to go into a baseline, or to be worse than one."""
+        known, runs = self.settings.baseline_amounts, 0.0
+        for leak in judgement.leaks if known is not None else ():
+            steps = trend.steps_of(leak.series.own)
+            mean, scatter = fmean(steps), pstdev(steps)
+            is_within = known and max(mean, leak.leaked) <= known.get(leak.series.channel.what, 0)
+            if mean > 0 and not is_within and scatter > mean * numbers.STEADY_AMOUNT / 3:
+                runs = max(
+                    runs, numbers.FEWEST_FOR_SCATTER, (scatter / mean / numbers.STEADY_AMOUNT) ** 2
+                )
+        return int(min(runs, self._short))
 
     def _for_caches(self, judgement: Judgement) -> int:
         """Until a cache is full it may hide a leak.

@@ -10,6 +10,7 @@ from functools import partial
 from pytest_gpuleak import garbage
 from pytest_gpuleak.footprint import fixtures, levels, limits, peak_lines, peaks
 from pytest_gpuleak.footprint.fixtures import Taken
+from pytest_gpuleak.footprint.imports import Imports
 from pytest_gpuleak.footprint.levels import PLACES, Readings
 from pytest_gpuleak.footprint.limits import Limit
 from pytest_gpuleak.footprint.peak_lines import Run
@@ -50,6 +51,9 @@ class OwnRun:
         self._on_device = ("peak", "device") in given
         self._most_kept = {x.place: x.most for x in self.limits if x.kind == "kept"}
         self._census = keepers.sizes_now(self._subject.all_roots()) if self._most_kept else None
+        self.imports = Imports(meters)
+        self.imports.start()
+        self._imported_by_fixtures = 0
         self._fixtures: dict[str, dict[str, int]] = {}
         self._kept: dict[str, int | None] = {}
         self._taken: Counter[Channel] = Counter()  # by wider fixtures
@@ -68,21 +72,25 @@ class OwnRun:
             yield
             return
         self.peaks.stop()
-        self._in_fixture, before = True, fixtures.read(self._meters)
+        self._in_fixture, before, imported = True, fixtures.read(self._meters), self.imports.taken
         try:
             yield
         finally:
             self._in_fixture = False
             with suppress(Exception):  # the fixture may have patched what we rely on
-                if (taken := self._note_fixture(fixture, before)).matters:
+                if (
+                    taken := self._note_fixture(fixture, before, self.imports.taken - imported)
+                ).matters:
                     self._timeline.fixtures.append(taken)
                     at_teardown(partial(fixtures.note_teardown, taken, self._meters))
                 self._meters.each(self._meters.awake(Peaks), lambda meter: meter.begin())
                 self.begin()
 
-    def _note_fixture(self, fixture: str, before: Readings) -> Taken:
+    def _note_fixture(self, fixture: str, before: Readings, imported: int) -> Taken:
         change = levels.change(before, fixtures.read(self._meters))
-        sizes = {place: n for place in PLACES if (n := levels.live(change, place) or 0) > 0}
+        self._imported_by_fixtures += imported
+        grown = Counter({place: levels.live(change, place) or 0 for place in PLACES})
+        sizes = dict(grown - Counter(host=imported))
         taken = Taken(fixture, self._subject.name, sizes, self._most_kept, before, self._census)
         if self._most_kept and taken.matters:
             self._census = keepers.sizes_now(self._subject.all_roots())
@@ -110,10 +118,12 @@ class OwnRun:
                 del grown[channel]
         for place in PLACES:
             size = levels.live(grown, place)
-            self._kept[place] = size if size is None else max(size, 0)
+            imported = self.imports.taken - self._imported_by_fixtures if place == "host" else 0
+            self._kept[place] = size if size is None else max(size - imported, 0)
 
     def end(self) -> None:
         """Once the sample after the run has been taken."""
+        self.imports.stop()
         self._measure_kept()
         least = min([_WORTH_A_FULL_COLLECTION, *self._most_kept.values()])
         is_affordable = self._most_kept or not self._subject.is_live
@@ -151,6 +161,9 @@ class OwnRun:
         """Fill in the result. `run` makes one more traced run, if that is possible."""
         result.kept, result.fixtures = self._kept, {n: s for n, s in self._fixtures.items() if s}
         result.peak = peaks.summarise(self.peaks, self._sampler)
+        for place, peak in result.peak.items():  # what it keeps was there at its end
+            if peak["rise"] is not None:
+                peak["rise"] = max(peak["rise"], self._kept.get(place) or 0)
         for limit in self.limits:
             size = limit.figure(result)
             if size is not None and limit.is_passed(result):

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from pytest_gpuleak.heap import kinds
 from pytest_gpuleak.heap.snapshot import Snapshot
-from pytest_gpuleak.meters.base import Block, Stack
+from pytest_gpuleak.meters.base import Block, Frame, Stack
 from pytest_gpuleak.native import heap
 
 FROM_A_METER = 0  # beside the ledger's own types of block
@@ -80,6 +80,9 @@ class Recorder(kinds.Unseen):
     def find_owners(self, snapshot: Snapshot, of_meters: list[MeterBlock]) -> None:
         """Call it once, with the snapshot that follows the last round."""
         raise NotImplementedError
+
+    def lines_that_ran(self) -> Collection[Frame]:
+        return ()
 
     def row_owning(self, address: int) -> int:
         """Return the row that owns the block at this address; 0 if none is known to."""

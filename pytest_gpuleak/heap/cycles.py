@@ -12,6 +12,7 @@ from pytest_gpuleak.heap import arrays, known_types, names, references, sizes
 from pytest_gpuleak.meters.base import HEAP
 from pytest_gpuleak.units import MIB
 
+OF_A_TOOL = "a test tool's own"  # such as the one around the exception of `pytest.raises`
 _MOST_OBJECTS, _MOST_TRIES = 50_000, 200
 _NOT_THE_USERS = {"builtins", "functools", "ctypes", *known_types.TOOL_PACKAGES}
 
@@ -54,9 +55,13 @@ def _describe(garbage: list[object]) -> str | None:
             owners[key] = min(heavy, key=sys.getrefcount)  # the one that little else holds
     # With a project's own meter, the best guess is an instance of the project's own classes.
     users = (k for k, item in objects.items() if names.package_of(type(item)) not in _NOT_THE_USERS)
+    found = None
     for upward in islice(references.paths(owners or users, held_by.__getitem__), _MOST_TRIES):
         ways = references.paths(upward[-1:], holds.__getitem__)
         if path := [objects[key] for key in next((w for w in ways if w[0] in holds[w[-1]]), ())]:
+            if any(names.package_of(type(item)) in known_types.TOOL_PACKAGES for item in path):
+                found = OF_A_TOOL
+                continue
             # Start from an instance, not from its __dict__ or a list.
             is_plain = [names.package_of(type(item)) == "builtins" for item in path]
             start = min(range(len(path)), key=is_plain.__getitem__)
@@ -64,4 +69,4 @@ def _describe(garbage: list[object]) -> str | None:
             text = " -> ".join([names.label(path[0]), *names.describe_path(path)])
             owned = owners.get(upward[0])
             return text if owned is None else f"{text}, which holds the {names.type_name(owned)}"
-    return None
+    return found

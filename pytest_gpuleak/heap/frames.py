@@ -19,6 +19,7 @@ _DOCTOR = os.path.join(_PLUGIN, "doctor", "")
 _STANDARD = tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "platstdlib"))
 _INSTALLED = re.compile(r"[\\/](site|dist)-packages[\\/]")
 _MACHINERY = re.compile(r"[\\/](_pytest|pluggy)[\\/]|[\\/]tracemalloc\.py$")
+_CACHED_CODE = re.compile(r"torchinductor_|__autograph_generated_|[\\/]\.(triton|cupy)[\\/]")
 _GENERATED = Frame("<string>", 1)
 _MOST_SHOWN = 8
 
@@ -43,6 +44,8 @@ def _holds_packages(folder: str) -> bool:
 def _is_library(file: str) -> bool:
     if file.startswith("<"):
         return not file.startswith(("<doctest", "<ipython", "<stdin", "<python-input"))
+    if _CACHED_CODE.search(file):
+        return True
     if file.startswith(_STANDARD) or _INSTALLED.search(file) or is_machinery(file):
         return True
     folders = (entry for entry in filter(None, sys.path) if file.startswith(f"{entry}{os.sep}"))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from itertools import count
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from pytest_gpuleak.meters.base import HEAP
 from pytest_gpuleak.model import Origin, Record
@@ -35,7 +35,7 @@ class Holder(Record):
     id: str
     evidence: Evidence = "object"
     names: list[str] = field(default_factory=list)  # other ids that mean the same
-    noun: str = ""  # such as "list"
+    noun: str = ""  # such as "list"; for lost objects, their type
     path: str = ""  # from a root to one of its new entries, or around a cycle
     per_run: dict[str, float] = field(default_factory=dict)
     length: int = 0
@@ -46,6 +46,8 @@ class Holder(Record):
     has_teardown: bool = False  # only a tear-down that is still to run keeps it
     is_buffer: bool = False  # its own storage is what grows
     has_a_graph: bool = False  # it is a tensor with an autograd graph
+    keeps_graphs: bool = False  # its entries are such tensors
+    stored_at: dict[str, Any] | None = None
     has_views: bool = False  # its entries are small views of larger arrays
     is_filled_by_a_thread: bool = False  # by one that runs whether or not a test does
     fills: list[str] = field(default_factory=list)  # the keys on which a native cache shows

@@ -8,7 +8,18 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from pytest_gpuleak.heap import blocks, frames, growth, names, naming, paths, sizes, unheld
+from pytest_gpuleak.heap import (
+    arrays,
+    blocks,
+    frames,
+    growth,
+    names,
+    naming,
+    paths,
+    sizes,
+    storing,
+    unheld,
+)
 from pytest_gpuleak.heap.blocks import ROOTED, UNHELD, Allocation, MeterBlock, Recorder
 from pytest_gpuleak.heap.context import TraceContext
 from pytest_gpuleak.heap.growth import Growing
@@ -27,6 +38,7 @@ class _Candidate:
     item: Any
     naming: Naming | None  # None if only native code leads to it
     newest_entry: list[str] = field(default_factory=list)
+    has_views: bool = False
 
 
 def _heaviest_stack(allocations: Iterable[Allocation]) -> Stack:
@@ -65,7 +77,7 @@ class Search:
         self._first, self._last = snapshots[0], snapshots[-1]
         self._recorder, self._context, self._roots = recorder, context, context.roots()
         self._groups = _Groups()
-        self.buffers: dict[Holder, Any] = {}  # the holders whose own storage grows, and its object
+        self.containers: dict[Holder, Any] = {}  # the holders that gain entries, and their objects
         recorder.find_owners(self._last, of_meters)
         runs = context.runs * 2 // (len(snapshots) - 1)
         growing = growth.growing(snapshots, runs, context.long_ago)
@@ -94,6 +106,7 @@ class Search:
                 candidate = found[one.row] = _Candidate(one, item, name)
                 if not one.was_replaced and entries.get(one.row) in objects:
                     candidate.newest_entry = names.describe_path([item, objects[entries[one.row]]])
+                    candidate.has_views = arrays.is_a_small_view(objects[entries[one.row]])
         return found
 
     def _weak_tables(self, labels: Sequence[int]) -> dict[int, int]:
@@ -168,12 +181,22 @@ class Search:
         has_no_new_entries = 2 * storage > growing.per_run.get(HEAP, 0) > 0 and not kept
         is_plain_data = issubclass(type(item), sizes.BUFFERS) and storage > 0
         holder.is_buffer = (has_no_new_entries or is_plain_data) and not growing.was_replaced
+        graphs = {one.row for one in self._last.buffers if one.is_in_a_graph and not one.is_a_node}
         holder.has_a_graph = any(
             one.is_a_node for one in self._last.buffers if one.row == growing.row
         )
+        holder.keeps_graphs = any(self._labels_by_row[row] == growing.row for row in graphs)
+        holder.has_views, holder.stored_at = candidate.has_views, name.declared_at
+        if growing.entries_per_run > 0 and not growing.was_replaced:
+            self.containers[holder] = item
+        elif not holder.is_tools:
+            ran = self._recorder.lines_that_ran()
+            holder.stored_at = holder.stored_at or storing.among_lines(
+                ran, name.id, self._context.home
+            )
         holder.is_filled_by_a_thread = bool(stack) and frames.is_of_another_thread(stack)
         if holder.is_buffer:  # its storage moves in leaps, which no round's blocks represent
-            self.buffers[holder], kept, shown = item, [], []
+            kept, shown = [], []
         self._note_blocks(holder, kept, shown)
         ties = [*ties, name.id, name.owner]
         if users := self._users_stack(shown):
@@ -188,8 +211,7 @@ class Search:
         """What a line loses goes with a container that it fills too, or that those blocks serve."""
         holder = Holder(some.function, "cycle" if some.cycle else "lost", some.rivals)
         holder.path, holder.is_tools = some.cycle, some.function == unheld.RUNTIME
-        in_python = blocks.weight(one for one in some.kept if one.type == heap.PYTHON)
-        holder.noun = "object" if 2 * in_python > blocks.weight(some.kept) else ""
+        holder.noun = some.lost_type
         if adds_exit_handlers and some.has_callables:  # nothing lists those before Python 3.14
             holder = Holder("atexit", noun="list of exit handlers", path="atexit")
         self._note_blocks(holder, some.kept, some.kept)
@@ -231,5 +253,6 @@ def merged(holders: Iterable[Holder], are_separate_objects: bool) -> list[Holder
             first.limit = combined(first.limit, holder.limit)
             first.entries_per_run = combined(first.entries_per_run, holder.entries_per_run)
             first.origins += holder.origins
+            first.stored_at = first.stored_at or holder.stored_at
             first.lines = sorted({*first.lines, *holder.lines})
     return list(found.values())

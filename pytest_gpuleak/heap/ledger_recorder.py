@@ -42,6 +42,7 @@ class LedgerRecorder(Recorder):
         self._ledger, self._is_live = ledger, is_live
         self._stack = cache(lambda n: tuple(map(Frame._make, ledger.stack(n))))
         self._callers = Callers()
+        self._lines: list[Frame] | None = None
 
     def recording(self) -> AbstractContextManager[None]:
         return self._ledger.recording(is_a_repeat=not self._is_live)
@@ -93,6 +94,11 @@ class LedgerRecorder(Recorder):
     def row_owning(self, address: int) -> int:
         block = self._ownership.block_at(address)
         return 0 if block is None else self._ownership.owners[block]
+
+    def lines_that_ran(self) -> Collection[Frame]:
+        if self._lines is None:
+            self._lines = list(map(Frame._make, self._ledger.lines()))
+        return self._lines
 
     def stack_at(self, address: int) -> Stack:
         """Return where the block at this address was allocated, if that was recorded."""

@@ -51,6 +51,9 @@ class _Tracer:
         self._idle = bytearray(_IDLE_SLOTS)  # by a line's hash: a dict would move the heap
         self.on_event = self._on_event  # bound once: while tracemalloc is on, allocating is slow
 
+    def pass_over_libraries(self) -> None:
+        self._spent = _FOR_LIBRARIES
+
     def stop(self) -> None:
         self._spent, self._running = 1, None
 
@@ -116,12 +119,15 @@ def following(
     caller: FrameType | None = None,
     is_live: bool = False,
     opcodes: bool = False,
+    with_libraries: bool = True,
 ) -> Iterator[None]:
     """Follow new frames, and `caller`, which is running already.
 
     With `opcodes`, the counters are read within the user's lines too, to see their temporaries.
     """
     tracer = _Tracer(counters, home, opcodes, is_live)
+    if not with_libraries:
+        tracer.pass_over_libraries()
     sys._getframe().f_trace_opcodes = opcodes  # Python 3.12 sends none unless some frame asks first
     for counter in counters:
         counter.value = counter.read()

@@ -27,7 +27,9 @@ def _by_serial(trace: Trace, counter: lines.Counter) -> Iterator[Block]:
 def _by_function(key: str, blocks: list[Block], context: TraceContext) -> Iterator[Holder]:
     functions = defaultdict(list)
     for block in blocks:
-        if frames.lead(block.stack, context.home) and (frame := frames.innermost(block.stack)):
+        if frames.lead(block.stack, context.home) and (
+            frame := source.allocator(block.stack, context.home)
+        ):
             functions[source.dotted_name(frame)].append(block)
     for function, some in functions.items():
         holder = Holder(function, "counter", per_run={key: tally.total(some)})

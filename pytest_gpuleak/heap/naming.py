@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from pytest_gpuleak.heap import frames, known_types, names, sizes, source
+from pytest_gpuleak.heap import frames, known_types, names, sizes, source, storing
 from pytest_gpuleak.heap.paths import Path
 from pytest_gpuleak.meters.base import Stack
 
@@ -26,6 +26,7 @@ class Naming(NamedTuple):
     owner: int = 0  # the address of the instance that has it
     home: str = "<native>"  # the file of the module that has its root
     above: tuple[int, ...] = ()  # the addresses of the objects on the way to it
+    declared_at: storing.Place | None = None  # where it is a cached function's
 
 
 def _keyed(path: list[Any]) -> Iterator[str | None]:
@@ -116,6 +117,7 @@ def name(ways: list[Path], home: str | None) -> Naming:
         owner=id(owner) if is_instance else 0,
         home=names.file_of(root.module) if root.module else home or "",
         above=tuple(map(id, best.objects)),
+        declared_at=storing.declaration(best.objects, home),
     )
 
 

@@ -8,9 +8,10 @@ import linecache
 import os
 import warnings
 from collections.abc import Iterator
+from contextlib import suppress
 
-from pytest_gpuleak.heap import roots
-from pytest_gpuleak.meters.base import Frame
+from pytest_gpuleak.heap import frames, roots
+from pytest_gpuleak.meters.base import Frame, Stack
 
 _Definition = ast.FunctionDef | ast.AsyncFunctionDef
 
@@ -46,6 +47,31 @@ def function_at(frame: Frame) -> str:
 def _module_in(file: str) -> str:
     homes = (name for name, found in roots.modules() if found.get("__file__") == file)
     return next(homes, os.path.splitext(os.path.basename(file))[0].strip("<>"))
+
+
+@functools.lru_cache(maxsize=256)
+def _forwarders(file: str) -> tuple[range, ...]:
+    """The lines of the functions that take `*arguments`, and nothing else by which to differ."""
+    with suppress(SyntaxError, ValueError, RecursionError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        every = (
+            n
+            for n in ast.walk(ast.parse("".join(linecache.getlines(file))))
+            if isinstance(n, _Definition)
+        )
+        plain = (n for n in every if n.args.vararg and {a.arg for a in n.args.args} <= {"self"})
+        return tuple(range(node.lineno, (node.end_lineno or 0) + 1) for node in plain)
+    return ()
+
+
+def allocator(stack: Stack, home: str | None) -> Frame | None:
+    """Return the innermost function that allocated, past a library's that only forward calls."""
+    rest = frames.trim(stack)
+    while rest[1:] and not frames.is_users(rest[0].file, home):
+        if not any(rest[0].line in lines for lines in _forwarders(rest[0].file)):
+            break
+        rest = rest[1:]
+    return frames.innermost(rest)
 
 
 def dotted_name(frame: Frame) -> str:

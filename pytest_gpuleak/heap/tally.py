@@ -32,7 +32,7 @@ def _origin(line: Frame, blocks: list[Block], channel: Channel, home: str | None
     for block in blocks:
         by_stack[block.stack, block.native] += block.amount  # type: ignore[assignment]
     (stack, native), _ = by_stack.most_common(1)[0]
-    inner, library = frames.innermost(stack), None
+    inner, library = source.allocator(stack, home), None
     if inner and not frames.is_users(inner.file, home) and inner != line:
         library = f"{source.dotted_name(inner)} ({frames.display_path(inner.file)}:{inner.line})"
     return Origin(

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from pytest_gpuleak import garbage
-from pytest_gpuleak.heap import blocks, kinds, lines, sizes
+from pytest_gpuleak.heap import blocks, frames, kinds, lines, sizes, storing
 from pytest_gpuleak.heap.context import TraceContext
 from pytest_gpuleak.heap.holder import Holder
 from pytest_gpuleak.heap.holders import Search
@@ -20,7 +20,7 @@ from pytest_gpuleak.meters.base import HEAP, Block, Channel, Trace, Tracer
 from pytest_gpuleak.native import heap
 
 ROUNDS = 2
-_WORTH_A_ROUND = 512  # bytes per run, that a buffer must gain for its lines to be looked for
+_WORTH_A_ROUND = 512  # bytes per run, that a container must gain for its lines to be looked for
 
 
 class Explanation(NamedTuple):
@@ -52,16 +52,32 @@ def _recorder(context: TraceContext) -> blocks.Recorder:
     return TracemallocRecorder()
 
 
-def _find_writers(buffers: dict[Holder, Any], context: TraceContext) -> Iterator[None]:
-    """Make one more round, with the buffers' lengths read between lines."""
-    counters = [lines.Counter(partial(sizes.length_or_0, item)) for item in buffers.values()]
-    for _ in range(context.runs):
-        with lines.following(counters, context.home, context.caller, context.is_live):
+def _find_writers(containers: dict[Holder, Any], context: TraceContext) -> Iterator[None]:
+    """Run until each has gained, for a round at most, with their lengths read between lines."""
+    counters = [lines.Counter(partial(sizes.length_or_0, item)) for item in containers.values()]
+    runs = 0
+    while runs < context.runs and not all(counter.changes for counter in counters):
+        runs += 1
+        with lines.following(
+            counters, context.home, context.caller, context.is_live, with_libraries=False
+        ):
             yield
-    for holder, counter in zip(buffers, counters, strict=True):
-        size = holder.per_run[HEAP] / holder.entries_per_run / context.runs
-        written = [Block(c.stack, (c.after - c.before) * size) for c in counter.changes]
-        context.note_lines(holder, {HEAP: [block for block in written if block.amount > 0]})
+    for holder, counter in zip(containers, counters, strict=True):
+        holder.stored_at = holder.stored_at or storing.from_changes(counter.changes, context.home)
+        if holder.is_buffer:  # no block shows where it was filled
+            size = holder.per_run[HEAP] / holder.entries_per_run / runs
+            written = [Block(c.stack, (c.after - c.before) * size) for c in counter.changes]
+            context.note_lines(holder, {HEAP: [block for block in written if block.amount > 0]})
+
+
+def _is_worth_a_line(holder: Holder) -> bool:
+    """Of the user's own containers even small ones are, since their entries may be handles."""
+    if holder.is_tools or (holder.stored_at and not holder.is_buffer):
+        return False
+    is_large = any(
+        size >= (_WORTH_A_ROUND if key == HEAP else 1) for key, size in holder.per_run.items()
+    )
+    return is_large or (not holder.limit and frames.installed_package(holder.id) is None)
 
 
 def _two_rounds(
@@ -97,8 +113,8 @@ def _two_rounds(
         ]
         search = Search(notes.snapshots, recorder, of_meters, context)
         holders = search.holders(atexit._ncallbacks() - exit_handlers >= ROUNDS)
-        buffers = {holder: search.buffers[holder] for holder in holders if holder.is_buffer}
-        return Explanation(holders, notes.snapshots[-1]), buffers
+        containers = {h: search.containers[h] for h in holders if h in search.containers}
+        return Explanation(holders, notes.snapshots[-1]), containers
 
 
 def trace(
@@ -109,12 +125,8 @@ def trace(
     `channels` are those that grow, beside the host's heap. Without `compares_each_round`, an
     object need only grow over both rounds together.
     """
-    explanation, buffers = yield from _two_rounds(context, channels, compares_each_round)
-    buffers = {
-        holder: item
-        for holder, item in buffers.items()
-        if holder.per_run[HEAP] >= _WORTH_A_ROUND and not (holder.is_tools or holder.limit)
-    }
-    if buffers and compares_each_round and context.may_follow_lines:
-        yield from _find_writers(buffers, context)
+    explanation, containers = yield from _two_rounds(context, channels, compares_each_round)
+    containers = {holder: item for holder, item in containers.items() if _is_worth_a_line(holder)}
+    if containers and compares_each_round and context.may_follow_lines:
+        yield from _find_writers(containers, context)
     return explanation

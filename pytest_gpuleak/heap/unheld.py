@@ -8,7 +8,7 @@ from __future__ import annotations
 import heapq
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from functools import cache
+from functools import cache, cached_property
 from itertools import filterfalse, groupby, islice
 from typing import Any, NamedTuple
 
@@ -22,6 +22,7 @@ RUNTIME = "runtime"  # stands for the function where the interpreter or libc all
 _MOST_BLOCKS = 100_000  # whose pointers are followed
 _MOST_TRIES = 50
 _NEARLY = 0.95
+_TYPE_OFFSET = 8  # in a Python object
 _HEADERS = (0, 16, 32)  # the bytes of a block that can come before the Python object in it
 
 
@@ -32,6 +33,7 @@ class Unheld(NamedTuple):
     cycle: str  # its links, in words
     has_callables: bool
     serves: list[int]  # the row of the growing object that it points into most, if any
+    lost_type: str  # of a Python object that has the rest, and that nothing new points to
 
 
 class Graph:
@@ -97,6 +99,35 @@ class Graph:
             left -= component
             yield component
 
+    @cached_property
+    def _types(self) -> dict[int, str]:
+        """The name of every class, by its address."""
+        found, waiting = {}, [object]
+        while waiting:
+            if id(cls := waiting.pop()) not in found:
+                found[id(cls)] = names.of_type(cls, "__name__")
+                waiting += type.__subclasses__(cls)
+        return found
+
+    def lost_type(self, nodes: set[int]) -> str:
+        """Return the type of the Python objects that lead to most of these blocks, if any do."""
+        pointed_to = {end for node in nodes for end in self.edges.get(node, ()) if end != node}
+        kept: Counter[str] = Counter()
+        tops = list(islice(filter(self.is_python, nodes - pointed_to), _MOST_TRIES))
+        for top in tops:
+            record = self.records[top]
+            words = (
+                heap.word_at(record.address + n + _TYPE_OFFSET)
+                for n in _HEADERS
+                if n + _TYPE_OFFSET < record.size
+            )
+            if name := next(filter(None, map(self._types.get, words)), None):
+                ways = islice(references.paths([top], lambda n: self.edges.get(n, [])), _MOST_TRIES)
+                kept[name] += sum(self.records[way[-1]].size for way in ways)
+        whole = sum(self.records[node].size for node in nodes)
+        share = len(tops) / max(sum(map(self.is_python, nodes - pointed_to)), 1)
+        return next((name for name, size in kept.most_common(1) if 2 * size > whole * share), "")
+
     def cycle_in(self, nodes: set[int]) -> str:
         """Describe two Python objects that keep each other through native code, if any do."""
 
@@ -129,7 +160,7 @@ class Graph:
 
 
 def _function(stack: Stack, home: str | None) -> str:
-    frame = frames.innermost(stack) if frames.lead(stack, home) else None
+    frame = source.allocator(stack, home) if frames.lead(stack, home) else None
     if frame is None or stack[0].file in known_types.FILES_THAT_NEVER_FREE:
         return RUNTIME
     return source.dotted_name(frame)
@@ -199,4 +230,12 @@ def by_function(
             served = Counter(row for node in members for row in graph.holders_served.get(node, ()))
             serves = [row for row, _ in served.most_common(1)]
             cycle = graph.cycle_in(members)
-            yield Unheld(function, sorted(rivals[function]), kept, cycle, has_callables, serves)
+            yield Unheld(
+                function,
+                sorted(rivals[function]),
+                kept,
+                cycle,
+                has_callables,
+                serves,
+                graph.lost_type(members),
+            )

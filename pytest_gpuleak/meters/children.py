@@ -35,7 +35,7 @@ class Children(Advisor):
     """Exact meters inside the children of `multiprocessing`, and the resident size of all.
 
     Attributes:
-        coarse_bytes: resident in those that no exact meter reads.
+        coarse_bytes: resident in those that work, and that no exact meter reads.
     """
 
     name = "children"
@@ -54,6 +54,7 @@ class Children(Advisor):
 
     def begin(self) -> None:
         self._times_before = _times()
+        self._first_work: dict[int, int | None] = {}
 
     def start(self) -> None:
         self._is_watching = True
@@ -62,6 +63,11 @@ class Children(Advisor):
         self._is_watching = False
         if self.workers.asked:
             self.workers.end_check()
+
+    def _has_worked(self, pid: int) -> bool:
+        """Return whether it has run since this check first saw it. One that sleeps cannot leak."""
+        work = children.processor_time(pid)
+        return work is None or work != self._first_work.setdefault(pid, work)
 
     def read(self) -> Iterable[Reading]:
         self.coarse_bytes = 0
@@ -76,7 +82,8 @@ class Children(Advisor):
                 memory = psutil.Process(pid).memory_info()
                 if memory.rss:  # else it has ended
                     own = sizes[RESIDENT][pid] = memory.rss - getattr(memory, "shared", 0)
-                    self.coarse_bytes += own * (pid not in sizes[LIVE["host"]])
+                    if pid not in sizes[LIVE["host"]] and self._has_worked(pid):
+                        self.coarse_bytes += own
         return [(c, self._growth[c].add(by_pid)) for c, by_pid in sizes.items() if by_pid]
 
     def blind_spot(self) -> str | None:

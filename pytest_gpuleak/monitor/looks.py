@@ -123,6 +123,9 @@ class Looks(kinds.Unseen):
         entries = snapshot.typical_entries(rows)
         objects = snapshot.objects([*rows, *entries.values()], roots)
         graphs = {buffer.row for buffer in snapshot.buffers if buffer.is_a_node}
+        with_saved = {
+            one.row for one in snapshot.buffers if one.is_in_a_graph and not one.is_a_node
+        }
         for row, one in rows.items():
             if not ways[row]:
                 continue
@@ -132,7 +135,8 @@ class Looks(kinds.Unseen):
                 entry = [objects[row], objects[entries[row]]] if has_an_entry else []
                 path = " -> ".join([name.way, *names.describe_path(entry)])
                 holder = Holder(name.id, "object", name.names, name.noun, path, limit=name.limit)
-                holder.has_a_graph = row in graphs
+                holder.has_a_graph, holder.stored_at = row in graphs, name.declared_at
+                holder.keeps_graphs = entries.get(row) in with_saved
                 holder.has_views = bool(entry) and arrays.is_a_small_view(entry[1])
             self._named[outline.table.places[one.row]] = holder
 

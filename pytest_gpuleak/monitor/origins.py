@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 
-from pytest_gpuleak.heap import blocks, kinds, tally, tracing, unheld
+from pytest_gpuleak.heap import blocks, kinds, storing, tally, tracing, unheld
 from pytest_gpuleak.heap.arrays import Buffer
 from pytest_gpuleak.heap.blocks import ROOTED, UNHELD, Allocation
 from pytest_gpuleak.heap.context import TraceContext
@@ -99,6 +99,10 @@ class Recording(kinds.Unseen):
         labels = snapshot.handed_down(given)
         allocations = self._recorder.allocations(labels)
         for row, suspect in suspects.items():
+            ran, holder = self._recorder.lines_that_ran(), suspect.holder
+            holder.stored_at = holder.stored_at or storing.among_lines(
+                ran, holder.id, self._context.home
+            )
             if owned := [one for one in allocations if one.owner == row]:
                 piled = blocks.piled_up(owned)
                 self._give_lines(suspect.holder, piled or owned)
@@ -112,7 +116,7 @@ class Recording(kinds.Unseen):
         for some in unheld.by_function(allocations, graph, self._recorder, self._context.home):
             if some.function != unheld.RUNTIME:
                 holder = Holder(some.function, "cycle" if some.cycle else "lost", some.rivals)
-                holder.path = some.cycle
+                holder.path, holder.noun = some.cycle, some.lost_type
                 for one in some.kept:
                     holder.take_in({one.key: one.total / min(rounds)})
                 self._give_lines(holder, some.kept)

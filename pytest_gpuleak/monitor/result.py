@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from pytest_gpuleak.checking import causes
+from pytest_gpuleak.checking import causes, remedies
 from pytest_gpuleak.heap import frames
 from pytest_gpuleak.heap.holder import Holder
 from pytest_gpuleak.meters.base import Channel, Layer
@@ -22,7 +22,6 @@ from pytest_gpuleak.settings import Settings
 from pytest_gpuleak.units import format_amount, format_size, plural
 
 _SAMPLES = 32  # of a climb, in its `Growth`
-_UNHELD = "native code, or nothing: no Python object reaches it"
 
 
 def _name(gauge: Channel) -> str:
@@ -45,7 +44,7 @@ def _held_by(share: Share, unit: str, settings: Settings) -> str:
     if holder is None or not holder.is_container:
         cycle = holder and holder.path
         in_a_cycle = f"a cycle through native code, which the collector cannot free: {cycle}"
-        return in_a_cycle if cycle else gauge.held_by or _UNHELD
+        return in_a_cycle if cycle else gauge.held_by or causes.nobody(holder or Holder(""))
     what = causes.what_it_is(holder)
     if holder.limit and holder.length < holder.limit:
         full, most = format_size(share.when_full), format_size(settings.max_cache)
@@ -87,7 +86,8 @@ def _cause(name: str, shares: Sequence[Share], unit: str, settings: Settings) ->
         cause.amounts[what] = round(cause.amounts.get(what, 0) + _rate(share, unit), 3)
         cause.total[what] = round(cause.total.get(what, 0) + share.total)
     cause.origins, cause.names = _origins(main, unit), list(holder.names)
-    cause.package = frames.installed_package(name) if main.holder else None
+    cause.package = frames.installed_package(name) if holder.is_container else None
+    cause.stored_at, cause.remedy = holder.stored_at, remedies.of(holder)
     cause.began = round(min(share.climb.start.seconds for share in shares), 2)
     cause.pids = [os.getpid()]
     return cause

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import os
 import sys
 import sysconfig
 import threading
 from array import array
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 from pytest_gpuleak import native
@@ -162,6 +163,13 @@ def pointers(blocks: Ranges, is_searched: bytes) -> Iterator[tuple[int, ...]]:
     return zip(table[::3], table[1::3], table[2::3], strict=True)
 
 
+def word_at(address: int) -> int:
+    """Read it through the kernel, so that memory which has gone gives 0 and no crash."""
+    with suppress(OSError), open("/proc/self/mem", "rb", buffering=0) as memory:
+        return int.from_bytes(os.pread(memory.fileno(), 8, address), sys.byteorder)
+    return 0
+
+
 class HostLedger:
     """Has a record of each live block that was allocated inside `recording()`."""
 
@@ -245,6 +253,14 @@ class HostLedger:
             sys.settrace(None)
             if threading.gettrace() == self._follow_thread:
                 threading.settrace(None)
+
+    def lines(self) -> Iterator[tuple[str, int]]:
+        """Yield each file and line that was followed."""
+        tables, width = self._tables.contents, len(_Site._fields_)
+        size = self._library.gpuleak_site_count() * ctypes.sizeof(_Site)
+        words = array("I", ctypes.string_at(ctypes.addressof(tables.sites), size))
+        seen = set(zip(words[1::width], words[2::width], strict=True))
+        return ((tables.files[file], line) for file, line in seen if file)
 
     def stack(self, site: int) -> Iterator[tuple[str, int]]:
         """Files and lines, innermost first."""

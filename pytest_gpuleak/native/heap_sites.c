@@ -209,6 +209,13 @@ GL_EXPORT void gpuleak_sites_follow_all(void) {
             if (!is_inside_untraceable_code(thread) && _PyEval_SetTrace(thread, on_first_event, NULL)) PyErr_Clear();
 }
 
+GL_EXPORT uint32_t gpuleak_site_count(void) {
+    pthread_mutex_lock(&mutex);
+    uint32_t count = site_count;
+    pthread_mutex_unlock(&mutex);
+    return count;
+}
+
 /* Stops following, in every thread. The tables stay as they are. */
 GL_EXPORT void gpuleak_sites_stop(void) {
     pthread_mutex_lock(&mutex);

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+from contextlib import suppress
 from typing import NamedTuple
 
 from pytest_gpuleak import native
@@ -90,6 +91,17 @@ class Ledger:
         ]
 
 
+def _demangled(name: str) -> str:
+    """Return a C++ function's name as it is written. Such code has loaded the library for that."""
+    with suppress(OSError, AttributeError):
+        demangle = ctypes.CDLL("libstdc++.so.6", mode=os.RTLD_NOLOAD)["__cxa_demangle"]
+        demangle.restype = ctypes.c_void_p
+        if name.startswith("_Z") and (text := demangle(name.encode(), None, None, None)):
+            name = ctypes.string_at(text).decode(errors="replace")
+            ctypes.CDLL(None).free(ctypes.c_void_p(text))
+    return name
+
+
 class Callers(dict[tuple[int | None, ...], str | None]):
     """Names the native code behind a backtrace: its library, and a function if one is exported."""
 
@@ -110,5 +122,5 @@ class Callers(dict[tuple[int | None, ...], str | None]):
                 function = symbol.name.decode(errors="replace")
                 if not function.startswith("cuda"):  # else a static runtime: look for its caller
                     break
-        self[frames] = f"{function} ({library})" if function else library
+        self[frames] = f"{_demangled(function)} ({library})" if function else library
         return self[frames]

@@ -94,7 +94,7 @@ class WatchedRun:
             if joined := crew.join(log.descriptor(), _SECONDS_FOR_OTHER_RANKS):
                 said = joined.exchange("its end", own.to_json(), _SECONDS_FOR_OTHER_RANKS)
                 results = list(map(Result.from_json, said))
-                return merging.merged(combining.in_one_unit(results), joined.rank)
+                return merging.merged(combining.in_one_unit(results))
         except (OSError, RuntimeError, crew.ApartError) as error:
             log.say(f"this verdict is for this rank alone: {error or 'another did not end'}")
         return own

@@ -43,6 +43,21 @@ def rank() -> int | None:
     return found[0] if (found := place()) else None
 
 
+def command() -> list[str]:
+    """Return the words that start as many ranks of a Python module; none if there are no ranks."""
+    if not (found := place()):
+        return []
+    size = str(found[1] or 2)
+    if _launchers() == [_TORCHRUN]:
+        return ["torchrun", f"--nproc-per-node={size}", "-m"]
+    is_srun = (
+        _SRUN[0] in os.environ
+        and _OPEN_MPI[0] not in os.environ
+        and "MPI_LOCALNRANKS" not in os.environ
+    )
+    return ["srun" if is_srun else "mpiexec", "-n", size, "python", "-m"]
+
+
 def own_file(path: Path | None) -> Path | None:
     """Ranks other than the first write beside its report, not over it."""
     own = rank()

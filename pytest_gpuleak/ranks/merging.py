@@ -9,6 +9,8 @@ from dataclasses import replace
 from pytest_gpuleak.model import VERDICTS, Cause, Finding, Growth, Result
 from pytest_gpuleak.units import ranks_in_words
 
+_UNEVEN = 1.25  # ranks whose amounts differ by more
+
 
 def _causes(results: Sequence[Result]) -> list[Cause]:
     """A cause has the most that any one rank leaks, so a baseline holds for any number of them."""
@@ -30,6 +32,14 @@ def _causes(results: Sequence[Result]) -> list[Cause]:
                 )
             cause.ranks.append(rank)
     for cause in found.values():
+        sizes = {
+            rank: sum(s.amounts.values())
+            for rank, r in enumerate(results)
+            for s in r.shares
+            if s.id == cause.id
+        }
+        if max(sizes.values()) > _UNEVEN * min(sizes.values()):
+            cause.worst_rank = max(sizes, key=sizes.__getitem__)
         cause.ranks = cause.ranks if len(cause.ranks) < len(results) else []
     return sorted(found.values(), key=Cause.rank)
 
@@ -47,13 +57,22 @@ def _findings(results: Sequence[Result]) -> list[Finding]:
     ]
 
 
-def merged(results: Sequence[Result], own: int) -> Result:
-    """The worst verdict with its evidence, and the highest peak. The timeline stays this rank's."""
+def merged(results: Sequence[Result]) -> Result:
+    """Return the worst verdict with its evidence, the highest peak and the fullest timeline."""
     rank, worst = min(enumerate(results), key=lambda pair: VERDICTS.index(pair[1].verdict))
     leaks: dict[str, Growth] = {}
     for growth in sorted((g for result in results for g in result.leaks), key=lambda g: g.per_run):
         leaks[f"{growth.meter if growth.label != 'heap' else ''}/{growth.label}"] = growth
-    whole = replace(worst, runs=max(result.runs for result in results), after=results[own].after)
+    whole = replace(worst, runs=max(result.runs for result in results))
+    whole.before, whole.after, whole.kept = {}, {}, {}
+    for place in {place for result in results for place in result.kept}:
+        whole.kept[place] = max((r.kept.get(place) for r in results), key=lambda size: size or -1)
+        whole.before[place] = max(
+            (r.before.get(place) for r in results), key=lambda size: size or -1
+        )
+        levels = [result.after[place] for result in results if place in result.after]
+        if levels:
+            whole.after[place] = max(levels, key=lambda level: level.get("live") or 0)
     whole.growth = [*leaks.values(), *(growth for growth in worst.growth if not growth.exceeded)]
     whole.take_causes(_causes(results))
     whole.findings = _findings(results)

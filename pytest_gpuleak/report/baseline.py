@@ -12,18 +12,22 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from pathlib import Path
+from itertools import pairwise
+from pathlib import Path, PureWindowsPath
+from statistics import median_low, stdev
 from typing import Any
 
 from pytest_gpuleak.model import KINDS, Cause, Result
 from pytest_gpuleak.report import causes, files
 from pytest_gpuleak.report.causes import Shared
+from pytest_gpuleak.report.run import Run
 from pytest_gpuleak.units import KIB, MIB, format_amount
 
 FORMAT = 2
 MOST_BYTES = 16 * MIB
 _CLEARLY_WORSE = 1.25
 _FAR_MORE, FAR_MORE = 4, "Leaks far more than any test in the baseline"
+_SURE = 2  # standard errors
 _HOST_NOISE = KIB / 2
 _PEAK_NOISE = {"host": 8 * MIB, "device": MIB}  # the host's is polled, and can miss a brief one
 _CLOSE = 0.1  # a smaller change is noise, and not worth a line in a diff
@@ -43,6 +47,31 @@ def rounded(amounts: Amounts) -> Amounts:
 
 def _is_amount(value: object) -> bool:
     return isinstance(value, (int, float)) and not isinstance(value, bool) and 0 <= value < math.inf
+
+
+def _is_a_list_of_names(value: object) -> bool:
+    return isinstance(value, list) and all(isinstance(name, str) for name in value)
+
+
+def _function_of(share: Cause) -> str | None:
+    """Return the project's function that leaks, by a name that moving lines does not change."""
+    if not (line := share.line_to_change):
+        return None
+    file, _, function = line
+    return ".".join(filter(None, [PureWindowsPath(file).stem, function]))
+
+
+def _margin(result: Result, what: str) -> float:
+    """Return by how much its amount may be too high, since its runs were few and unlike."""
+    every = ([b - a for a, b in pairwise(g.samples)] for g in result.leaks if g.what == what)
+    steps = [some for some in every if some[1:] and not result.history]
+    return sum(_SURE * stdev(some) / math.sqrt(len(some)) for some in steps if _varies(some))
+
+
+def _varies(steps: list[int]) -> bool:
+    """Return whether most steps differ from the usual one. A lone leap is no doubt."""
+    usual = median_low(steps)
+    return 2 * sum(abs(step - usual) > _CLOSE * abs(usual) for step in steps) >= len(steps)
 
 
 def _is_close(known: Amounts, now: Amounts) -> bool:
@@ -99,6 +128,7 @@ class Baseline:
         self.path = path
         self._tests: dict[str, dict[str, Amounts]] = {}  # by test, then by cause
         self._peaks: dict[str, Amounts] = {}  # by test
+        self._functions: dict[str, set[str]] = {}  # by cause: the project's, that leak into it
         self._other: dict[str, Any] = {}
         if path.exists():
             self._read()
@@ -127,10 +157,15 @@ class Baseline:
             leaks = self._table(data.pop("leaks", None), "leaks")
             table = {test: {test: entry} for test, entry in leaks.items()}
             # Keys that a user added may have names that this format has a use for.
-            for name in data.keys() & {"causes", "peaks"}:
+            for name in data.keys() & {"causes", "peaks", "functions"}:
                 data[f"{name} (format 1)"] = data.pop(name)
         else:
             table = self._table(data.pop("causes", None), "causes")
+            functions = data.pop("functions", {})
+            if isinstance(functions, dict) and all(map(_is_a_list_of_names, functions.values())):
+                self._functions = {_key(cause): set(some) for cause, some in functions.items()}
+            else:  # a user's own key, from before this one had a use
+                data["functions (of the user)"] = functions
             for test, entry in self._table(data.pop("peaks", {}), "peaks").items():
                 self._peaks[_key(test)] = self._amounts(test, entry)
         for cause, tests in table.items():
@@ -141,6 +176,16 @@ class Baseline:
 
     def knows(self, cause: str) -> bool:
         return _key(cause) in self._causes
+
+    def amounts(self, test: str) -> Amounts | None:
+        """Return all that a test's entries accept, if it has any."""
+        return dict(_total(self._tests.get(_key(test), {}).values())) or None
+
+    def _knows_the_function(self, share: Cause) -> bool:
+        """A file that an earlier release wrote has no functions, and accepts any."""
+        known = [self._functions[n] for n in map(_key, share.all_names) if n in self._functions]
+        function = _function_of(share)
+        return not known or function is None or any(function in some for some in known)
 
     def peak_limits(self, test: str) -> dict[str, int] | None:
         """The rises that are not clearly worse than the test's entry, if it has one."""
@@ -190,8 +235,20 @@ class Baseline:
             # A leak that could not be traced here may be any of those that the test is known for.
             untraced = share.kind == "test" and bool(entries)
             known = name in entries or untraced or any(map(self.knows, share.all_names))
+            if known and not entries and not self._knows_the_function(share):
+                known = False
+                result.notes.append(
+                    f"The baseline has {share.id}, but not from {_function_of(share)}"
+                )
             share.baseline = "known" if known else "new"
         _note_renamed(shares, entries, result)
+        if (
+            result.verdict in ("clean", "leak")
+            and name not in entries
+            and all(s.kind != "test" for s in shares)
+        ):
+            shown = {_key(n) for share in causes.shares_of(result) for n in _every_id(share)}
+            result.fixed = sorted(entries.keys() - shown)
         allowed = _total(entries.values())
         leaked = _total(share.amounts for share in shares if share.baseline == "known")
         is_comparable = bool(entries) and result.run_is != "second"  # that hangs on the machine
@@ -200,7 +257,10 @@ class Baseline:
                 continue  # it only comes with what leaks, and an older entry may lack it
             # Format 1 knew no descriptors, threads or processes, and had them as host memory.
             unheard_of = name in entries and what.startswith("os.") and what not in allowed
-            if _is_clearly_worse(what, size, allowed[what]) and not unheard_of:
+            if (
+                _is_clearly_worse(what, size - _margin(result, what), allowed[what])
+                and not unheard_of
+            ):
                 was = format_amount(allowed[what], "bytes" if what in KINDS else "count")
                 result.notes.append(f"Worse than the baseline, which has {was} for {what}")
                 for share in shares:
@@ -214,13 +274,18 @@ class Baseline:
             (s for s in ("new", "worse", "known") if s in states), result.baseline
         )
 
-    def update(self, results: Iterable[Result], with_peaks: bool = False) -> None:
+    def update(self, results: Run, with_peaks: bool = False) -> None:
         """Write this run's leaks, and drop the tests found clean. Other entries stay."""
         with files.locked(self.path):
             self._update(results, with_peaks)
 
-    def _update(self, results: Iterable[Result], with_peaks: bool) -> None:
+    def _update(self, results: Run, with_peaks: bool) -> None:
         current = Baseline(self.path, may_be_missing=True)  # another shard may have written since
+        judged = {current._name_of(r) for r in results if r.verdict in ("clean", "leak")}
+        kept = {
+            c for test, entries in current._tests.items() if test not in judged for c in entries
+        }
+        current._functions = {c: some for c, some in current._functions.items() if c in kept}
         for result in results:
             if with_peaks:
                 current._note_peaks(result)
@@ -234,6 +299,8 @@ class Baseline:
                         close = _is_close(before.get(cause, {}), now)
                         entries = current._tests.setdefault(_key(result.nodeid), {})
                         entries[cause] = before[cause] if close else now
+                        if function := _function_of(share):
+                            current._functions.setdefault(cause, set()).add(function)
         files.write_atomically(self.path, current._lines())
 
     def _lines(self) -> Iterator[str]:
@@ -254,5 +321,8 @@ class Baseline:
         if self._peaks:
             peaks = {test: dump(rises) for test, rises in self._peaks.items()}
             yield f'  "peaks": {table(peaks, "  ")},\n'
+        functions = {c: dump(sorted(some)) for c, some in self._functions.items() if c in by_cause}
+        if functions:
+            yield f'  "functions": {table(functions, "  ")},\n'
         tables = {cause: table(tests, "    ") for cause, tests in by_cause.items()}
         yield f'  "causes": {table(tables, "  ")}\n}}\n'

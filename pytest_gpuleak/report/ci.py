@@ -79,9 +79,9 @@ def _annotations(run: Run, root: Path, working_directory: Path) -> Iterator[_Ann
         yield _Annotation(True, "gpuleak", text.printable(problem))
     for shared in run.causes():
         cause, report = shared.cause, text.cause_report(shared)
-        places = [(working_directory / origin.file, origin.line) for origin in cause.origins]
         if not cause.accepted:
-            place = next(iter(places), of_test(shared.example))
+            line = cause.line_to_change
+            place = (working_directory / line[0], line[1]) if line else of_test(shared.example)
             yield _Annotation(shared.failed, f"gpuleak: {cause.id}", report, *place)
     for result in _other_news(run):
         failed = result.failed and not any(not s.accepted for s in causes.shares_of(result))

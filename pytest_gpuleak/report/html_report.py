@@ -7,6 +7,7 @@ import gzip
 import json
 from dataclasses import replace
 from importlib import resources
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,7 @@ from pytest_gpuleak.units import ranks_in_words
 
 _MOST_PLAIN_BYTES = 4_000_000  # more than this is compressed
 _POINTS_IN_ALL, _MOST_POINTS, _FEWEST_POINTS = 100_000, 200, 8
+_MOST_LIMITS_ON_TOP = 5
 _MOST_PLOTS = 3
 _NEARLY_ALL = 0.95
 
@@ -92,6 +94,7 @@ def _test(result: Result, points: int, cause_numbers: dict[str, int]) -> dict[st
         "device": peak("device"),
         "findings": [printable(finding.kind) for finding in result.findings],
         "state": _state(result),
+        "fixed": list(map(printable, result.fixed)),
         "causes": [cause_numbers[share.id] for share in causes.shares_of(result)],
         "command": printable(result.command or ""),
         "report": "\n".join(
@@ -130,8 +133,11 @@ def _cause(shared: Shared, points: int, is_program: bool) -> dict[str, Any]:
         "package": printable(cause.package or ""),
         "ranks": ranks_in_words(cause.ranks) if cause.ranks else "",
         "path": printable(cause.path if cause.path != cause.holder else ""),
-        "origins": "\n".join(printable(line.removeprefix("  ")) for line in origins),
+        "origins": "\n".join(
+            printable(line.removeprefix("  ")) for line in (*text.stored_lines(cause), *origins)
+        ),
         "notes": [printable(detail) for detail in details if detail],
+        "remedy": printable(cause.remedy or ""),
         "command": printable(example.command or ""),
         "accept": "" if cause.accepted else worded(printable(ignore.option_for(cause.id))),
         "plots": _plots(shown, example, points),
@@ -144,7 +150,17 @@ def render(run: Run) -> str:
     points = max(_FEWEST_POINTS, min(_MOST_POINTS, _POINTS_IN_ALL // max(plotted, 1)))
     numbers = {shared.cause.id: number for number, shared in enumerate(found)}
     meters = list(run.meters.values())
-    warnings = [*run.problems, *(f"{f.kind}: {f.message}" for f in run.findings)]
+    limits = (
+        f"{r.nodeid} is over a limit: {f.message}"
+        for r in run.noteworthy()
+        for f in r.findings
+        if f.is_a_passed_limit
+    )
+    warnings = [
+        *run.problems,
+        *islice(limits, _MOST_LIMITS_ON_TOP),
+        *(f"{f.kind}: {f.message}" for f in run.findings),
+    ]
     warnings += [f"Meter {line}" for line in text.lost_lines(meters)]
     warnings += [f"The pattern {pattern} matched no cause." for pattern in run.unused_ignores]
     if run.interrupted:

@@ -43,6 +43,7 @@ function causeCard(cause, open, linked) {
     cause.package && html("p", {}, `Inside the installed package ${cause.package}`),
     cause.path && html("p", { class: "soft" }, ...breakable(cause.path)),
     cause.origins && html("pre", {}, ...breakable(cause.origins)),
+    cause.remedy && html("p", { class: "remedy" }, html("b", {}, "Remedy: "), cause.remedy),
     ...cause.notes.map((note) => html("p", { class: "soft" }, note)),
     command("Check it alone", cause.command),
     command("Accept it", cause.accept),
@@ -100,6 +101,7 @@ function testRows(test, linked) {
       toggle,
       html("span", { class: "name" }, ...breakable(test.id)),
       tag(test.state),
+      ...(test.state === "fixed" ? [] : (test.fixed ?? [])).map((cause) => tag("fixed", `fixed: ${cause}`)),
       ...(test.findings ?? []).map((kind) => tag("finding", kind)),
       anchor("test", test.id),
       html("div", { class: "soft" }, test.what && `${test.what} `, ...causes),
@@ -157,13 +159,15 @@ function start(data) {
     test.text = [...own, ...test.causes.map((cause) => cause.text)].join(" ").toLowerCase();
   }
 
+  for (const cause of data.causes) cause.tests.sort((a, b) => compare(growth(a), growth(b)));
+
   function matching(state) {
     const words = (state.q ?? "").toLowerCase().split(/\s+/);
     const shown = (test) =>
       STANDINGS.includes(state.show)
         ? test.causes.some((cause) => cause.standing === state.show)
-        : ["findings", "over"].includes(state.show)
-          ? test[state.show]
+        : ["findings", "over", "fixed"].includes(state.show)
+          ? test[state.show] || test.state === state.show
           : [test.over ? test.verdict.replace("clean", "") : test.verdict, test.state].includes(state.show);
     return data.tests.filter(
       (test) =>
@@ -207,7 +211,10 @@ function start(data) {
   function arrive() {
     Object.assign(limits, { tests: TESTS_AT_ONCE, causes: CAUSES_AT_ONCE });
     draw();
-    document.querySelector("#missing:not([hidden]), .linked")?.scrollIntoView({ block: "start" });
+    const target = document.querySelector("#missing:not([hidden]), .linked");
+    target?.setAttribute("tabindex", "-1");
+    target?.focus({ preventScroll: true });
+    target?.scrollIntoView({ block: "start" });
   }
 
   function choose(changes) {
@@ -225,11 +232,15 @@ function start(data) {
   byId("more").onclick = () => draw((limits.tests += TESTS_AT_ONCE));
   byId("more-causes").onclick = () => draw((limits.causes += CAUSES_AT_ONCE));
   addEventListener("hashchange", arrive);
+  // A link to the address that the page has already fires no `hashchange`.
+  addEventListener("click", (event) => {
+    if (event.target.closest?.("a")?.getAttribute("href") === location.hash) arrive();
+  });
   addEventListener("pageshow", draw);
 
   document.title = byId("title").textContent = data.project ? `Leaks in ${data.project}` : "Leak report";
   byId("date").textContent = ["pytest-gpuleak", data.date].filter(Boolean).join(", ");
-  const fixed = data.tests.filter((test) => test.state === "fixed").length;
+  const fixed = data.tests.filter((test) => test.state === "fixed" || test.fixed).length;
   const fixedLink = fixed && ["; ", html("a", { href: address({ show: "fixed" }) }, `${fixed} fixed`)];
   byId("counts").append(data.counts, ...(fixedLink || []));
   byId("counts").classList.toggle("leak", data.tests.some((test) => test.failed));

@@ -17,11 +17,12 @@ Line = tuple[str, str | None]  # the text and its colour
 
 
 def counts_line(run: Run) -> str:
-    counts = [f"{count:,} {verdict}" for verdict, count in run.counts().items() if count]
+    over = Counter(result.verdict for result in run.noteworthy() if result.is_over_a_limit)
+    by_verdict = run.counts() | {"clean": run.counts()["clean"] - over["clean"]}
+    counts = [f"{count:,} {verdict}" for verdict, count in by_verdict.items() if count]
+    counts += [f"{over.total():,} over a limit"] * bool(over)
     noun = "program" if run.is_program else "test"
     line = f"{plural(len(run), noun)}: {', '.join(counts)}" if counts else "no test was checked"
-    if over := sum(result.is_over_a_limit for result in run.noteworthy()):
-        line += f"; {over:,} over a limit"
     if run.interrupted and run.is_program and not run.cut_short_by:
         return f"{line} so far"
     if run.interrupted:
@@ -37,7 +38,10 @@ def counts_line(run: Run) -> str:
 
 def discovery(result: Result, share: Cause) -> str:
     """One line as soon as a cause is found, which is in the log however the run ends."""
-    where = "".join(f", allocated at {origin.file}:{origin.line}" for origin in share.origins[:1])
+    line = share.line_to_change
+    where = (
+        f", {'stored' if share.stored_at else 'allocated'} at {line[0]}:{line[1]}" if line else ""
+    )
     what = f"{text.amounts(share, result)} per run{text.on_ranks(share)}"
     return text.printable(f"gpuleak: found {share.id}: {what}{where}")
 
@@ -69,10 +73,26 @@ def _about(result: Result) -> Iterator[tuple[str, Line]]:
         yield "inconclusive tests", (f"inconclusive {name}: {result.reason}", "yellow")
     if result.baseline == "fixed":
         yield "fixed leaks", (f"fixed {name}: it can leave the baseline", "green")
+    for cause in result.fixed if result.baseline != "fixed" else ():
+        yield "fixed leaks", (f"fixed {cause}, in {name}: it can leave the baseline", "green")
     for note in (note for note in result.notes if note.startswith(baseline.FAR_MORE)):
         yield "tests far above the baseline", (f"known {name}: {note}", "yellow")
-    for finding in result.findings:
+    for finding in (f for f in result.findings if not (f.about or f.is_a_passed_limit)):
         yield "findings", (f"{finding.kind} {name}: {finding.message.splitlines()[0]}", "yellow")
+
+
+def _limits_and_caches(run: Run) -> Iterator[Line]:
+    """Yield each limit that was passed, and then each cache once."""
+    caches: dict[str, list[str]] = {}
+    for result in run.noteworthy():
+        for finding in result.findings:
+            line = f"{finding.kind} {result.nodeid}: {finding.message}"
+            if finding.is_a_passed_limit:
+                yield line, "red"
+            elif finding.about:
+                caches.setdefault(finding.about, []).append(line)
+    for first, *others in caches.values():
+        yield first + (f" (and in {plural(len(others), 'more test')})" if others else ""), "yellow"
 
 
 def _tests(run: Run, verbose: bool) -> Iterator[Line]:
@@ -131,6 +151,7 @@ def _lines(run: Run, verbosity: int) -> Iterator[Line]:
         yield from _cause(shared, verbosity, run.is_program)
     for pattern in run.unused_ignores:
         yield f"unused pattern: --gpuleak-ignore={pattern} matched no cause in this run", "yellow"
+    yield from _limits_and_caches(run)
     yield from _tests(run, verbosity > 0)
     for result in run if run.is_program else ():
         yield from ((line, None) for line in text.level_lines(result))

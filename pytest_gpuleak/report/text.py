@@ -81,9 +81,14 @@ def amount(growth: Growth) -> str:
 def amounts(cause: Cause, result: Result) -> str:
     """A cause that is a test's only one has all its leaks, which say more than their sums."""
     own = result.amounts()
-    if own.keys() == cause.amounts.keys() and all(
-        1 / _SAME_AMOUNT <= (size + 1) / (own[what] + 1) <= _SAME_AMOUNT
-        for what, size in cause.amounts.items()
+    has_each_kind_once = len(own) == len(result.leaks)
+    if (
+        has_each_kind_once
+        and own.keys() == cause.amounts.keys()
+        and all(
+            1 / _SAME_AMOUNT <= (size + 1) / (own[what] + 1) <= _SAME_AMOUNT
+            for what, size in cause.amounts.items()
+        )
     ):
         return ", ".join(map(amount, result.leaks))
     return ", ".join(_amount(what, size) for what, size in cause.amounts.items())
@@ -103,18 +108,31 @@ def for_a_program(words: str) -> str:
 
 
 def on_ranks(cause: Cause) -> str:
-    return f", on {ranks_in_words(cause.ranks)}" if cause.ranks else ""
+    some = f", on {ranks_in_words(cause.ranks)}" if cause.ranks else ""
+    return some if cause.worst_rank is None else f"{some}, the most on rank {cause.worst_rank}"
 
 
 def failure_line(result: Result) -> str:
-    """What a leaking test fails with. Each cause has its report in the run's summary."""
+    """What a leaking test fails with. Each cause has its whole report in the run's summary."""
+    shares = [share for share in causes.shares_of(result) if not share.accepted]
     named = [
         f"{amounts(share, result)} per run, from {share.id}{on_ranks(share)}"
         + (" (more than its baseline)" if share.baseline == "worse" else "")
-        for share in causes.shares_of(result)
-        if not share.accepted
+        for share in shares
     ]
-    return printable(f"gpuleak: a leak of {'; and of '.join(named)}")
+    lines = [f"gpuleak: a leak of {'; and of '.join(named)}"]
+    for share in shares:
+        if line := share.line_to_change:
+            lines.append(f"  Look at {_short(line[0])}:{line[1]}. {share.remedy or ''}".rstrip())
+    return "\n".join(map(printable, lines))
+
+
+def stored_lines(cause: Cause) -> Iterator[str]:
+    if at := cause.stored_at:
+        function = f" in {at['function']}" if at.get("function") else ""
+        yield f"  Stored at {_short(str(at.get('file')))}:{at.get('line')}{function}"
+        if at.get("source"):
+            yield f"      {at['source']}"
 
 
 def _in_processes(pids: Sequence[int]) -> str:
@@ -183,10 +201,13 @@ def _explanation(cause: Cause, result: Result, most_origins: int | None) -> Iter
         yield f"    inside the installed package {cause.package}"
     if cause.kind == "container" and " -> " in cause.path and cause.path != cause.holder:
         yield f"    path: {cause.path}"
+    yield from stored_lines(cause)
     for origin in cause.origins[:most_origins]:
         yield from origin_lines(origin, len(cause.origins) > 1, result.unit)
     if more := len(cause.origins) - len(cause.origins[:most_origins]):
         yield f"  And at {plural(more, 'more line')}: the JSON and HTML reports have them"
+    if cause.remedy:
+        yield f"  Remedy: {cause.remedy}"
 
 
 def headline(shared: Shared) -> str:
@@ -222,8 +243,18 @@ def report(result: Result, with_causes: bool = True) -> str:
         lines.append(f"{result.verdict.capitalize()}: {result.reason}")
     elif result.verdict == "clean" and result.reason:
         lines.append(f"Clean, but {result.reason}")
+    limits = [
+        f"Finding ({found.kind}): {found.message}"
+        for found in result.findings
+        if found.is_a_passed_limit
+    ]
     indent = "  " if lines else ""
-    lines += [f"{indent}Finding ({found.kind}): {found.message}" for found in result.findings]
+    others = (found for found in result.findings if not found.is_a_passed_limit)
+    lines = [
+        *limits,
+        *lines,
+        *(f"{indent}Finding ({found.kind}): {found.message}" for found in others),
+    ]
     lines += [f"  {note}" for note in result.notes]
     return "\n".join(map(printable, lines))
 

@@ -176,7 +176,10 @@ class Checker:
             peaks = self._baseline.peak_limits(naming.name(item))
             if self._setup.update_baseline:
                 peaks = {} if self._setup.baseline_peaks else None
-            given = given if peaks is None else replace(given, baseline_peaks=peaks)
+            amounts = (
+                {} if self._setup.update_baseline else self._baseline.amounts(naming.name(item))
+            )
+            given = replace(given, baseline_peaks=peaks, baseline_amounts=amounts)
         try:
             runs = test.runs = Rerun(item, nextitem, self._ranks.are_several)
             runs.lockstep, group = bool(self._ranks.apart), self._ranks.group(item, given)

@@ -11,6 +11,7 @@ import pytest
 
 from pytest_gpuleak import options
 from pytest_gpuleak.heap import names
+from pytest_gpuleak.ranks import launchers
 
 # The settings that a verdict depends on. Counts of runs and times only make it more or less sure.
 _DECISIVE = [name for name in options.PER_TEST if not name.endswith(("runs", "time", "growth"))]
@@ -83,4 +84,6 @@ def command(item: pytest.Item) -> str:
         if (value := config.getoption(options.ini_key(setting))) is not None:
             words.append(f"{options.flag(setting)}={value}")
     command = ["python", "-m", "pytest"] if _needs_python(item) else ["pytest"]
+    if launcher := launchers.command():
+        command = [*launcher, "pytest"]
     return shlex.join([*command, "--gpuleak", *words])

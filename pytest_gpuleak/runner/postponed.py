@@ -41,5 +41,8 @@ def check_again(
         check.close()
         runs.close()
     result.findings += (f for f in first.findings if f.kind in _OF_THE_OWN_RUN)
-    own = {name: getattr(first, name) for name in ("kept", "peak", "fixtures", "after")}
+    own = {
+        name: getattr(first, name)
+        for name in ("kept", "peak", "fixtures", "before", "after", "started_device")
+    }
     return replace(result, runs=first.runs + result.runs, **own)

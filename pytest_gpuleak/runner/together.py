@@ -106,4 +106,4 @@ class _Together(RankGroup):
         seconds = self._longest + _SECONDS_TO_SEARCH
         said = self._exchange("the verdict", [own.to_json(), is_postponed], seconds)
         results = [Result.from_json(data) for data, _ in said]
-        return merging.merged(results, self._crew.rank), any(put_off for _, put_off in said)
+        return merging.merged(results), any(put_off for _, put_off in said)

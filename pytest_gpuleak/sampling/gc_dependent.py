@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pytest_gpuleak.heap import cycles
 from pytest_gpuleak.model import Finding
 from pytest_gpuleak.sampling import layers
 from pytest_gpuleak.sampling.sampler import WATCHED_FOR_GARBAGE, Column, Sampler
@@ -22,4 +23,8 @@ def findings(sampler: Sampler, measured_runs: int) -> list[Finding]:
     ]
     message = f"only a garbage collection frees {', '.join(parts)} per run"
     cycle = f"; the cycle: {sampler.cycle}" if sampler.cycle else ""
-    return [Finding("gc-dependent", message + cycle)] if parts else []
+    return (
+        [Finding("gc-dependent", message + cycle)]
+        if parts and sampler.cycle != cycles.OF_A_TOOL
+        else []
+    )

@@ -23,6 +23,14 @@ def threads(pid: int) -> list[int]:
         return []
 
 
+def processor_time(pid: int) -> int | None:
+    """Return the nanoseconds for which a process's threads have run; None if that is not known."""
+    with suppress(OSError, IndexError):
+        files = [f"/proc/{pid}/task/{thread}/schedstat" for thread in threads(pid)]
+        return sum(int(process.read_file(file).split()[0]) for file in files) or None
+    return None
+
+
 def _of(pid: int) -> list[int]:
     found: list[int] = []
     for thread in threads(pid):
