@@ -82,7 +82,7 @@ def _call_first(fn: Callable[[], object]) -> None:
 def assert_no_leak(
     fn: Callable[[], object], *, meters: str | Iterable[str | Meter] = (), **keywords: object
 ) -> Outcome:
-    """As `check`, but raise AssertionError for a leak, a passed limit, or nothing measured."""
+    """As `check`, but raise AssertionError for a leak, an exceeded limit, or nothing measured."""
     __tracebackhide__ = True
     result = check(fn, meters=meters, **keywords)
     enforce(result)

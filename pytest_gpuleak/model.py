@@ -116,7 +116,7 @@ class Finding(Record):
     about: str | None = None  # the id of a cache, which is told once for all its tests
 
     @property
-    def is_a_passed_limit(self) -> bool:
+    def is_an_exceeded_limit(self) -> bool:
         return self.kind in ("peak", "kept")
 
 
@@ -216,7 +216,7 @@ class Result(Record):
 
     @property
     def is_over_a_limit(self) -> bool:
-        return any(finding.is_a_passed_limit for finding in self.findings)
+        return any(finding.is_an_exceeded_limit for finding in self.findings)
 
     @property
     def unit(self) -> str:

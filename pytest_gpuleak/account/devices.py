@@ -102,7 +102,11 @@ class _Device:
             self.parts[name] = min(size, room)
 
     def _outside_pools(self, blocks: list[range]) -> Counter[str]:
-        """Return the large ones by size. JAX's pool tells no addresses, but takes powers of two."""
+        """Return the driver's blocks that belong to no pool, with the large ones by size.
+
+        Pools that tell no addresses have blocks among these too. Theirs are those that hold an
+        array, and then the powers of two, as JAX takes them, until the pools' total is reached.
+        """
         outside = sum(map(len, blocks)) - self._in_other_pools
         arrays = [
             load.address for keeper in self._keepers for load in keeper.charged if load.key != HEAP
@@ -112,11 +116,11 @@ class _Device:
             for block in blocks
             if len(block) >= _LARGE_BLOCK and not any(a in block for a in arrays)
         ]
-        of_pools = sum(sizes) - outside
+        still_of_pools = sum(sizes) - outside
         found: Counter[int] = Counter()
         for size in sorted(sizes, key=lambda size: (size.bit_count() > 1, -size)):
-            if of_pools > size / 2:
-                of_pools -= size
+            if still_of_pools > size / 2:
+                still_of_pools -= size
             else:
                 found[size] += 1
         parts = Counter(
@@ -138,7 +142,7 @@ class _Device:
         else:
             for name, size in self._outside_pools(blocks).most_common():
                 self._take(name, size, total)
-            if total is not None:  # the driver lists all else, so what it does not is its own
+            if total is not None:  # what the driver counts but lists as no block is its context
                 self._take(CONTEXT, cuda_ranges.largest_context(self._index), total)
         if total is not None:
             self._take(LEFT_OVER, total, total)

@@ -142,7 +142,7 @@ class OwnRun:
         self.peaks.note_run(self._end, self._end, is_repeat=True)
 
     def _could_hide(self, limit: Limit, size: int) -> bool:
-        """Whether the meters might have shown this figure though the limit was passed."""
+        """Whether the meters might have shown this figure though the limit was exceeded."""
         if limit.kind == "peak":
             return size + self.peaks.unseen[limit.place] > limit.most
         return levels.blind_up_to(self._end, limit.place) > limit.most

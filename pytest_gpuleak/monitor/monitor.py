@@ -168,7 +168,7 @@ class Monitor(kinds.Unseen):
             return self._host_peak.rise
         return self._above_the_start(place, "peak")
 
-    def _passed_limits(self) -> Iterator[Finding]:
+    def _exceeded_limits(self) -> Iterator[Finding]:
         for limit in limits.given(self._settings):
             if limit.kind == "kept":
                 holder, _ = self._heaviest.get(limit.place, ("", 0))
@@ -189,12 +189,14 @@ class Monitor(kinds.Unseen):
         return [share for share in found if self._is_final or explainer.has_explained(share)]
 
     def what_there_is_to_tell(self) -> object:
-        """Return a value that changes whenever a cause or a passed limit comes or goes."""
+        """Return a value that changes whenever a cause or an exceeded limit comes or goes."""
         leaks = {
             (s.gauge, s.holder and s.holder.id, bool(s.holder and s.holder.origins))
             for s in self.leaks()
         }
-        return leaks, self._sampling.levels and [finding.kind for finding in self._passed_limits()]
+        return leaks, self._sampling.levels and [
+            finding.kind for finding in self._exceeded_limits()
+        ]
 
     def _judge(self, found: Result, ran_out_of_memory: bool) -> None:
         judgement = self._explainer.judgement()
@@ -233,7 +235,7 @@ class Monitor(kinds.Unseen):
             found.reason = "no meter can read this process"
             return found
         self._judge(found, ran_out_of_memory)
-        found.findings += self._passed_limits()
+        found.findings += self._exceeded_limits()
         if size := self._explainer.was_garbage:
             message = f"{format_size(size)} piled up in cycles, until a full collection freed it"
             found.findings.append(Finding("gc-dependent", message))

@@ -23,12 +23,13 @@ from pytest_gpuleak.sampling import layers
 from pytest_gpuleak.settings import Settings
 
 _ROUGHLY = 2  # a traced entry's weight is known only within this factor
-_NEARLY_ALL = 0.7  # a holder whose growth in a climb would be this part of it began empty
+# If a holder's rate explains this part of all that it retains, it is taken to have begun empty.
+_NEARLY_ALL = 0.7
 
 
 class Standing(Enum):
     LEAK = auto()
-    TOO_SHORT = auto()  # it would be a leak if it had lasted longer
+    TOO_SHORT = auto()  # it would be a leak if it had lasted longer, or risen more steadily
     BOUNDED = auto()  # by a declared limit
     STOPPED = auto()
     SMALL = auto()
@@ -103,7 +104,10 @@ class Judgement:
         functions: Sequence[Holder],
         settings: Settings,
     ) -> None:
-        """`functions` have allocated blocks that no object retains, by the second."""
+        """`suspects` are the objects that grew. `functions` allocated what no object retains.
+
+        A function's amounts are per second.
+        """
         self._history, self._suspects, self._functions = history, suspects, functions
         self._settings, self._climbs = settings, climbs
         self.shares = [one for pair in climbs.items() for one in _summed(self._divided(*pair))]
@@ -150,7 +154,7 @@ class Judgement:
         per_step = gained / suspect.steps if suspect.steps and per_step_of(climb) else None
         holder, when_full = suspect.holder, inf
         if suspect.is_a_scripts_globals:
-            when_full = 0
+            when_full = 0  # a script has only so many variables, so they count as bounded
         elif holder.limit and (suspect.entries > 0 or holder.length < holder.limit):
             when_full = retained / max(holder.length, 1) * holder.limit
         elif holder.limit and not suspect.was_replaced and total < retained / 2:
@@ -163,7 +167,10 @@ class Judgement:
         return Share(gauge, climb, holder, rate, per_step, climb.gain * part, climb.top.seconds)
 
     def _left_by(self, objects: Sequence[Share], gauge: Channel, climb: Climb) -> float:
-        """Return the growth per second that no object has, also between the looks that saw them."""
+        """Return the growth per second that these objects do not account for.
+
+        The gauge's rate is also taken between the snapshots that saw them, and the lower counts.
+        """
         rate = climb.per_second - self._explained_elsewhere(gauge, climb) / climb.seconds
         if seen := [s for s in self._suspects if any(s.holder is one.holder for one in objects)]:
             start, end = min(s.first.seconds for s in seen), max(s.last.seconds for s in seen)
@@ -193,9 +200,9 @@ class Judgement:
             yield self._part(gauge, climb, self._stand_in(gauge, climb, objects), left)
 
     def _stand_in(self, gauge: Channel, climb: Climb, objects: Sequence[Share]) -> Holder | None:
-        """Return a holder that may own what cannot be weighed, as files own handles.
+        """Return the likeliest holder of growth that cannot be weighed, such as open files.
 
-        That takes an autograd graph, or the user's own container with ever more entries.
+        Only an autograd graph qualifies, or the user's own container that keeps gaining entries.
         """
         if gauge.layer is Layer.RESERVED:
             return None

@@ -154,7 +154,7 @@ def render(run: Run) -> str:
         f"{r.nodeid} is over a limit: {f.message}"
         for r in run.noteworthy()
         for f in r.findings
-        if f.is_a_passed_limit
+        if f.is_an_exceeded_limit
     )
     warnings = [
         *run.problems,

@@ -77,7 +77,7 @@ def _about(result: Result) -> Iterator[tuple[str, Line]]:
         yield "fixed leaks", (f"fixed {cause}, in {name}: it can leave the baseline", "green")
     for note in (note for note in result.notes if note.startswith(baseline.FAR_MORE)):
         yield "tests far above the baseline", (f"known {name}: {note}", "yellow")
-    for finding in (f for f in result.findings if not (f.about or f.is_a_passed_limit)):
+    for finding in (f for f in result.findings if not (f.about or f.is_an_exceeded_limit)):
         yield "findings", (f"{finding.kind} {name}: {finding.message.splitlines()[0]}", "yellow")
 
 
@@ -87,7 +87,7 @@ def _limits_and_caches(run: Run) -> Iterator[Line]:
     for result in run.noteworthy():
         for finding in result.findings:
             line = f"{finding.kind} {result.nodeid}: {finding.message}"
-            if finding.is_a_passed_limit:
+            if finding.is_an_exceeded_limit:
                 yield line, "red"
             elif finding.about:
                 caches.setdefault(finding.about, []).append(line)

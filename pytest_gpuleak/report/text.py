@@ -246,10 +246,10 @@ def report(result: Result, with_causes: bool = True) -> str:
     limits = [
         f"Finding ({found.kind}): {found.message}"
         for found in result.findings
-        if found.is_a_passed_limit
+        if found.is_an_exceeded_limit
     ]
     indent = "  " if lines else ""
-    others = (found for found in result.findings if not found.is_a_passed_limit)
+    others = (found for found in result.findings if not found.is_an_exceeded_limit)
     lines = [
         *limits,
         *lines,
