@@ -251,3 +251,32 @@ def test_a_new_test_that_leaks_far_more_into_a_known_cause_is_pointed_out(projec
         outcome = project.check(USE, env={"A": "4096", "B": size})
         told = "known test_it.py::test_b: Leaks far more than any test" in outcome.output
         assert (outcome.status, told) == (0, is_pointed_out)
+
+
+def test_a_new_function_that_leaks_into_a_known_holder_fails(project):
+    project.write("""
+        import os
+        FIGURES = []
+        def plot(): FIGURES.append(bytearray(50_000))
+        def test_plot(): plot()
+        def test_fit():
+            if os.environ.get("CHANGED"): FIGURES.append(bytearray(50_000))
+        def test_plot_again():
+            if os.environ.get("CHANGED"): plot()
+    """).check(USE, UPDATE)
+    outcome = project.check(USE, env={"CHANGED": "1"})
+    assert [test["baseline"] for test in outcome.report["tests"]] == ["known", "new", "known"]
+    assert outcome.status == 1
+
+
+def test_a_leak_of_varying_size_passes_its_own_baseline_and_fails_when_doubled(project):
+    project.write("""
+        import os, random, pytest
+        OUTPUTS, SIZES = [], random.Random(os.environ["SEED"])
+        @pytest.mark.parametrize("n", range(6))
+        def test_it(n):
+            OUTPUTS.append(bytearray(SIZES.randrange(2_000, 40_000) * int(os.environ["TIMES"])))
+    """).run("--gpuleak", USE, UPDATE, env={"SEED": "0", "TIMES": "1"})
+    for seed, times, standing in ("1", "1", "known"), ("2", "1", "known"), ("3", "2", "worse"):
+        outcome = project.run("--gpuleak", USE, env={"SEED": seed, "TIMES": times})
+        assert {test["baseline"] for test in outcome.report["tests"]} == {standing}

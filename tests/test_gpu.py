@@ -396,14 +396,17 @@ WHOLE_CARD = """
         loss = model(torch.ones(8 * n, 4 * n, device="cuda")).sum()
         return model, loss, torch.ones(64 * n * n, device="cuda")[:4], cupy.ones(24 * n * n, "f")
     planted(1024), jax.numpy.ones(4).block_until_ready()  # which loads their modules
+    def captured():
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            torch.ones(50 << 20, device="cuda").sum()
+        return graph
+    if sys.argv[1] == "graph": captured()  # its stream and its modules are part of the context
     torch.cuda.empty_cache(), cupy.get_default_memory_pool().free_all_blocks()
     in_pools = torch.cuda.memory_reserved() + jax.devices()[0].memory_stats()["pool_bytes"]
     context = driver() - in_pools
     model, loss, view, of_cupy = planted(1024)
     of_jax, raw = jax.numpy.ones(20 << 20).block_until_ready(), cupy.cuda.runtime.malloc(300 << 20)
-    if sys.argv[1] == "graph":
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-            torch.ones(50 << 20, device="cuda").sum()
+    graph = sys.argv[1] == "graph" and captured()
     found = holders()
     print(found, json.dumps([found.to_json(), driver(), context]), sep="\\n")
 """

@@ -7,6 +7,7 @@ import needs
 import pytest
 
 from pytest_gpuleak.model import Cause, Finding, Growth, MeterStatus, Origin, Result
+from pytest_gpuleak.ranks import merging
 from pytest_gpuleak.report import html_report, json_report
 from pytest_gpuleak.report.run import Run
 
@@ -230,7 +231,7 @@ def test_ten_thousand_tests(show, tmp_path, leak_every):
     expect(page.locator("tr.test")).to_have_count(1)
 
 
-def test_the_rise_is_shown_and_sorted_by_and_a_passed_limit_is_red(show):
+def test_the_rise_is_shown_and_sorted_by_and_an_exceeded_limit_is_red(show):
     def peaking(name, live, rise, **more):
         return Result(
             name, "clean", peak={"host": {"live": live << 20, "rise": rise << 20}}, **more
@@ -381,3 +382,68 @@ def test_the_account_is_drawn_to_scale(show):
     expect(page.locator("#accounts li").first).to_have_text("3.0 GiB <b>loss</b>")
     large, small = (part.bounding_box()["width"] for part in page.locator(".bar .part").all())
     assert large / small == pytest.approx(3, rel=0.01)
+
+
+def test_the_line_that_stores_and_the_remedy_stand_on_the_card(show):
+    result = leak("a")
+    result.shares[0].stored_at = {"file": "net.py", "line": 9, "function": "size"}
+    result.shares[0].remedy = "Give the cache a <b>maxsize</b>."
+    card = show([result]).locator(".cause")
+    expect(card.locator("pre").first).to_contain_text(re.compile(r"^Stored at net.py:9 in size"))
+    expect(card.locator(".remedy")).to_have_text("Remedy: Give the cache a <b>maxsize</b>.")
+
+
+def test_a_postponed_test_keeps_its_place_in_the_timeline_and_rises_by_what_it_keeps(project, show):
+    project.write("""
+        import ctypes
+        KEPT = {}
+        def test_first(): pass
+        def test_postponed():
+            if not KEPT: KEPT[0] = bytearray(60 << 20)
+            ctypes.CDLL(None).malloc(40_000)
+        def test_last(): pass
+    """).run("--gpuleak", "--gpuleak-max-runs=200", "--tb=no")
+    run = json_report.read(project.path / "report.json")
+    (postponed,) = (result for result in run if result.verdict == "leak")
+    assert postponed.peak["host"]["rise"] >= postponed.kept["host"] > 59 << 20
+    expect(show(run).locator(".kept a")).to_have_text([re.compile(r"test_postponed: \+60")])
+
+
+def test_ranks_show_the_worst_and_what_any_of_them_kept(show):
+    def of_rank(size, kept):
+        level = {"live": (100 << 20) + kept}
+        sizes = {"kept": {"host": kept}, "before": {"host": 100 << 20}, "after": {"host": level}}
+        return leak("a", size, cause="a.KEPT", **sizes)
+
+    last = Result("b", "clean", before={"host": 150 << 20}, after={"host": {"live": 150 << 20}})
+    page = show([merging.merged([of_rank(4000, 0), of_rank(90_000, 50 << 20)]), last])
+    expect(page.locator(".cause")).to_contain_text("the most on rank 1")
+    expect(page.locator(".kept a")).to_have_text([re.compile(r"a: \+50")])
+
+
+def test_a_limit_stands_on_top_and_is_not_counted_as_clean(show):
+    over = Result("large", "clean", findings=[Finding("peak", "it rose")], notes=["a note"] * 9)
+    page = show([Result("small", "clean"), over])
+    expect(page.locator("#warnings")).to_contain_text("large is over a limit: it rose")
+    expect(page.locator("#counts")).to_contain_text("1 clean, 1 over a limit")
+
+
+def test_a_cause_that_is_fixed_beside_another(show):
+    page = show([leak("both", baseline="known", fixed=["a.GONE"]), Result("other", "clean")])
+    page.get_by_role("link", name="1 fixed").click()
+    expect(page.locator("tr.test")).to_have_text([re.compile("both.*fixed: a.GONE")])
+
+
+def test_a_link_takes_the_focus_also_at_its_second_click(show):
+    page = show([leak(f"t{n}") for n in range(12)])
+    for _ in range(2):
+        page.locator("tr.test").get_by_role("link", name="of.t3", exact=True).click()
+        expect(page.locator(".cause.linked")).to_be_focused()
+        expect(page.locator(".cause.linked h3")).to_be_in_viewport()
+        page.get_by_label("Search").focus()
+
+
+def test_buttons_are_large_enough_for_a_finger(show):
+    page = show([leak("a")], viewport={"width": 390, "height": 800}, has_touch=True, is_mobile=True)
+    boxes = [button.bounding_box() for button in page.locator("button:visible").all()]
+    assert min(min(box["width"], box["height"]) for box in boxes) >= 44

@@ -65,6 +65,8 @@ def test_a_leak_on_one_rank_fails_all(project, kind, size):
     assert (cause["id"], cause["ranks"], cause["origins"][0]["line"]) == ("test_it.KEPT", [1], 7)
     assert outcome.output.count("Held by test_it.KEPT") == 1
     assert "from test_it.KEPT, on rank 1" in outcome.output
+    launched = {"mpich": f"mpiexec -n {size} python", "gloo": f"torchrun --nproc-per-node={size}"}
+    assert cause["command"].startswith(f"{launched[kind]} -m pytest --gpuleak")
 
 
 def test_a_baseline_holds_for_any_number_of_ranks_and_x_stops_all(project):

@@ -25,7 +25,6 @@ from pytest_gpuleak.report import (
 from pytest_gpuleak.report.causes import Shared
 from pytest_gpuleak.report.run import Run
 from pytest_gpuleak.report.text import printable
-from pytest_gpuleak.units import ranks_in_words
 
 _MOST_PLAIN_BYTES = 4_000_000  # more than this is compressed
 _POINTS_IN_ALL, _MOST_POINTS, _FEWEST_POINTS = 100_000, 200, 8
@@ -131,7 +130,7 @@ def _cause(shared: Shared, points: int, is_program: bool) -> dict[str, Any]:
         "holder": printable(holder),
         "links": list(map(printable, filter(None, links.split(" -> ")))),
         "package": printable(cause.package or ""),
-        "ranks": ranks_in_words(cause.ranks) if cause.ranks else "",
+        "ranks": text.on_ranks(cause).removeprefix(", ").removeprefix("on "),
         "path": printable(cause.path if cause.path != cause.holder else ""),
         "origins": "\n".join(
             printable(line.removeprefix("  ")) for line in (*text.stored_lines(cause), *origins)

@@ -1,0 +1,160 @@
+"""A report points at the line to change, blames only with evidence, and leaves out noise."""
+
+import needs
+import pytest
+
+from pytest_gpuleak.heap import source
+from pytest_gpuleak.meters.base import Frame
+
+LIBRARY = """
+import functools, logging
+REGISTRY, HISTORY, TEXT = {}, [], [""]
+def make(): return bytearray(50_000)
+def appends():
+    block = make()
+    HISTORY.append(block)  # appends
+def sets_a_key():
+    block = make()
+    REGISTRY[id(block)] = block  # sets_a_key
+class Net:
+    def __init__(self): self.weights = make()
+    @functools.cache  # caches_a_method
+    def size(self): return 1
+def caches_a_method(): Net().size()
+def adds_a_handler():
+    handler = logging.NullHandler()
+    handler.buffer = make()
+    logging.getLogger("it").addHandler(handler)  # adds_a_handler
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "remedy"),
+    [
+        ("appends", None),
+        ("sets_a_key", None),
+        ("caches_a_method", "maxsize"),
+        ("adds_a_handler", "removeHandler"),
+    ],
+)
+def test_the_line_that_stores_leads_and_takes_the_annotation(project, name, remedy):
+    project.write(LIBRARY, "app.py").write(f"import app\ndef test_it(): app.{name}()")
+    line = next(n for n, text in enumerate(LIBRARY.split("\n"), 1) if text.endswith(f"# {name}"))
+    outcome = project.check(env={"GITHUB_ACTIONS": "true"})
+    (cause,) = outcome.report["causes"]
+    assert (cause["stored_at"]["file"], cause["stored_at"]["line"]) == ("app.py", line)
+    assert remedy in cause["remedy"] if remedy else cause["remedy"] is None
+    assert f"::error file=app.py,line={line}," in outcome.output
+    assert f"Look at app.py:{line}." in outcome.output
+    assert outcome.output.index("Stored at") < outcome.output.index("Allocated at")
+
+
+def test_a_lost_reference_names_its_type_and_no_package(project):
+    needs.module("numpy")
+    outcome = project.write("""
+        import ctypes, numpy
+        def test_it():
+            pixels = numpy.full(65536, 255, numpy.uint8)
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(pixels[::-1]))
+    """).check()
+    (cause,) = outcome.report["causes"]
+    assert "ndarray whose reference count is too high" in cause["holder"]
+    assert (cause["package"], cause["stored_at"]) == (None, None)
+
+
+def test_a_function_that_only_forwards_native_calls_is_no_cause(project):
+    project.write(
+        """
+        import ctypes
+        _malloc = ctypes.CDLL(None).malloc
+        def _call(*arguments): return _malloc(*arguments)
+        def write(): _call(70_000)
+        def connect(): _call(30_000)
+        """,
+        "lib/site-packages/binding.py",
+    ).write("""
+        import binding
+        def test_write(): binding.write()
+        def test_connect(): binding.connect()
+    """)
+    project.env["PYTHONPATH"] = str(project.path / "lib" / "site-packages")
+    outcome = project.check("--gpuleak-ignore=binding.write", "test_it.py")
+    failed = {cause["id"]: cause["failed"] for cause in outcome.report["causes"]}
+    assert failed == {"binding.write": False, "binding.connect": True}
+
+
+def test_the_users_own_function_is_never_passed_over(tmp_path):
+    (tmp_path / "mine.py").write_text("def call(*arguments): pass\ndef outer(): call()\n")
+    inner, outer = (Frame(str(tmp_path / "mine.py"), line) for line in (1, 2))
+    assert source.allocator((inner, outer), str(tmp_path)) == inner
+
+
+def test_a_cause_shows_its_worst_test_first(project):
+    outcome = project.write("""
+        import pytest
+        KEPT = []
+        @pytest.mark.parametrize("size", [4000, 900_000, 30_000])
+        def test_it(size): KEPT.append(bytes(size))
+    """).check()
+    (cause,) = outcome.report["causes"]
+    assert [test.partition("[")[2] for test in cause["tests"]] == ["900000]", "30000]", "4000]"]
+    assert "900000" in cause["command"]
+
+
+def test_the_cycle_of_pytest_raises_is_no_finding(project):
+    outcome = project.write("""
+        import pytest
+        def test_raises():
+            image = bytearray(32 << 20)
+            with pytest.raises(ValueError) as error: image.index(b"x")
+            assert error.value
+        def test_cycle():
+            image = [bytearray(32 << 20)]
+            image.append(image)
+    """).check("--gpuleak-min-runs=8")
+    assert (outcome.findings("test_raises"), *outcome.findings("test_cycle")) == (
+        {},
+        "gc-dependent",
+    )
+
+
+def test_an_import_is_not_what_a_test_or_a_fixture_kept(project):
+    for name in ("first", "second"):
+        project.write("TABLE = bytes(range(256)) * (1 << 17)", f"lib/site-packages/{name}.py")
+    project.env["PYTHONPATH"] = str(project.path / "lib" / "site-packages")
+    outcome = project.write("""
+        import pytest
+        KEPT = {}
+        @pytest.fixture(scope="module")
+        def importing(): import first
+        def test_imports(importing): import second
+        def test_keeps(): KEPT.setdefault(0, bytes(range(256)) * (1 << 17))
+    """).check("--gpuleak-max-host-kept=8M", "test_it.py")
+    assert (outcome.findings("test_imports"), *outcome.findings("test_keeps")) == ({}, "kept")
+
+
+def test_one_cache_is_told_once(project):
+    outcome = project.write("""
+        import functools, itertools, pytest
+        KEYS = itertools.count()
+        @functools.lru_cache(maxsize=20_000)
+        def block(key): return bytes(4000)
+        @pytest.mark.parametrize("n", range(3))
+        def test_it(n): block(next(KEYS))
+    """).check()
+    assert outcome.output.count("bounded-growth") == 1
+    assert "(and in 2 more tests)" in outcome.output
+
+
+def test_a_sleeping_child_puts_no_warning_on_a_clean_test(project):
+    outcome = project.write("""
+        import subprocess, time, pytest
+        @pytest.fixture(scope="module", autouse=True)
+        def worker():
+            with subprocess.Popen(["cat"], stdin=subprocess.PIPE):
+                yield time.sleep(0.3)
+        def test_first(): pass
+        def test_it(): pass
+    """).check()
+    assert outcome["test_it"]["verdict"] == "clean"
+    assert "is ruled out" not in outcome.output
