@@ -70,7 +70,7 @@ def main(earlier_modules: Collection[str]) -> int:
             return _other_than_run(given)
         program = running.WatchedRun(given, earlier_modules)
     except (SettingError, files.FileError) as error:
-        print(f"gpuleak: error: {str(error).replace('--gpuleak-', '--')}", file=sys.stderr)
+        print(f"error: {str(error).replace('--gpuleak-', '--')}", file=sys.stderr)
         return command.USAGE_ERROR
     except BrokenPipeError:  # the reader has seen enough, as `head` has
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -14,7 +14,7 @@ from typing import Any
 _AFFORDABLE = 100  # a full collection is worth it after this many times its own cost
 _clear_type_cache = getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache
 
-
+_PROMOTING = slice(1 if sys.version_info < (3, 14) else 0, None)  # generations; survivors grow old
 _FROZEN_BY_PYTHON = 5000  # Python 3.12 keeps a few hundred immortal objects frozen
 
 
@@ -24,6 +24,8 @@ class _State:
     seconds_since = 0.0  # that other collections have taken since
     survivors_died = False  # whether it found garbage
     froze = False  # whether what is frozen is our doing
+    promotions = 0  # at the end of the latest `freeze`
+    were_promoted = True  # between the two latest
     may_collect_all = True
     is_collecting = has_thawed_for_the_program = False
 
@@ -108,11 +110,26 @@ def freeze(may_collect_all: bool = True) -> int:
     """
     if _caller_froze():
         return collect()
+    _State.were_promoted = _promotions() != _State.promotions
     due = perf_counter() - _State.last_full > _AFFORDABLE * _State.full_seconds
     found = collect_all() if due and may_collect_all and _State.may_collect_all else collect(1)
     gc.freeze()
     _State.froze = True
-    return found + collect()  # only the oldest generation's collection empties the free lists
+    found += collect()  # only the oldest generation's collection empties the free lists
+    _State.promotions = _promotions()
+    return found
+
+
+def _promotions() -> int:
+    return sum(generation["collections"] for generation in gc.get_stats()[_PROMOTING])
+
+
+def may_have_frozen_new_garbage() -> bool:
+    """Return whether objects made between the two latest calls of `freeze` escaped its collection.
+
+    They can do so only by surviving one of the interpreter's own collections meanwhile.
+    """
+    return _State.were_promoted
 
 
 def freeze_as_it_is() -> None:

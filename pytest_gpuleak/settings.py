@@ -45,7 +45,7 @@ class Settings:
     max_host_kept: int | None = None
     max_device_kept: int | None = None
     baseline_peaks: dict[str, int] | None = None  # the rises that pass; empty while recording
-    baseline_amounts: dict[str, float] | None = None  # its entry's; empty while recording
+    baseline_amounts: dict[str, float] | None = None  # the most it accepts; empty for an update
     host_ledger: bool = True
     may_repeat: bool = True
     is_marked: bool = False

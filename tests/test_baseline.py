@@ -236,7 +236,7 @@ def test_branches_that_each_accept_a_cause(tmp_path, added):
     """They conflict only where no known cause sorts between the two."""
     paths = ours, _, _ = [tmp_path / name for name in ("ours", "base", "theirs")]
     for path, more in zip(paths, (added[0], "", added[1]), strict=True):
-        Baseline(path, may_be_missing=True).update(map(leaking, f"bd{more}"))
+        Baseline(path, may_be_missing=True).update([*map(leaking, f"bd{more}")])
     conflicts = subprocess.run([needs.program("git"), "merge-file", *paths]).returncode
     if added == "ef":
         with pytest.raises(FileError, match="has git's conflict markers"):

@@ -7,7 +7,7 @@ from pytest_gpuleak.heap import source
 from pytest_gpuleak.meters.base import Frame
 
 LIBRARY = """
-import functools, logging
+import atexit, functools, logging
 REGISTRY, HISTORY, TEXT = {}, [], [""]
 def make(): return bytearray(50_000)
 def appends():
@@ -21,6 +21,9 @@ class Net:
     @functools.cache  # caches_a_method
     def size(self): return 1
 def caches_a_method(): Net().size()
+def registers():
+    net = Net()
+    atexit.register(net.__init__)  # registers
 def adds_a_handler():
     handler = logging.NullHandler()
     handler.buffer = make()
@@ -34,6 +37,7 @@ def adds_a_handler():
         ("appends", None),
         ("sets_a_key", None),
         ("caches_a_method", "maxsize"),
+        ("registers", "unregister"),
         ("adds_a_handler", "removeHandler"),
     ],
 )

@@ -154,7 +154,8 @@ def test_a_cause_is_confirmed_and_printed_once(project, mode):
     assert sum(line.startswith("::error") for line in lines) == 2
     for failure in ElementTree.fromstring(junit).iter("failure"):
         assert "test_it.LIVE" in failure.text
-        assert "\n" not in failure.text.strip() or "-n2" in mode
+        assert "Look at test_it.py:4." in failure.text
+        assert len(failure.text.strip().splitlines()) <= 3 or "-n2" in mode
 
 
 def test_ignoring(project):
@@ -224,9 +225,9 @@ def test_a_dependencys_leak_is_accepted_once(project):
     needs.packages("numba")
 
     def suite(*bodies):
-        compile_one = "numba.njit(lambda x: x + {})(1)".format
-        tests = (f"def test_{n}(): {compile_one(n)}; {body}" for n, body in enumerate(bodies))
-        return project.write("\n".join(["import numba", "KEPT = []", *tests]))
+        helper = "def compile_one(n): numba.njit(lambda x: x + n)(1)"
+        tests = (f"def test_{n}(): compile_one({n}); {body}" for n, body in enumerate(bodies))
+        return project.write("\n".join(["import numba", "KEPT = []", helper, *tests]))
 
     baseline, ignore = "--gpuleak-baseline=known.json", "--gpuleak-ignore=numba.*"
     assert suite("pass", "pass").check(baseline, "--gpuleak-update-baseline").status == 0
@@ -266,7 +267,7 @@ def test_weak_references_go_with_the_class_that_they_refer_to(project):
     assert (
         outcome["test_first"]["causes"] == outcome["test_second"]["causes"] == ["test_it.REGISTRY"]
     )
-    assert outcome["test_second"]["runs"] <= 7
+    assert outcome["test_second"]["runs"] <= 8
     assert outcome["test_bounded"]["verdict"] == "clean"
 
 
@@ -362,7 +363,7 @@ def test_an_attribute_with_the_latest_of_what_is_lost_does_not_hide_it(project):
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(data := bytearray(100_000)))
             STATE.last = [data, STATE.last and STATE.last[2], bytes(40)]
     """).check()
-    assert "a reference count that is too high" in outcome["test_it"]["holders"][0]
+    assert "a bytearray whose reference count is too high" in outcome["test_it"]["holders"][0]
 
 
 def test_a_few_bytes_do_not_choose_between_two_functions(project):

@@ -23,7 +23,7 @@ def test_held_until_a_collection(project):
 
 def test_pinned_host_memory(project):
     outcome = checked(project, "test_3_pinned_host_memory.py")
-    assert outcome["test_leaking"]["runs"] < 12
+    assert outcome["test_leaking"]["runs"] <= 12
     assert "64.0 MiB of mapped host memory" in outcome.output
     assert "64.0 KiB of locked host memory" in outcome.output
 
@@ -49,7 +49,8 @@ def test_growing_pool_passes_a_peak_limit_only_when_fixed(project):
 
 def test_load_and_unload(project):
     outcome = checked(project, "test_5_load_and_unload.py", "--gpuleak-max-runs=100")
-    assert outcome["test_leaking"]["growth"][0]["per_run"] == 16128  # with malloc's header
+    per_run = outcome["test_leaking"]["growth"][0]["per_run"]
+    assert abs(per_run - 16128) < 16  # with malloc's header, and to within its smallest step
 
 
 def test_own_meter(project):

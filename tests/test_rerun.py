@@ -40,12 +40,13 @@ def test_a_failure_reads_as_it_should(pair):
     outcome = pair.check()
     assert "1 failed, 1 passed" in outcome.last_line
     assert "gpuleak: a leak of 4." in outcome.output
-    story = outcome.output[outcome.output.index("Leak: ") :].splitlines()[:8]
+    story = outcome.output[outcome.output.index("Leak: ") :].splitlines()[:9]
     assert re.fullmatch(r"Leak: 4\.[01] KiB of host memory per run, in 1 test", story[0])
     assert story[1].startswith("  heap   ▁▂▃▄▅▆▇█   +4,1")
     assert [re.sub(r"[\d,]+(?=]| runs)", "N", line) for line in story[2:]] == [
         "  Held by test_it.KEPT, a list that gained 1 entry per run",
         "    path: test_it.KEPT (list) -> [N] -> bytes",
+        "  Stored at test_it.py:3 in test_leak",
         "  Allocated at test_it.py:3 in test_leak",
         "      def test_leak(): KEPT.append(bytes(4096))",
         "  Check it alone: pytest --gpuleak test_it.py::test_leak",

@@ -153,7 +153,7 @@ class Explainer(kinds.Unseen):
             holder.take_in(part.per_run)
         return holder
 
-    def _trace(self, rising: Sequence[Rising]) -> Generator[None, None, list[Holder]]:
+    def _trace(self, rising: Sequence[Rising]) -> Generator[None, None, tracing.Explanation]:
         meters = self._meters
         lists = meters.each(meters.awake(Caches), lambda m: [(m, c) for c in m.caches()])
         caches = [(cache, partial(self._entries, meter, cache)) for meter, cache in chain(*lists)]
@@ -165,14 +165,15 @@ class Explainer(kinds.Unseen):
             trace = tracing_in_workers.beside(
                 trace, children.workers, context, self._probe.measured
             )
-        holders, self._snapshot = yield from trace
+        explanation = yield from trace
+        holders = explanation.holders
         for (cache, entries), earlier in zip(caches, before, strict=True):
             holder = self._holder_of(cache, holders)
             holder.length = entries()
             holder.entries_per_run = (holder.length - earlier) / (tracing.ROUNDS * self._round)
             if holder.entries_per_run > 0 or holder.per_run:
                 holders.append(holder)
-        return holders
+        return explanation
 
     def _ignoring_errors(
         self, steps: Generator[None, None, _T]
@@ -221,7 +222,12 @@ class Explainer(kinds.Unseen):
         if not self._may_run(rising, tracing.ROUNDS * self._round):
             return
         self._budget.begin_run()
-        holders = yield from self._ignoring_errors(self._trace(rising))
+        holders = None
+        if found := (yield from self._ignoring_errors(self._trace(rising))):
+            holders, self._snapshot = found.holders, found.snapshot
+            if found.containers:  # the holders stand even if this run cannot be made
+                writers = tracing.find_writers(found.containers, self._context())
+                yield from self._ignoring_errors(writers)
         process.return_free_memory()  # what the snapshots left resident could hide a leak
         self._budget.reserve_the_last_run()
         if holders is not None:

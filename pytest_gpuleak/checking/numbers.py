@@ -16,6 +16,7 @@ FEWEST_STILL_AT_THE_END = 2  # runs
 RUNS_TO_FILL = 400  # a cache that fills within so many runs is no leak, however large
 MUCH_FURTHER = 4  # an unconfirmed cause is waited for again by a test with this many times the runs
 STEADY_AMOUNT = 0.03  # the standard error, as a part of the amount, that a baseline needs
+SURE_ERRORS = 3  # standard errors by which an amount is surely within its baseline
 FEWEST_FOR_SCATTER = 32  # runs, before an amount's scatter is trusted
 
 # The judgement

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from math import inf
+from math import inf, sqrt
 from statistics import fmean, pstdev
 from typing import NamedTuple
 
@@ -60,11 +60,13 @@ class Waits(NamedTuple):
         for leak in judgement.leaks if known is not None else ():
             steps = trend.steps_of(leak.series.own)
             mean, scatter = fmean(steps), pstdev(steps)
-            is_within = known and max(mean, leak.leaked) <= known.get(leak.series.channel.what, 0)
-            if mean > 0 and not is_within and scatter > mean * numbers.STEADY_AMOUNT / 3:
-                runs = max(
-                    runs, numbers.FEWEST_FOR_SCATTER, (scatter / mean / numbers.STEADY_AMOUNT) ** 2
-                )
+            if mean <= 0 or scatter <= mean * numbers.STEADY_AMOUNT / numbers.SURE_ERRORS:
+                continue
+            at_most = max(mean, leak.leaked) + numbers.SURE_ERRORS * scatter / sqrt(len(steps))
+            if at_most > (known or {}).get(leak.series.channel.what, 0):
+                needed = (scatter / mean / numbers.STEADY_AMOUNT) ** 2
+                next_look = min(needed, 2 * len(steps)) if known else needed
+                runs = max(runs, numbers.FEWEST_FOR_SCATTER, next_look)
         return int(min(runs, self._short))
 
     def _for_caches(self, judgement: Judgement) -> int:

@@ -1,4 +1,4 @@
-"""The limits on a run's peak and on what a test keeps, and the findings when one is passed."""
+"""The limits on a run's peak and on what a test keeps, and the findings when one is exceeded."""
 
 from __future__ import annotations
 

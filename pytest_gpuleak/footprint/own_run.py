@@ -126,8 +126,8 @@ class OwnRun:
         self.imports.stop()
         self._measure_kept()
         least = min([_WORTH_A_FULL_COLLECTION, *self._most_kept.values()])
-        is_affordable = self._most_kept or not self._subject.is_live
-        if is_affordable and any((size or 0) > least for size in self._kept.values()):
+        may_be_garbage = garbage.may_have_frozen_new_garbage() and not self._subject.is_live
+        if (self._most_kept or may_be_garbage) and max(n or 0 for n in self._kept.values()) > least:
             garbage.collect_all()
             self._sampler.retake(garbage.freeze, hide_change=False)
             self._measure_kept()

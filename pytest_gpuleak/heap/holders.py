@@ -214,6 +214,8 @@ class Search:
         holder.noun = some.lost_type
         if adds_exit_handlers and some.has_callables:  # nothing lists those before Python 3.14
             holder = Holder("atexit", noun="list of exit handlers", path="atexit")
+            ran = self._recorder.lines_that_ran()
+            holder.stored_at = storing.among_lines(ran, holder.id, self._context.home)
         self._note_blocks(holder, some.kept, some.kept)
         stack = self._users_stack(some.kept)
         is_users = frames.innermost(_heaviest_stack(some.kept)) in stack

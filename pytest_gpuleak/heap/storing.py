@@ -2,6 +2,9 @@
 
 Where the holder has a length, a run is watched for the line at which that rises. Otherwise the
 lines that ran are searched for one that stores into a variable of the holder's name.
+
+A holder is the container that keeps what leaks. `home` is the test's or the script's own file,
+which counts as the project's wherever it lies.
 """
 
 from __future__ import annotations
@@ -19,9 +22,10 @@ from pytest_gpuleak.meters.base import Frame
 
 Place = dict[str, Any]  # as `stored_at` in the JSON report
 _MOST_DECORATOR_LINES = 20
+# An assignment to the name or to one of its items, or a call that adds to it, outside comments.
 _STORES = r"""(?x) ^[^#]*? \b{name}\b (?: \[.*\] )* \s* (?:
     [-+|]?= (?!=)
-    | \. (?:append|appendleft|extend|insert|add|update|setdefault|put|put_nowait|write) \(
+    | \. (?:append|appendleft|extend|insert|add|update|setdefault|put|put_nowait|write|register) \(
 )"""
 
 
@@ -37,7 +41,7 @@ def _place(frame: Frame) -> Place:
 
 
 def declaration(path: Iterable[Any], home: str | None) -> Place | None:
-    """Return the decorator of a cached function on this path, if the function is the project's."""
+    """Return the decorator of the project's `lru_cache` in this chain of references, if any."""
     for item in (item for item in path if sizes.is_native_cache(type(item))):
         function = (names.attributes_of(item) or {}).get("__wrapped__")
         if type(function) is FunctionType and frames.is_users(function.__code__.co_filename, home):
@@ -52,7 +56,7 @@ def declaration(path: Iterable[Any], home: str | None) -> Place | None:
 
 
 def from_changes(changes: Sequence[Change], home: str | None) -> Place | None:
-    """Return the project's innermost line at which a length rose the most, less where it fell."""
+    """Return the project's line at which a container's length had the largest net gain."""
     gains: Counter[Frame | None] = Counter()
     for change in changes:
         gains[frames.lead(change.stack, home)] += change.after - change.before

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import atexit
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
@@ -26,6 +26,7 @@ _WORTH_A_ROUND = 512  # bytes per run, that a container must gain for its lines 
 class Explanation(NamedTuple):
     holders: list[Holder]
     snapshot: Snapshot  # the last one
+    containers: dict[Holder, Any]  # for `find_writers`; these are the user's live objects
 
 
 class _Notes(kinds.Unseen):
@@ -52,7 +53,9 @@ def _recorder(context: TraceContext) -> blocks.Recorder:
     return TracemallocRecorder()
 
 
-def _find_writers(containers: dict[Holder, Any], context: TraceContext) -> Iterator[None]:
+def find_writers(
+    containers: dict[Holder, Any], context: TraceContext
+) -> Generator[None, None, None]:
     """Run until each has gained, for a round at most, with their lengths read between lines."""
     counters = [lines.Counter(partial(sizes.length_or_0, item)) for item in containers.values()]
     runs = 0
@@ -82,7 +85,7 @@ def _is_worth_a_line(holder: Holder) -> bool:
 
 def _two_rounds(
     context: TraceContext, channels: Sequence[Channel], compares_each_round: bool
-) -> Generator[None, None, tuple[Explanation, dict[Holder, Any]]]:
+) -> Generator[None, None, Explanation]:
     notes, exit_handlers = _Notes(), atexit._ncallbacks()
     with ExitStack() as undo:
         traces = open_traces(context, channels, undo)
@@ -114,7 +117,7 @@ def _two_rounds(
         search = Search(notes.snapshots, recorder, of_meters, context)
         holders = search.holders(atexit._ncallbacks() - exit_handlers >= ROUNDS)
         containers = {h: search.containers[h] for h in holders if h in search.containers}
-        return Explanation(holders, notes.snapshots[-1]), containers
+        return Explanation(holders, notes.snapshots[-1], containers)
 
 
 def trace(
@@ -125,8 +128,6 @@ def trace(
     `channels` are those that grow, beside the host's heap. Without `compares_each_round`, an
     object need only grow over both rounds together.
     """
-    explanation, containers = yield from _two_rounds(context, channels, compares_each_round)
-    containers = {holder: item for holder, item in containers.items() if _is_worth_a_line(holder)}
-    if containers and compares_each_round and context.may_follow_lines:
-        yield from _find_writers(containers, context)
-    return explanation
+    explanation = yield from _two_rounds(context, channels, compares_each_round)
+    wanted = {h: item for h, item in explanation.containers.items() if _is_worth_a_line(h)}
+    return explanation._replace(containers=wanted if context.may_follow_lines else {})

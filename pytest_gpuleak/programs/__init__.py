@@ -1,1 +1,1 @@
-"""The check for programs, whose steps cannot be repeated: `watch`, `steps`, `holders` and `run`."""
+"""The check for programs, whose steps cannot be repeated: `watch`, `steps`, `run` and `attach`."""

@@ -178,8 +178,9 @@ class Baseline:
         return _key(cause) in self._causes
 
     def amounts(self, test: str) -> Amounts | None:
-        """Return all that a test's entries accept, if it has any."""
-        return dict(_total(self._tests.get(_key(test), {}).values())) or None
+        """Return the most that a test's entries accept, if it has any."""
+        known = _total(self._tests.get(_key(test), {}).values())
+        return {what: size * _CLEARLY_WORSE for what, size in known.items()} or None
 
     def _knows_the_function(self, share: Cause) -> bool:
         """A file that an earlier release wrote has no functions, and accepts any."""

@@ -131,7 +131,9 @@ def stored_lines(cause: Cause) -> Iterator[str]:
     if at := cause.stored_at:
         function = f" in {at['function']}" if at.get("function") else ""
         yield f"  Stored at {_short(str(at.get('file')))}:{at.get('line')}{function}"
-        if at.get("source"):
+        place = at.get("file"), at.get("line")
+        is_shown_below = any((o.file, o.line) == place for o in cause.origins[:1])
+        if at.get("source") and not is_shown_below:
             yield f"      {at['source']}"
 
 

@@ -39,7 +39,8 @@ def beside(own: _Trace, workers: Workers, context: TraceContext, runs_so_far: in
             try:
                 next(own)
             except StopIteration as end:
-                return Explanation(end.value.holders + _joined(theirs), end.value.snapshot)
+                found: Explanation = end.value
+                return found._replace(holders=found.holders + _joined(theirs))
             yield
             for pid in pids:
                 theirs += (
