@@ -27,6 +27,7 @@ class _State:
     promotions = 0  # at the end of the latest `freeze`
     were_promoted = True  # between the two latest
     may_collect_all = True
+    was_frozen_again = False  # after a full collection by the program, since our last one
     is_collecting = has_thawed_for_the_program = False
 
 
@@ -75,7 +76,17 @@ def thaw_for_the_program(phase: str, info: dict[str, int]) -> None:
         _State.has_thawed_for_the_program = _State.froze
         thaw()
     elif phase == "stop" and _State.has_thawed_for_the_program:
-        _State.has_thawed_for_the_program = False
+        _State.has_thawed_for_the_program, _State.was_frozen_again = False, True
+        freeze_as_it_is()
+
+
+def collect_what_the_program_froze() -> None:
+    """Free what we were using when the program last collected, which froze it.
+
+    Its next collection would free that, and the drop would hide its growth.
+    """
+    if _State.was_frozen_again and _State.froze:
+        collect_all()
         freeze_as_it_is()
 
 
@@ -99,6 +110,7 @@ def collect_everything() -> int:
     _State.last_full = perf_counter()
     _State.full_seconds = _State.last_full - began
     _State.seconds_since, _State.survivors_died = 0.0, found > 0
+    _State.was_frozen_again = False
     return found
 
 

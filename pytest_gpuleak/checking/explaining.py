@@ -228,6 +228,8 @@ class Explainer(kinds.Unseen):
             if found.containers:  # the holders stand even if this run cannot be made
                 writers = tracing.find_writers(found.containers, self._context())
                 yield from self._ignoring_errors(writers)
+        del found
+        garbage.collect_what_the_program_froze()
         process.return_free_memory()  # what the snapshots left resident could hide a leak
         self._budget.reserve_the_last_run()
         if holders is not None:
