@@ -46,6 +46,7 @@ class Settings:
     max_device_kept: int | None = None
     baseline_peaks: dict[str, int] | None = None  # the rises that pass; empty while recording
     baseline_amounts: dict[str, float] | None = None  # the most it accepts; empty for an update
+    baseline_cause: tuple[str, dict[str, float]] | None = None  # if the test has only one
     host_ledger: bool = True
     may_repeat: bool = True
     is_marked: bool = False

@@ -280,3 +280,25 @@ def test_a_leak_of_varying_size_passes_its_own_baseline_and_fails_when_doubled(p
     for seed, times, standing in ("1", "1", "known"), ("2", "1", "known"), ("3", "2", "worse"):
         outcome = project.run("--gpuleak", USE, env={"SEED": seed, "TIMES": times})
         assert {test["baseline"] for test in outcome.report["tests"]} == {standing}
+
+
+def test_the_gate_looks_for_no_holder_unless_the_amount_differs(project):
+    project.write(
+        """
+        from pytest_gpuleak import Meter
+        POOL = []
+        def pytest_gpuleak_meters(): return [Meter("pool", "device", lambda: sum(POOL))]
+    """,
+        "conftest.py",
+    ).write("""
+        import os, conftest
+        def allocate(): conftest.POOL.append(4096)
+        def test_it():
+            allocate()
+            if os.environ.get("MORE"): conftest.POOL.append(4096)
+    """)
+    gate = USE, "--gpuleak-fast", "--gpuleak-meters=pool"
+    ((cause,),) = (test["causes"] for test in project.check(*gate, UPDATE).report["tests"])
+    same = project.check(*gate)["test_it"]
+    assert (same["baseline"], same["causes"], same["runs"]) == ("known", [cause], 5)
+    assert project.check(*gate, env={"MORE": "1"})["test_it"]["failed"]

@@ -68,6 +68,9 @@ class Policy(NamedTuple):
         if probe.measured < self.settings.fewest_runs and not budget.runaway:
             return verdicts.cut_short(budget, "too-few-runs")
 
+        if known := self._as_in_the_baseline():
+            return known
+
         wanted = self.settings.most_runs
         while self._rising(wanted):
             # 2. Explain what still grows, unless that is only garbage or a pool that was missed.
@@ -169,6 +172,28 @@ class Policy(NamedTuple):
             2 if is_slow else numbers.STILL_RUNS
         )
         return not (is_plain or is_last_chance or measured >= trend.RUNS_TO_SEE_SWINGS)
+
+    def _as_in_the_baseline(self) -> Decision | None:
+        """Return a fast test's verdict if every run gains exactly what its baseline entry has.
+
+        A second leak would change that amount, so the search for holders could tell nothing new.
+        """
+        if not (self.is_fast and self.settings.baseline_cause) or self.budget.end:
+            return None
+        cause, amounts = self.settings.baseline_cause
+        judgement = Judgement(rising := self._rising(_NO_RUN_FOLLOWS), [], self.settings, cause)
+        exact = [one.series for one in rising if one.series.role is Role.EXACT]
+        is_the_same = all(
+            set(trend.steps_of(series.own)) == {amounts.get(series.channel.what)}
+            for series in exact
+        )
+        if not (
+            is_the_same and judgement.leaks and all(g.series in exact for g in judgement.meters)
+        ):
+            return None
+        reason = "it leaks exactly what the baseline has, so its holder was not looked for"
+        groups = frozenset(holder.group for holder in judgement.convicted())
+        return Decision("leak", "known-leak", reason, judgement, groups)
 
     def _needs_explaining(self, wanted: float) -> bool:
         explained_at, measured = self.explainer.explained_at, self.probe.measured

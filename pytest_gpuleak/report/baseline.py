@@ -182,6 +182,11 @@ class Baseline:
         known = _total(self._tests.get(_key(test), {}).values())
         return {what: size * _CLEARLY_WORSE for what, size in known.items()} or None
 
+    def only_cause(self, test: str) -> tuple[str, Amounts] | None:
+        """Return the id and the amounts of a test's cause, if it has exactly one."""
+        entries = list(self._tests.get(_key(test), {}).items())
+        return entries[0] if len(entries) == 1 else None
+
     def _knows_the_function(self, share: Cause) -> bool:
         """A file that an earlier release wrote has no functions, and accepts any."""
         known = [self._functions[n] for n in map(_key, share.all_names) if n in self._functions]

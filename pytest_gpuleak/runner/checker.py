@@ -167,19 +167,26 @@ class Checker:
         possible = not (self._child or self._ranks.are_several)
         return self._setup.isolate and possible and not (plan.opted_out or plan.error)
 
+    def _with_baseline(
+        self, given: settings.Settings, baseline: Baseline, test: str
+    ) -> settings.Settings:
+        if self._setup.update_baseline:
+            peaks: dict[str, int] | None = {} if self._setup.baseline_peaks else None
+            return replace(given, baseline_peaks=peaks, baseline_amounts={})
+        return replace(
+            given,
+            baseline_peaks=baseline.peak_limits(test),
+            baseline_amounts=baseline.amounts(test),
+            baseline_cause=baseline.only_cause(test),
+        )
+
     def _check(self, test: Test, nextitem: pytest.Item | None, given: settings.Settings) -> None:
         """A wider fixture may have patched what we rely on. That must not end the test run."""
         item = test.item
         if given.allow != self._allowed:
             self._allowed_by_marker[item.nodeid] = given.allow
         if self._baseline:
-            peaks = self._baseline.peak_limits(naming.name(item))
-            if self._setup.update_baseline:
-                peaks = {} if self._setup.baseline_peaks else None
-            amounts = (
-                {} if self._setup.update_baseline else self._baseline.amounts(naming.name(item))
-            )
-            given = replace(given, baseline_peaks=peaks, baseline_amounts=amounts)
+            given = self._with_baseline(given, self._baseline, naming.name(item))
         try:
             runs = test.runs = Rerun(item, nextitem, self._ranks.are_several)
             runs.lockstep, group = bool(self._ranks.apart), self._ranks.group(item, given)
