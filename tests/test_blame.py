@@ -1,5 +1,7 @@
 """A report points at the line to change, blames only with evidence, and leaves out noise."""
 
+import re
+
 import needs
 import pytest
 
@@ -162,3 +164,16 @@ def test_a_sleeping_child_puts_no_warning_on_a_clean_test(project):
     """).check()
     assert outcome["test_it"]["verdict"] == "clean"
     assert "is ruled out" not in outcome.output
+
+
+def test_a_cache_of_handles_is_named_with_the_native_memory_behind_them(project):
+    outcome = project.write("""
+        import ctypes
+        libc, CACHE = ctypes.CDLL(None), []
+        libc.malloc.restype = ctypes.c_void_p
+        def test_it():
+            CACHE.append(str(libc.malloc(100_000)))
+            if len(CACHE) > 120: libc.free(ctypes.c_void_p(int(CACHE.pop(0))))
+    """).run("--gpuleak")
+    message = outcome.findings("test_it")["bounded-growth"]
+    assert re.search(r"grew by 1[01]\.\d MiB.*test_it.CACHE.*test_it.py:6", message)

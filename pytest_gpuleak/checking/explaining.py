@@ -44,6 +44,7 @@ class Explainer(kinds.Unseen):
 
     Attributes:
         holders: of the growth.
+        stopped: the containers that an earlier explanation found growing, and the latest did not.
         explained_at: the measured runs that had been made by then; None before the first.
         was_for_a_rise: whether a meter was rising then, by more than its threshold.
         has_located: whether the meters have been read between lines since.
@@ -64,6 +65,7 @@ class Explainer(kinds.Unseen):
         self._session, self._settings, self._subject = session, settings, subject
         self._meters = session.meters
         self.holders: list[Holder] = []
+        self.stopped: list[Holder] = []
         self.explained_at: int | None = None
         self.has_located = self.was_for_a_rise = False
         # There is one ledger, and an outer check may need it.
@@ -235,6 +237,8 @@ class Explainer(kinds.Unseen):
         if holders is not None:
             self._skip_runs_of_filling(holders)
             self.was_for_a_rise = bool(rising)
+            ids = {holder.id for holder in holders}
+            self.stopped += (h for h in self.holders if h.is_container and h.id not in ids)
             self.holders = holders
             self.explained_at = self._probe.measured
             self.has_located = False

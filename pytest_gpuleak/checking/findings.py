@@ -46,7 +46,7 @@ def _fullest(holders: Sequence[Holder], series: Series, total: float, runs: int)
     """Return the container that has most of it, or else whose entries may: they can be handles."""
     containers = [holder for holder in holders if holder.is_container and not holder.is_tools]
     heavy = (one for one in containers if 2 * series.amount_in(one.per_run) * runs > total)
-    filled = (one for one in containers if one.entries_per_run > 0 and one.stored_at)
+    filled = (one for one in containers if one.entries_per_run > 0)
     return next(heavy, None) or max(filled, key=lambda one: sum(one.per_run.values()), default=None)
 
 
@@ -55,6 +55,8 @@ def _when_full(holder: Holder) -> str:
     setting = f"; {holder.setting} limits it" if holder.setting else ""
     at = holder.stored_at
     line = f"; it is filled at {at['file']}:{at['line']}" if at else ""
+    if holder.origins and not at:
+        line = f"; its entries are made at {holder.origins[0].file}:{holder.origins[0].line}"
     return f", when this was full: {causes.what_it_is(holder)}{takes}{setting}{line}"
 
 

@@ -45,7 +45,8 @@ def _add_findings(result: Result, decision: Decision, every: list[Series], polic
         result.facts += findings.facts(judgement)
     if result.verdict == "clean":
         if not result.findings:
-            stopped = holders if policy.explainer.was_for_a_rise and not judgement else []
+            have_stopped = policy.explainer.was_for_a_rise and not judgement
+            stopped = policy.explainer.stopped + (holders if have_stopped else [])
             stops = findings.of_a_stop(
                 every, stopped, lambda n: policy.runs.number_at(probe.first + n)
             )

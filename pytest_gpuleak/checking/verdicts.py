@@ -74,7 +74,8 @@ def _may_be_a_warm_up(leak: MeterGrowth, judgement: Judgement) -> bool:
     """Small caches of the allocator and of native libraries fill unevenly for a while."""
     if any(holder.is_container for holder in judgement.parts(leak, Standing.LEAK)):
         return False
-    is_small = leak.series.channel.api == HEAP and leak.gained < numbers.WARM_UP_BYTES
+    gained = max(leak.gained, leak.series.raw[-1] - leak.series.raw[0])
+    is_small = leak.series.channel.api == HEAP and gained < numbers.WARM_UP_BYTES
     return is_small and leak.trend.scatter > numbers.JITTER
 
 

@@ -72,7 +72,8 @@ class Sampler:
         layers = (Layer.LIVE, Layer.ALLOCATOR)
         names = {channel.meter for channel in self._columns if channel.layer in layers}
         exact = (m for m in self._meters.awake(Source) if m.on_device and m.name in names)
-        is_watched = self.count <= WATCHED_FOR_GARBAGE and not self._retaking
+        # Also when a sample is retaken: what this leaves in Python's free lists counts as heap.
+        is_watched = self.count <= WATCHED_FOR_GARBAGE
         readings = self._meters.read(exact if is_watched else ())
         before = {c: n for c, n in readings.items() if c.layer in layers and c in self._columns}
         heap = self._native_heap() if after_repeat and is_watched else {}
@@ -87,7 +88,7 @@ class Sampler:
         # Always, since a reading fills free lists, which the host's meters then count.
         devices = self._read(on_device=True)
         after = devices | (self._native_heap() if heap.keys() & before.keys() else {})
-        for channel in before if found else ():
+        for channel in before if found and not self._retaking else ():
             figures = self._columns[channel].figures
             figures[Column.HIGH] = max(figures[Column.HIGH], before[channel])
             freed = before[channel] - after.get(channel, before[channel])
