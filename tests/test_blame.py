@@ -177,3 +177,19 @@ def test_a_cache_of_handles_is_named_with_the_native_memory_behind_them(project)
     """).run("--gpuleak")
     message = outcome.findings("test_it")["bounded-growth"]
     assert re.search(r"grew by 1[01]\.\d MiB.*test_it.CACHE.*test_it.py:6", message)
+
+
+def test_an_allocator_that_fills_a_few_large_blocks(project):
+    outcome = project.write("""
+        import ctypes
+        libc, BLOCK, SIZE = ctypes.CDLL(None), 20 << 20, 1 << 16
+        libc.malloc.restype = ctypes.c_void_p
+        start, used = ctypes.c_size_t(), ctypes.c_size_t(BLOCK)
+        def write():
+            if used.value == BLOCK: start.value, used.value = libc.malloc(BLOCK), 0
+            ctypes.memset(start.value + used.value, 1, SIZE)
+            used.value += SIZE
+        def test_it(): write()
+    """).run("--gpuleak", "--gpuleak-max-runs=900")
+    (cause,) = outcome.report["causes"]
+    assert (cause["id"], cause["amounts"]["host"]) == ("test_it.write", pytest.approx(65536, 0.1))

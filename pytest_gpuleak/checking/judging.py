@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from math import inf
+from statistics import median_low
 
 from pytest_gpuleak.checking import numbers
 from pytest_gpuleak.checking.probe import Rising
@@ -112,6 +113,8 @@ class Judgement:
         self.holders, self._settings = holders, settings
         self.runs = len(rising[0].series.own) - 1 if rising else 0
         nobody = Holder(name, "counter", group=-1)
+        if not any(holder.is_buffer for holder in holders):
+            rising = _without_rare_leaps(rising)
         self._every = [_divided(one, holders, nobody) for one in _not_seen_more_exactly(rising)]
         live = {g.series.channel.meter for g in self._every if g.series.role is not Role.RESERVE}
         self.pools = [g for g in self._every if g.series.channel.meter not in live]
@@ -306,6 +309,23 @@ class Judgement:
         fall = -min(trend.steps_of(series.own))
         turns_over = series.channel.is_live_heap and fall > max(growth.gained, series.allowed)
         return not turns_over or series.from_blocks
+
+
+def _without_rare_leaps(rising: Sequence[Rising]) -> list[Rising]:
+    """A library's own allocator takes a large block now and then, and fills it run by run.
+
+    The heap's leaps are then too few to judge, so the resident set has to stand for them.
+    """
+    is_filled = any(s.channel.is_resident and found.shape is Shape.STEADY for s, found in rising)
+
+    def usual(series: Series, found: Trend) -> Trend:
+        if is_filled and series.channel.is_live_heap and found.shape is Shape.UNCLEAR:
+            steps = trend.steps_of(series.own)
+            if trend.runs_per_rise(series.own) > numbers.RARE_LEAP:
+                return found._replace(per_run=median_low(steps))
+        return found
+
+    return [Rising(series, usual(series, found)) for series, found in rising]
 
 
 def _not_seen_more_exactly(rising: Sequence[Rising]) -> Iterator[Rising]:

@@ -20,6 +20,7 @@ SURE_ERRORS = 3  # standard errors by which an amount is surely within its basel
 FEWEST_FOR_SCATTER = 32  # runs, before an amount's scatter is trusted
 
 # The judgement
+RARE_LEAP = 64  # runs between leaps of the heap, beyond which the resident set stands for them
 TOLERANCE = 0.15  # a meter may grow by this part more than its holders are weighed at
 FEWEST_FOR_COUNTERS = 8  # runs that convict with no explanation, after a failure or a program's end
 FEWEST_AGAINST_THE_LEDGER = 16  # runs that convict of small objects that no traced run kept
