@@ -270,7 +270,7 @@ class Policy(NamedTuple):
         """Return whether to pause before the last run: some buffers are emptied by a timer."""
         if not self.settings.may_run_long or self.subject.is_live:
             return False
-        return bool(self._judge(_MORE_RUNS_FOLLOW).leaks)
+        return bool(self._waits.new_leaks(self._judge(_MORE_RUNS_FOLLOW)))
 
     def _verdict_so_far(self, judgement: Judgement) -> Decision:
         was_explained = self.explainer.explained_at is not None
