@@ -193,3 +193,25 @@ def test_an_allocator_that_fills_a_few_large_blocks(project):
     """).run("--gpuleak", "--gpuleak-max-runs=900")
     (cause,) = outcome.report["causes"]
     assert (cause["id"], cause["amounts"]["host"]) == ("test_it.write", pytest.approx(65536, 0.1))
+
+
+def test_the_newest_context_is_no_holder(project):
+    outcome = project.write("""
+        import contextvars
+        CONTEXT, KEPT = contextvars.ContextVar("latest"), []
+        def test_it():
+            KEPT.append(bytearray(50_000))
+            CONTEXT.set(list(KEPT))
+    """).check()
+    (cause,) = outcome.report["causes"]
+    assert (cause["id"], cause["stored_at"]["line"]) == ("test_it.KEPT", 5)
+
+
+def test_a_drivers_thread_is_no_holder(project):
+    outcome = project.write("""
+        import ctypes
+        libc = ctypes.CDLL(None)
+        def test_it(): libc.pthread_create(ctypes.byref(ctypes.c_size_t()), None, libc.pause, None)
+    """).check()
+    assert "Held by native code" in outcome.output
+    assert "Native code starts these threads" in outcome.output

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import os
 import sys
 from collections.abc import Iterable, Iterator
@@ -30,13 +31,14 @@ def _handles(name: str, footprint: int, held_by: str) -> Channel:
     return plain._replace(lingers=name != "fd", held_by=held_by)
 
 
-_THREADS = _handles("thread", 80 * MIB, "the thread itself, which does not end")  # stack and arena
+_THREADS = _handles("thread", 80 * MIB, "")  # its stack and its arena
 _PROCESSES = _handles("process", 16 * KIB, "the process itself, until it ends and is waited for")
 _DESCRIPTORS = _handles("fd", 64 * KIB, "the process, until it is closed")
 _ADVICE = {
     _THREADS: "Join the thread, or shut down its pool",
     _PROCESSES: "End the process and wait for it, or close and join its pool",
 }
+_OF_NATIVE_THREADS = "Native code starts these threads: release the device or pool that has them"
 _PAUSE, _MOST_PAUSES = 0.001, 20  # in one check, for threads that are just ending
 _listdir, _stat = os.listdir, os.stat  # a test's mock may be in place when we sample
 
@@ -97,6 +99,7 @@ class OsHandles(Capacity, Tracer, Advisor):
             raise UnavailableError("it needs Linux's /proc")
         self._counts_links = _threads() == len(_listdir("/proc/self/task"))
         self._last, self._pauses = self._count_threads(), 0
+        self._python_threads = _thread._count()
 
     def _count_threads(self) -> int:
         return _threads() if self._counts_links else len(_listdir("/proc/self/task"))
@@ -105,7 +108,7 @@ class OsHandles(Capacity, Tracer, Advisor):
         return False
 
     def begin(self) -> None:
-        self._pauses = _MOST_PAUSES
+        self._pauses, self._python_threads = _MOST_PAUSES, _thread._count()
 
     def settle(self) -> None:
         """The kernel still counts a thread for a moment after it has been joined."""
@@ -143,7 +146,8 @@ class OsHandles(Capacity, Tracer, Advisor):
         yield Trace(births.survivors, births.serial)
 
     def advice(self, channel: Channel) -> str | None:
-        return _ADVICE.get(channel)
+        is_native = channel == _THREADS and _thread._count() <= self._python_threads + 1
+        return _OF_NATIVE_THREADS if is_native else _ADVICE.get(channel)
 
 
 SOURCES = [OsHandles]
