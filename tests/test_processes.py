@@ -57,6 +57,7 @@ def test_a_servers_workers_with_eight_clients(project, server, form):
     assert len({point["pid"] for point in program["history"]}) == 3
     for cause in report["causes"]:
         assert cause["amounts"]["host"] == pytest.approx(8000, rel=0.1)
+        assert cause["holder"].startswith("app.CACHE, a list")
         assert cause["origins"][0]["line"] == 5 and job.pid not in cause["pids"]
 
 

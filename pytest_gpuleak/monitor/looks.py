@@ -47,6 +47,7 @@ class Suspect:
     entry_bytes: float = 0
     was_replaced: bool = False
     times_seen: int = 0
+    largest_gain: float = 0  # of one object between two looks
 
     @property
     def is_users(self) -> bool:
@@ -143,6 +144,9 @@ class Looks(kinds.Unseen):
     def _note(self, holder: Holder, gained: dict[str, float], entries: float) -> Suspect:
         before, now = self.moments[-2], self.moments[-1]
         suspect = self.suspects.setdefault(holder.id, Suspect(holder, before, now))
+        if (gain := sum(gained.values())) > suspect.largest_gain:  # several objects can have one id
+            suspect.largest_gain = gain
+            suspect.holder.noun, suspect.holder.path = holder.noun, holder.path
         suspect.last = now
         suspect.gained.update(gained)
         suspect.entries += entries
