@@ -215,3 +215,13 @@ def test_a_drivers_thread_is_no_holder(project):
     """).check()
     assert "Held by native code" in outcome.output
     assert "Native code starts these threads" in outcome.output
+
+
+def test_the_files_that_we_read_do_not_stay_in_linecache(project):
+    project.write(LIBRARY, "app.py")
+    outcome = project.write("""
+        import linecache, app, pytest_gpuleak
+        result = pytest_gpuleak.check(app.appends, max_runs=10)
+        print(result.origins[0].source, app.__file__ in linecache.cache)
+    """).python("test_it.py")
+    assert outcome.last_line == "def make(): return bytearray(50_000) False"

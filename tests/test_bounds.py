@@ -193,3 +193,16 @@ def test_our_own_snapshots_do_not_use_up_a_tests_allowance(project):
     """)
     outcome = project.run("--gpuleak", "--gpuleak-max-growth=10MiB")
     assert outcome.verdicts == {"test_fills": "clean"}
+
+
+def test_a_marked_test_gets_its_fewest_runs_when_the_allowance_is_spent(project):
+    outcome = project.write("""
+        import pytest
+        from pytest_gpuleak.sampling import allowance
+        allowance.free_on_host = lambda: 1 << 30
+        KEPT = []
+        def test_spends(): KEPT.append(bytearray(4 << 20))
+        @pytest.mark.leakcheck
+        def test_marked(): KEPT.append(bytearray(4 << 20))
+    """).run("--gpuleak")
+    assert outcome.verdicts == {"test_spends": "leak", "test_marked": "leak"}

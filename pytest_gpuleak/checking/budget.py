@@ -11,7 +11,7 @@ from pytest_gpuleak.checking.session import Session
 from pytest_gpuleak.meters.support import process
 from pytest_gpuleak.sampling.allowance import resource_of
 from pytest_gpuleak.sampling.sampler import Sampler
-from pytest_gpuleak.settings import Settings
+from pytest_gpuleak.settings import MARKED_MIN_RUNS, Settings
 
 BUDGET_SPENT = "the time budget for repeats (--gpuleak-budget) was spent"
 _LONGEST_RUN = 10  # times the first, after which a repeat counts as blocked
@@ -150,8 +150,10 @@ class Budget:
             self._waiting_since = self._waiting_since or _now()
             if self.runs_left() < 1:
                 self.stop(End.TIME)
+        has_enough_runs = measured >= min(settings.fewest_runs, MARKED_MIN_RUNS)  # for a verdict
         for resource, usage in self._usage().items():
-            if danger := self._session.allowance.danger(resource, *usage, settings.max_growth):
+            danger = self._session.allowance.danger(resource, *usage, settings.max_growth)
+            if danger and (danger.is_urgent or has_enough_runs):
                 self.stop(End.SAFETY if danger.is_urgent else End.ALLOWANCE, danger.detail)
                 self.runaway = danger.runaway
                 if danger.is_urgent:

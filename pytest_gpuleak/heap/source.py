@@ -16,6 +16,19 @@ from pytest_gpuleak.meters.base import Frame, Stack
 _Definition = ast.FunctionDef | ast.AsyncFunctionDef
 
 
+def lines_of(file: str) -> list[str]:
+    """Read a file without leaving it in `linecache`, where it would pass for the user's leak."""
+    was_cached = file in linecache.cache
+    lines = linecache.getlines(file)
+    if not was_cached:
+        linecache.cache.pop(file, None)
+    return lines
+
+
+def text_at(frame: Frame) -> str:
+    return "".join(lines_of(frame.file)[frame.line - 1 : frame.line]).strip()
+
+
 def _definitions(node: ast.AST, prefix: str = "") -> Iterator[tuple[str, range]]:
     for child in ast.iter_child_nodes(node):
         if isinstance(child, _Definition):
@@ -33,7 +46,7 @@ def _functions(file: str) -> tuple[tuple[str, range], ...]:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            return tuple(_definitions(ast.parse("".join(linecache.getlines(file)))))
+            return tuple(_definitions(ast.parse("".join(lines_of(file)))))
     except (SyntaxError, ValueError, RecursionError):
         return ()
 
@@ -55,9 +68,7 @@ def _forwarders(file: str) -> tuple[range, ...]:
     with suppress(SyntaxError, ValueError, RecursionError), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         every = (
-            n
-            for n in ast.walk(ast.parse("".join(linecache.getlines(file))))
-            if isinstance(n, _Definition)
+            n for n in ast.walk(ast.parse("".join(lines_of(file)))) if isinstance(n, _Definition)
         )
         plain = (n for n in every if n.args.vararg and {a.arg for a in n.args.args} <= {"self"})
         return tuple(range(node.lineno, (node.end_lineno or 0) + 1) for node in plain)

@@ -9,7 +9,6 @@ which counts as the project's wherever it lies.
 
 from __future__ import annotations
 
-import linecache
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -31,7 +30,7 @@ _STORES = r"""(?x) ^[^#]*? \b{name}\b (?: \[.*\] )* \s* (?:
 
 def _place(frame: Frame) -> Place:
     function = source.function_at(frame).rpartition(".")[2]
-    text = linecache.getline(*frame).strip()
+    text = source.text_at(frame)
     return {
         "file": frames.display_path(frame.file),
         "line": frame.line,
@@ -47,7 +46,7 @@ def declaration(path: Iterable[Any], home: str | None) -> Place | None:
         if type(function) is FunctionType and frames.is_users(function.__code__.co_filename, home):
             file, first = function.__code__.co_filename, function.__code__.co_firstlineno
             for line in range(first, first + _MOST_DECORATOR_LINES):
-                text = linecache.getline(file, line).strip()
+                text = source.text_at(Frame(file, line))
                 if text.startswith("@") and "cache" in text.lower():
                     return _place(Frame(file, line))
                 if text.startswith(("def ", "async def ")):
@@ -70,6 +69,8 @@ def among_lines(ran: Iterable[Frame], holder: str, home: str | None) -> Place | 
         re.compile(_STORES.format(name=name)),
         re.compile(rf"\b{name}\s*=(?!.*\b{name}\b)"),
     )
-    texts = {line: linecache.getline(*line) for line in ran if frames.is_users(line.file, home)}
+    own = [line for line in ran if frames.is_users(line.file, home)]
+    files = {file: source.lines_of(file) for file in {line.file for line in own}}
+    texts = {line: "".join(files[line.file][line.line - 1 : line.line]) for line in own}
     found = [line for line, text in texts.items() if stores.match(text) and not resets.search(text)]
     return _place(found[0]) if len(found) == 1 else None

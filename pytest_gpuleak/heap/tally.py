@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import linecache
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 
@@ -39,7 +38,7 @@ def _origin(line: Frame, blocks: list[Block], channel: Channel, home: str | None
         frames.display_path(line.file),
         line.line,
         source.function_at(line).rpartition(".")[2],
-        linecache.getline(*line).strip(),
+        source.text_at(line),
         per_run=round(total(blocks), 3),
         unit=channel.unit,
         meter=channel.meter,
