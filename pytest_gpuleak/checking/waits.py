@@ -60,7 +60,8 @@ class Waits(NamedTuple):
         for leak in judgement.leaks if known is not None else ():
             steps = trend.steps_of(leak.series.own)
             mean, scatter = fmean(steps), pstdev(steps)
-            if mean <= 0 or scatter <= mean * numbers.STEADY_AMOUNT / numbers.SURE_ERRORS:
+            usual_scatter = pstdev(sorted(steps)[:-1] or steps)  # a lone leap is no variation
+            if mean <= 0 or usual_scatter <= mean * numbers.STEADY_AMOUNT / numbers.SURE_ERRORS:
                 continue
             at_most = max(mean, leak.leaked) + numbers.SURE_ERRORS * scatter / sqrt(len(steps))
             if at_most > (known or {}).get(leak.series.channel.what, 0):

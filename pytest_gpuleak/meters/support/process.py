@@ -170,6 +170,10 @@ def libc_with_the_gil() -> ctypes.PyDLL:
 
 
 def return_free_memory() -> None:
-    """Have glibc hand the free pages of its heaps back to the system."""
+    """Have malloc hand the free pages of its heaps back to the system."""
     if sys.platform == "linux" and hasattr(libc(), "malloc_trim"):
         libc().malloc_trim(0)
+    with suppress(AttributeError, TypeError):  # jemalloc, where 4096 stands for all arenas
+        ctypes.CDLL(None).mallctl(b"arena.4096.purge", None, None, None, ctypes.c_size_t(0))
+    with suppress(AttributeError, TypeError):  # tcmalloc
+        ctypes.CDLL(None).MallocExtension_ReleaseFreeMemory()
