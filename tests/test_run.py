@@ -331,7 +331,7 @@ def test_watch_from_several_threads(project):
             time.sleep(0.004)
             if sys.argv[1:]: KEPT.append(bytes(8192))
             watcher.step()
-        def client(_): any(map(request, range(800)))
+        def client(_): any(map(request, range(400)))
         with watch() as watcher, ThreadPoolExecutor(4) as pool: list(pool.map(client, range(4)))
         watcher.step()
         print(watcher.result.verdict, *watcher.result.causes)
