@@ -14,7 +14,8 @@ from typing import Any
 _AFFORDABLE = 100  # a full collection is worth it after this many times its own cost
 _clear_type_cache = getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache
 
-_PROMOTING = slice(1 if sys.version_info < (3, 14) else 0, None)  # generations; survivors grow old
+# The generations whose collection moves its survivors into the oldest one.
+_PROMOTING = slice(1 if sys.version_info < (3, 14) else 0, None)
 _FROZEN_BY_PYTHON = 5000  # Python 3.12 keeps a few hundred immortal objects frozen
 
 

@@ -175,12 +175,12 @@ class Budget:
         usage = {disk: (used.tolist(), used[-1] - used[0], 0) for disk, used in self._disks.items()}
         latest = slice(max(1, sampler.count - _LATEST), sampler.count)
         # The samples leave out traced runs, and a reading has our own snapshots in it.
-        all_runs = 1 + self.traced_runs / max(sampler.count - 2, 1)
+        runs_per_sampled_run = 1 + self.traced_runs / max(sampler.count - 2, 1)
         for channel, column in sampler.columns.items():
             before, after = column.values[:2]
             sampled = column.values[sampler.count - 1] - after
             growth = (
-                min(sampler.reading(channel) - after, round(sampled * all_runs)),
+                min(sampler.reading(channel) - after, round(sampled * runs_per_sampled_run)),
                 after - before,
             )
             if (name := resource_of(channel)) and (name not in usage or growth > usage[name][1:]):

@@ -181,15 +181,15 @@ class Policy(NamedTuple):
         if not (self.is_fast and self.settings.baseline_cause) or self.budget.end:
             return None
         cause, amounts = self.settings.baseline_cause
-        judgement = Judgement(rising := self._rising(_NO_RUN_FOLLOWS), [], self.settings, cause)
+        rising = self._rising(_NO_RUN_FOLLOWS)
+        judgement = Judgement(rising, [], self.settings, cause)
         exact = [one.series for one in rising if one.series.role is Role.EXACT]
         is_the_same = all(
             set(trend.steps_of(series.own)) == {amounts.get(series.channel.what)}
             for series in exact
         )
-        if not (
-            is_the_same and judgement.leaks and all(g.series in exact for g in judgement.meters)
-        ):
+        is_all_exact = all(growth.series in exact for growth in judgement.meters)
+        if not (judgement.leaks and is_all_exact and is_the_same):
             return None
         reason = "it leaks exactly what the baseline has, so its holder was not looked for"
         groups = frozenset(holder.group for holder in judgement.convicted())

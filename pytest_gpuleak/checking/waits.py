@@ -56,15 +56,18 @@ class Waits(NamedTuple):
 
     def _for_a_sure_amount(self, judgement: Judgement) -> int:
         """An amount that varies needs many runs to go into a baseline, or to be worse than one."""
-        known, runs = self.settings.baseline_amounts, 0.0
-        for leak in judgement.leaks if known is not None else ():
+        known = self.settings.baseline_amounts
+        if known is None:  # no baseline is being written, and none has this test
+            return 0
+        runs = 0.0
+        for leak in judgement.leaks:
             steps = trend.steps_of(leak.series.own)
             mean, scatter = fmean(steps), pstdev(steps)
             usual_scatter = pstdev(sorted(steps)[:-1] or steps)  # a lone leap is no variation
             if mean <= 0 or usual_scatter <= mean * numbers.STEADY_AMOUNT / numbers.SURE_ERRORS:
                 continue
             at_most = max(mean, leak.leaked) + numbers.SURE_ERRORS * scatter / sqrt(len(steps))
-            if at_most > (known or {}).get(leak.series.channel.what, 0):
+            if at_most > known.get(leak.series.channel.what, 0):
                 needed = (scatter / mean / numbers.STEADY_AMOUNT) ** 2
                 next_look = min(needed, 2 * len(steps)) if known else needed
                 runs = max(runs, numbers.FEWEST_FOR_SCATTER, next_look)

@@ -14,6 +14,7 @@ from pytest_gpuleak.heap import frames, roots
 from pytest_gpuleak.meters.base import Frame, Stack
 
 _Definition = ast.FunctionDef | ast.AsyncFunctionDef
+_UNPARSABLE = (SyntaxError, ValueError, RecursionError)
 
 
 def lines_of(file: str) -> list[str]:
@@ -40,15 +41,18 @@ def _definitions(node: ast.AST, prefix: str = "") -> Iterator[tuple[str, range]]
             yield from _definitions(child, prefix)
 
 
+def _parsed(file: str) -> ast.Module:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return ast.parse("".join(lines_of(file)))
+
+
 @functools.lru_cache(maxsize=256)
 def _functions(file: str) -> tuple[tuple[str, range], ...]:
     """Their names and lines, outer ones first. Empty where there is no source."""
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            return tuple(_definitions(ast.parse("".join(lines_of(file)))))
-    except (SyntaxError, ValueError, RecursionError):
-        return ()
+    with suppress(*_UNPARSABLE):
+        return tuple(_definitions(_parsed(file)))
+    return ()
 
 
 def function_at(frame: Frame) -> str:
@@ -62,16 +66,19 @@ def _module_in(file: str) -> str:
     return next(homes, os.path.splitext(os.path.basename(file))[0].strip("<>"))
 
 
+def _only_forwards(function: _Definition) -> bool:
+    """Return whether it takes `*arguments`, with at most `self` named before them."""
+    named = {argument.arg for argument in function.args.args}
+    return function.args.vararg is not None and named <= {"self"}
+
+
 @functools.lru_cache(maxsize=256)
 def _forwarders(file: str) -> tuple[range, ...]:
-    """The lines of the functions that take `*arguments`, and nothing else by which to differ."""
-    with suppress(SyntaxError, ValueError, RecursionError), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        every = (
-            n for n in ast.walk(ast.parse("".join(lines_of(file)))) if isinstance(n, _Definition)
-        )
-        plain = (n for n in every if n.args.vararg and {a.arg for a in n.args.args} <= {"self"})
-        return tuple(range(node.lineno, (node.end_lineno or 0) + 1) for node in plain)
+    """Return the lines of each function that only forwards its arguments."""
+    with suppress(*_UNPARSABLE):
+        functions = (node for node in ast.walk(_parsed(file)) if isinstance(node, _Definition))
+        forwarders = filter(_only_forwards, functions)
+        return tuple(range(node.lineno, (node.end_lineno or 0) + 1) for node in forwarders)
     return ()
 
 

@@ -174,6 +174,6 @@ def return_free_memory() -> None:
     if sys.platform == "linux" and hasattr(libc(), "malloc_trim"):
         libc().malloc_trim(0)
     with suppress(AttributeError, TypeError):  # jemalloc, where 4096 stands for all arenas
-        ctypes.CDLL(None).mallctl(b"arena.4096.purge", None, None, None, ctypes.c_size_t(0))
+        libc().mallctl(b"arena.4096.purge", None, None, None, ctypes.c_size_t(0))
     with suppress(AttributeError, TypeError):  # tcmalloc
-        ctypes.CDLL(None).MallocExtension_ReleaseFreeMemory()
+        libc().MallocExtension_ReleaseFreeMemory()
