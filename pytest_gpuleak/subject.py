@@ -17,6 +17,7 @@ class Subject:
     lockstep = False  # other processes repeat along with this one, so no run may be added
     others_follow = False  # tests are still to run in this process
     is_live = False  # its runs are a program's own steps, which must not be held up
+    steps = 0  # that a program has made so far
     steps_per_run = 1
     steps_to_drain = 1  # after so many, the steps that are in flight now have ended
 

@@ -225,3 +225,62 @@ def test_the_files_that_we_read_do_not_stay_in_linecache(project):
         print(result.origins[0].source, app.__file__ in linecache.cache)
     """).python("test_it.py")
     assert outcome.last_line == "def make(): return bytearray(50_000) False"
+
+
+@pytest.mark.parametrize("copy", ["tuple", "list"])
+def test_a_copy_that_each_run_replaces_is_not_the_holder(project, copy):
+    outcome = project.write(f"""
+        LATEST = ()
+        KEPT = []
+        def test_it():
+            global LATEST
+            KEPT.append(bytes(50_000))
+            LATEST = {copy}(KEPT)
+    """).check()
+    (cause,) = outcome.report["causes"]
+    assert (cause["id"], cause["stored_at"]["line"]) == ("test_it.KEPT", 6)
+    assert cause["amounts"]["host"] == pytest.approx(50_000, rel=0.02)
+
+
+def test_a_cache_does_not_excuse_a_tuple_that_grows_with_its_entries(project):
+    outcome = project.write("""
+        import collections
+        EVERY = ()
+        RECENT = collections.deque(maxlen=1000)
+        def test_it():
+            global EVERY
+            RECENT.append(bytes(50_000))
+            EVERY += (RECENT[-1],)
+    """).check()
+    assert outcome["test_it"]["causes"] == ["test_it.EVERY"]
+
+
+def test_a_cpp_function_has_the_name_that_its_source_gives_it(project):
+    project.write(
+        """
+        namespace mesh { void *refine(int cells) { return new char[cells](); } }
+        extern "C" void step() { static void *volatile last; last = mesh::refine(50000); }
+        """,
+        "mesh.cpp",
+    )
+    compiler = needs.program("g++")
+    assert project.execute([compiler, "-shared", "-fPIC", "mesh.cpp", "-olibmesh.so"]).status == 0
+    outcome = project.write("""
+        import ctypes
+        mesh = ctypes.CDLL("./libmesh.so")
+        def test_it(): mesh.step()
+    """).check()
+    assert outcome["test_it"]["origins"][0]["native"] == "mesh::refine(int) (libmesh.so)"
+
+
+def test_a_compilers_generated_file_is_not_the_users_line(project):
+    project.write(
+        "def call(kept): kept.append(bytes(50_000))", "torchinductor_me/ab/kernel.py"
+    ).write("""
+        import runpy
+        KEPT, kernel = [], runpy.run_path("torchinductor_me/ab/kernel.py")["call"]
+        def test_it(): kernel(KEPT)
+    """)
+    (cause,) = project.check("test_it.py").report["causes"]
+    places = cause["stored_at"], cause["origins"][0]
+    assert [(at["file"], at["line"]) for at in places] == [("test_it.py", 4)] * 2

@@ -331,16 +331,21 @@ def test_watch_from_several_threads(project):
             time.sleep(0.004)
             if sys.argv[1:]: KEPT.append(bytes(8192))
             watcher.step()
-        def client(_): any(map(request, range(400)))
-        with watch() as watcher, ThreadPoolExecutor(4) as pool: list(pool.map(client, range(4)))
+        def client(_):
+            any(map(request, range(400)))
+            while not watcher.result.runs: request(0)  # a busy machine needs more steps
+        with watch(max_runs=800) as watcher, ThreadPoolExecutor(4) as pool:
+            list(pool.map(client, range(4)))
         watcher.step()
-        print(watcher.result.verdict, *watcher.result.causes)
+        print(watcher.result.verdict, *watcher.result.causes, *watcher.result.amounts().values())
     """,
         "main.py",
     )
     assert project.python("main.py").output == "clean\n"
     leaking = project.python("main.py", "keep")
-    assert (leaking.status, leaking.last_line) == (0, "leak __main__.KEPT")
+    *words, per_step = leaking.last_line.split()
+    assert (leaking.status, words) == (0, ["leak", "__main__.KEPT"])
+    assert float(per_step) == pytest.approx(8192, rel=0.15)
     assert "gpuleak: Leak: " in leaking.output
 
 

@@ -163,6 +163,32 @@ assert gc.get_freeze_count() < 1000
     assert_passes(project, source, walk)
 
 
+def test_a_block_that_is_freed_just_before_the_snapshot_was_not_lost(project):
+    source = """
+import ctypes
+from pytest_gpuleak.heap.blocks import ROOTED, UNHELD
+from pytest_gpuleak.heap.ledger_recorder import LedgerRecorder
+from pytest_gpuleak.heap.roots import Roots
+from pytest_gpuleak.heap.snapshot import Snapshot
+from pytest_gpuleak.native.heap import HostLedger
+ledger, in_flight = HostLedger(), []
+assert ledger.open()
+recorder = LedgerRecorder(ledger)
+for round_ in (0, 1):
+    with recorder.recording():
+        in_flight.append(bytes(200_000))
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(bytes(100_000)))
+    recorder.end_round(round_)
+in_flight.clear()  # as another thread does when its request ends
+snapshot = Snapshot(Roots())
+recorder.find_owners(snapshot, [])
+every = recorder.allocations(snapshot.handed_down({0: UNHELD}))
+owners = {(round(one.size, -5), one.owner) for one in every if one.size > 90_000}
+assert owners == {(100_000, UNHELD), (200_000, ROOTED)}, owners
+"""
+    assert_passes(project, source, "c")
+
+
 def test_a_meters_record_of_a_block_is_no_pointer_to_it(project):
     source = """
 from pytest_gpuleak.heap.roots import Roots

@@ -85,7 +85,7 @@ def _in_words(part: _Part, judgement: Judgement, settings: Settings, subject: Su
             f"{with_its_limit(holder, judgement)} (max_cache is {format_size(settings.max_cache)})"
         )
     words = f"{what_it_is(holder)} {_how_it_grows(holder, subject)}"
-    if holder.is_filled_by_a_thread and not subject.is_live:
+    if holder.is_filled_by_a_thread:
         words += "; a thread that the test did not start fills it"
     return words
 
@@ -120,12 +120,12 @@ def _members(parts: list[_Part], judgement: Judgement, known: Collection[str]) -
 
     has_a_cycle = any(holder.evidence == "cycle" for holder in members)
 
-    def rank(holder: Holder) -> tuple[bool, bool, bool, float]:
+    def rank(holder: Holder) -> tuple[bool, bool, bool, bool, float]:
         """A container's entries may stand for a larger native loss, unless a cycle explains it."""
         may_have_tokens = holder.entries_per_run > 0 and not has_a_cycle
         explains = holder.is_container and (may_have_tokens or sum(holder.per_run.values()) >= lost)
         is_known, is_a_cycle = holder.known_as in known, holder.evidence == "cycle"
-        return explains, is_known, is_a_cycle, weights.get(holder, 0)
+        return explains, not holder.is_a_copy, is_known, is_a_cycle, weights.get(holder, 0)
 
     return sorted(members, key=rank, reverse=True)
 

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from pytest_gpuleak import garbage
 from pytest_gpuleak.checking import numbers
+from pytest_gpuleak.checking.pace import Pace
 from pytest_gpuleak.meters.base import CHILDREN, Channel, Layer, Pools, Source
 from pytest_gpuleak.meters.meter_set import MeterSet
 from pytest_gpuleak.sampling import layers, trend
@@ -49,7 +50,7 @@ class Probe:
 
     def __init__(self, meters: MeterSet, settings: Settings, subject: Subject) -> None:
         self._meters, self._settings, self._subject = meters, settings, subject
-        self.sampler = Sampler(meters)
+        self.sampler, self._pace = Sampler(meters), Pace(subject)
         self.first = settings.warmup
         self.runs_of_filling = 0
         self.traced_bytes: float | None = None
@@ -90,6 +91,8 @@ class Probe:
 
     def _take(self, collect: Callable[[], int], after_repeat: bool) -> None:
         self.sampler.take(collect, after_repeat)
+        if after_repeat:
+            self._pace.note_a_run()
         if self.sampler.count == self.sampler.capacity:
             self.sampler.enlarge()
             self.resume()
@@ -97,6 +100,7 @@ class Probe:
     def resume(self) -> None:
         """Go on sampling as if nothing had happened since the last sample."""
         self.sampler.retake(self._collect, hide_change=True)
+        self._pace.note_a_reading()
 
     @property
     def measured(self) -> int:
@@ -129,7 +133,7 @@ class Probe:
     def series(self, skipped: int = 0) -> list[Series]:
         """Return the series of the measured runs, the most exact first."""
         samples = self.sampler.samples(min(self.first + skipped, self.sampler.count - 1))
-        in_bytes = layers.in_bytes(samples, self.traced_bytes)
+        in_bytes = layers.in_bytes(self._pace.corrected(samples), self.traced_bytes)
         return layers.compose(in_bytes, self._settings, numbers.STILL_RUNS)
 
     def rising(self, still_runs: int, is_final: bool) -> list[Rising]:
@@ -145,8 +149,21 @@ class Probe:
             still_runs = max(still_runs, self.measured // numbers.STOP_PART)
         every = self.series(self.runs_of_filling)
         moving = (one for one in every if not one.is_still(still_runs, is_final))
-        fitted = (Rising(one, one.fit(is_final)) for one in moving)
+        fitted = (Rising(one, self._fit(one, is_final)) for one in moving)
         return [one for one in fitted if one.trend.shape is not Shape.LEVEL]
+
+    def _fit(self, series: Series, is_final: bool) -> Trend:
+        """Steps in flight make the heap swing, and one such fall can cancel many steps' growth.
+
+        So once traced runs have seen growth, a level counts only after many turns of those steps.
+        """
+        found, subject = series.fit(is_final), self._subject
+        turns = self.measured * subject.steps_per_run / subject.steps_to_drain
+        was_seen_growing = series.channel.is_live_heap and (self.traced_bytes or 0) > series.allowed
+        is_too_soon = turns < trend.RUNS_TO_SEE_SWINGS and not is_final
+        if found.shape is Shape.LEVEL and was_seen_growing and is_too_soon:
+            return found._replace(shape=Shape.UNCLEAR)
+        return found
 
     def _wait_for_late_frees(self) -> None:
         if not self._frees_are_late:

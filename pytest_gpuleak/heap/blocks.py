@@ -78,7 +78,7 @@ class Recorder(kinds.Unseen):
         raise NotImplementedError
 
     def find_owners(self, snapshot: Snapshot, of_meters: list[MeterBlock]) -> None:
-        """Call it once, with the snapshot that follows the last round."""
+        """Call it once, directly after the snapshot that follows the last round."""
         raise NotImplementedError
 
     def lines_that_ran(self) -> Collection[Frame]:

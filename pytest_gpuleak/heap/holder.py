@@ -45,6 +45,7 @@ class Holder(Record):
     is_tools: bool = False  # a test tool or the interpreter keeps it for itself
     has_teardown: bool = False  # only a tear-down that is still to run keeps it
     is_buffer: bool = False  # its own storage is what grows
+    is_a_copy: bool = False  # each run makes it anew, with the entries of a container that lasts
     has_a_graph: bool = False  # it is a tensor with an autograd graph
     keeps_graphs: bool = False  # its entries are such tensors
     stored_at: dict[str, Any] | None = None

@@ -39,6 +39,7 @@ class _Candidate:
     naming: Naming | None  # None if only native code leads to it
     newest_entry: list[str] = field(default_factory=list)
     has_views: bool = False
+    is_a_copy: bool = False
 
 
 def _heaviest_stack(allocations: Iterable[Allocation]) -> Stack:
@@ -175,7 +176,7 @@ class Search:
         path = " -> ".join([name.way, *candidate.newest_entry])
         holder = Holder(name.id, "object", name.names, name.noun, path, dict(growing.per_run))
         holder.limit, holder.is_tools = name.limit, name.is_tools
-        holder.has_teardown = name.has_teardown
+        holder.has_teardown, holder.is_a_copy = name.has_teardown, candidate.is_a_copy
         holder.length, holder.entries_per_run = growing.length, growing.entries_per_run
         storage = growing.entries_per_run * sizes.slot_bytes(item)
         has_no_new_entries = 2 * storage > growing.per_run.get(HEAP, 0) > 0 and not kept
@@ -194,7 +195,8 @@ class Search:
             holder.stored_at = holder.stored_at or storing.among_lines(
                 ran, name.id, self._context.home
             )
-        holder.is_filled_by_a_thread = bool(stack) and frames.is_of_another_thread(stack)
+        if stack and not self._context.is_live:  # a program's steps may run on any thread
+            holder.is_filled_by_a_thread = frames.is_of_another_thread(stack)
         if holder.is_buffer:  # its storage moves in leaps, which no round's blocks represent
             kept, shown = [], []
         self._note_blocks(holder, kept, shown)
@@ -231,6 +233,10 @@ class Search:
         for one in allocations:
             owned[one.owner].append(one)
         sharing = list(self._sharing())
+        for row, other in sharing:
+            growing, candidate = self._candidates[row].growing, self._candidates[other]
+            if growing.entries_per_run > 0 and not growing.was_replaced:
+                candidate.is_a_copy = candidate.growing.was_replaced
         for row, candidate in self._candidates.items():
             self._add_object(candidate, owned[row], [row, *(p for p in sharing if row in p)])
         lost, held = (

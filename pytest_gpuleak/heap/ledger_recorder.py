@@ -13,6 +13,8 @@ from operator import gt
 
 from pytest_gpuleak.heap import frames
 from pytest_gpuleak.heap.blocks import (
+    ROOTED,
+    UNHELD,
     Allocation,
     LedgerBlock,
     MeterBlock,
@@ -34,6 +36,10 @@ def _rounded(size: int) -> int:
     return size if size <= _ALIGNMENT // 2 else -(-size // _ALIGNMENT) * _ALIGNMENT
 
 
+def _column(records: array[int], name: str) -> array[int]:
+    return records[heap.Record._fields.index(name) :: len(heap.Record._fields)]
+
+
 class LedgerRecorder(Recorder):
     """Every block that malloc, mmap and Python's allocators gave out."""
 
@@ -48,7 +54,7 @@ class LedgerRecorder(Recorder):
         return self._ledger.recording(is_a_repeat=not self._is_live)
 
     def _column(self, name: str) -> array[int]:
-        return self._records[heap.Record._fields.index(name) :: len(heap.Record._fields)]
+        return _column(self._records, name)
 
     def _first_round(self) -> Counter[tuple[int, int, int]]:
         """Return how many of its blocks are alive, by site, type and size."""
@@ -65,9 +71,6 @@ class LedgerRecorder(Recorder):
             )
             self._after_first_round = self._first_round()
             return
-        self._ledger.stop()
-        if not self._ledger.is_intact:
-            raise RuntimeError("another tool replaced Python's allocator meanwhile")
         self.freed = self._ledger.older_frees() - self._earlier_frees
         for (site, type_, size), count in (self._after_first_round - self._first_round()).items():
             self.replaced[self._stack(site), _key(type_)] += _rounded(size) * count
@@ -90,6 +93,21 @@ class LedgerRecorder(Recorder):
             self._ownership.give_to(table, rows, pointers)
         self._ownership.find_makers()
         self._rows_of_meters = rows_of_meters(snapshot, of_meters)
+        self._freed_since = self._stop_the_ledger()
+
+    def _stop_the_ledger(self) -> list[int]:
+        """Return the blocks that other threads have freed since the last round ended.
+
+        The snapshot may show no owner for such a block, though it had one.
+        """
+        alive = _column(self._ledger.blocks(), "serial")
+        self._ledger.stop()
+        if not self._ledger.is_intact:
+            raise RuntimeError("another tool replaced Python's allocator meanwhile")
+        if len(alive) == self._count:
+            return []
+        listed = _column(self._records, "serial")
+        return list(positions_of(set(listed).difference(alive), listed))
 
     def row_owning(self, address: int) -> int:
         block = self._ownership.block_at(address)
@@ -123,8 +141,12 @@ class LedgerRecorder(Recorder):
         width = len(heap.Record._fields)
         return heap.Record._make(self._records[block * width : (block + 1) * width])
 
-    def _labels_of_blocks(self, labels: Sequence[int]) -> Iterator[int]:
-        return map(labels.__getitem__, self._ownership.owners[: self._count])
+    def _labels_of_blocks(self, labels: Sequence[int]) -> list[int]:
+        found = list(map(labels.__getitem__, self._ownership.owners[: self._count]))
+        for block in self._freed_since:
+            if found[block] == UNHELD:
+                found[block] = ROOTED
+        return found
 
     def allocations(self, labels: Sequence[int]) -> list[Allocation]:
         is_late = map(gt, self._column("serial"), repeat(self._halfway))
@@ -139,9 +161,10 @@ class LedgerRecorder(Recorder):
         return found + [self._of_a_meter(one, labels) for one in self._of_meters]
 
     def labelled(self, labels: Sequence[int], wanted: Collection[int]) -> Iterator[LedgerBlock]:
-        for block in positions_of(wanted, self._labels_of_blocks(labels)):
-            record, label = self._record(block), labels[self._ownership.owners[block]]
-            yield LedgerBlock(record, self._stack(record.site), label)
+        of_blocks = self._labels_of_blocks(labels)
+        for block in positions_of(wanted, of_blocks):
+            record = self._record(block)
+            yield LedgerBlock(record, self._stack(record.site), of_blocks[block])
 
     def close(self) -> None:
         self._ledger.close()

@@ -85,7 +85,10 @@ class _Walk(Unseen):
                 length = kind.reader(item)
             elif kind.reader:
                 size += kind.reader(item) * (length if kind.form == Form.BUFFER else 1)
-        self.table.sizes[row] = -(-(size + length * kind.entry_bytes) // _ALIGNMENT) * _ALIGNMENT
+        size += length * kind.entry_bytes
+        if kind.form != Form.SEQUENCE:  # rounding would hide every other entry of a list
+            size = -(-size // _ALIGNMENT) * _ALIGNMENT
+        self.table.sizes[row] = size
         self.table.lengths[row] = length & 0xFFFF_FFFF
 
     def _note_weak_reference(self, row: int, item: Any) -> None:

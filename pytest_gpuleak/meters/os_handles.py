@@ -146,6 +146,7 @@ class OsHandles(Capacity, Tracer, Advisor):
         yield Trace(births.survivors, births.serial)
 
     def advice(self, channel: Channel) -> str | None:
+        # One new Python thread is no leak: it may be a pool's, that the first run started.
         is_native = channel == _THREADS and _thread._count() <= self._python_threads + 1
         return _OF_NATIVE_THREADS if is_native else _ADVICE.get(channel)
 

@@ -291,7 +291,9 @@ static void open_row(walk *w, uint32_t row) {
     }
     if (w->has_failed) return;
     bytes += length * kind->entry_bytes;
-    COLUMN(w, GL_SIZES, int64_t)[row] = (bytes + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT;
+    /* Rounding would hide every other entry of a list. */
+    if (kind->form != GL_SEQUENCE) bytes = (bytes + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT;
+    COLUMN(w, GL_SIZES, int64_t)[row] = bytes;
     COLUMN(w, GL_LENGTHS, uint32_t)[row] = (uint32_t)length;
     COLUMN(w, GL_OWNS, uint8_t)[row] = (uint8_t)kind->owns;
 }

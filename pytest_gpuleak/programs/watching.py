@@ -89,7 +89,7 @@ class Watch:
         session.meters.are_for_a_program = True
         self._screen = Screen(session.meters, given)
         self._lock, self._pid = threading.Lock(), os.getpid()
-        self._steps = self._next_run = self._thread = 0
+        self._next_run = self._thread = 0
         self._is_open, self.is_unsafe = True, False
         self._check: Check | None = None
         self._suspicion: Suspicion | None = None
@@ -116,14 +116,14 @@ class Watch:
         self._check = Check(self._session, given, self._program)
         self._check.on_suspicion = lambda found: self._announcer.tell(_per_step(found, steps))
         self._runs: Generator[bool, None, Result] | None = None
-        self._next_run = self._steps + steps
+        self._next_run = self._program.steps + steps
 
     def step(self) -> None:
         """Call it at the end of each step, from any thread. It never waits, and raises only
         what the program's own signal handlers do."""
-        self._steps += 1
+        self._program.steps += 1
         own_checks.note_step()
-        if self._steps >= self._next_run and self._lock.acquire(blocking=False):
+        if self._program.steps >= self._next_run and self._lock.acquire(blocking=False):
             try:
                 if self._is_open and os.getpid() == self._pid and not captures.is_under_way():
                     with cuda_driver.sparing_captures():
@@ -150,10 +150,10 @@ class Watch:
                 self._runs = self._check.steps()
             try:
                 next(self._runs)
-                self._next_run = self._steps + self._program.steps_per_run
+                self._next_run = self._program.steps + self._program.steps_per_run
             except StopIteration as end:
                 self._conclude(end.value)
-        elif suspicion := self._screen.look(self._steps):
+        elif suspicion := self._screen.look(self._program.steps):
             self._suspicion, given = suspicion, self._settings
             steps = max(suspicion.steps, self._program.steps_to_drain)
             changes: dict[str, Any] = {"warmup": 0, "min_runs": Settings.min_runs, "runs": None}
@@ -173,7 +173,7 @@ class Watch:
         self._end_check()
         earlier, found = self.result, _per_step(found, self._program.steps_per_run)
         if suspicion := self._suspicion:
-            self._screen.examined(suspicion, self._steps)
+            self._screen.examined(suspicion, self._program.steps)
             if found.verdict == "inconclusive":
                 found.reason = f"{suspicion.words}, and {found.reason}"
         self.is_unsafe |= bool(found.leaks) and End.SAFETY.value in (found.reason or "")
@@ -187,7 +187,7 @@ class Watch:
                 kinds = {finding.kind for finding in found.findings}
                 self.result.findings += (f for f in earlier.findings if f.kind not in kinds)
         self._announcer.withdraw_all_but(self.result.shares)
-        self.result.runs = self._steps
+        self.result.runs = self._program.steps
 
     def _give_up(self, error: Exception) -> None:
         self._is_open = False
@@ -203,14 +203,18 @@ class Watch:
             self._conclude(self._check.without_another_run(self._runs, too_few))
         elif self._check and self._suspicion:
             self._conclude(Result(self._program.name, "inconclusive", too_few))
-        elif self._steps and not self.result.runs:
+        elif self._program.steps and not self.result.runs:
             self.result.reason = too_few
         result = self.result
         if result.verdict in ("leak", "unmeasured"):
             return
-        if suspicion := self._screen.over_the_whole_length(self._steps):
+        if suspicion := self._screen.over_the_whole_length(self._program.steps):
             result.verdict, result.reason = "inconclusive", f"{suspicion.words}, and {too_few}"
-        elif result.rule == "unclear" and not self._suspicion and self._steps >= _STEPS_TO_JUDGE:
+        elif (
+            result.rule == "unclear"
+            and not self._suspicion
+            and self._program.steps >= _STEPS_TO_JUDGE
+        ):
             result.verdict, result.rule, result.reason = "clean", "excused", None
 
     def close(self) -> api.Outcome:
@@ -223,7 +227,7 @@ class Watch:
             except Exception as error:
                 self._give_up(error)
             self._is_open, self._program.caller = False, None
-            self.result.runs = self._steps
+            self.result.runs = self._program.steps
             self._session.meters.close()
         return self.result
 
