@@ -218,3 +218,9 @@ def test_thirty_long_waits_leave_the_next_test_hundreds_of_runs(monkeypatch):
         used[0] += grown
         allowance.charge({"host": grown})
     assert runs_allowed(64 * 1024) > 400
+
+
+def test_an_arena_that_is_handed_back_is_no_stop_of_resident_memory():
+    resident = series(lambda run: -700_000 if run == 12 else 65_536, runs=13)
+    rising = Series(HEAP, Role.BACKSTOP, resident, resident, 16_384, least_rise=1024)
+    assert not rising.is_still(4, is_final=False)

@@ -71,7 +71,9 @@ class Series(NamedTuple):
             runs = min(runs, len(self.own) - 1)
             # One leap of the heap hides a rise, and at the end no later look makes up for that.
             needed = runs if runs < _RUNS_TO_SEE_RARE_RISES and not is_final else runs / 2
-            return self.rises_in_the_last(runs) < max(needed, 2)
+            # So does one fall, as when Python hands an arena back to the system.
+            has_fallen = min(trend.steps_of(self.raw[-runs - 1 :]), default=0) < -self.allowed
+            return self.rises_in_the_last(runs) < max(needed - has_fallen, 2)
         both = self.raw, self.own
         return any(trend.is_still(samples, self.allowed, runs, is_final) for samples in both)
 
