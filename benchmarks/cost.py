@@ -20,12 +20,13 @@ from running import GPULEAK, pytest_run
 
 ROUNDS, STARTS = 2, 240
 HEAP_AT_END = """
-import gc
+import gc, resource
 from pytest_gpuleak.meters.malloc import Malloc
 from pytest_gpuleak.meters.pymalloc import Pymalloc
 def pytest_terminal_summary():
     gc.collect()
     meters = Malloc(), Pymalloc()
+    print("resident", resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10)
     print("heap", sum(meter.open() or next(iter(meter.read()))[1] for meter in meters))
 """
 
@@ -62,7 +63,9 @@ def linalg():
 
 def trivial():
     with tempfile.TemporaryDirectory() as folder:
-        compare("trivial", [suite_of(folder, 3000)], {"default": DEFAULT, "fast": FAST})
+        tools = {"default": DEFAULT, "its runs and samples alone": (["--repeats=1"], ["floor"])}
+        tools |= {"fast": FAST, "its samples alone": ([], ["floor"])}
+        compare("trivial", [suite_of(folder, 3000)], tools, rounds=3)
 
 
 def cuda(target):
@@ -124,19 +127,20 @@ def startup():
 
 
 def scale():
-    def heap(run):
-        return int(re.search(r"heap (\d+)", run.output)[1])
+    def figure(name, run):
+        return int(re.search(rf"{name} (\d+)", run.output)[1])
 
-    kept = {}
-    for count in (2000, 20_000):
+    few, many, kept = 2000, 50_000, {}
+    for count in (few, many):
         with tempfile.TemporaryDirectory() as folder:
             Path(suite_of(folder, count), "conftest.py").write_text(HEAP_AT_END)
             plain = pytest_run(folder)
             checked, fast = (pytest_run(folder, *way[0], plugins=way[1]) for way in (DEFAULT, FAST))
-        kept[count] = heap(checked) - heap(plain)
+        kept[count] = figure("heap", checked) - figure("heap", plain)
         ratios = (f"{run.seconds / plain.seconds:.1f}" for run in (checked, fast))
         print(f"{count:,} tests, default and fast: {' and '.join(ratios)} times")
-    print(f"kept per clean test: {(kept[20_000] - kept[2000]) / 18_000:,.0f} B")
+        print(f"  at most {figure('resident', checked)} MiB, against {figure('resident', plain)}")
+    print(f"kept per clean test: {(kept[many] - kept[few]) / (many - few):,.0f} B")
 
 
 if __name__ == "__main__":

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields
+from operator import attrgetter
 from typing import Any, ClassVar, Literal, TypeVar
 
 Kind = Literal["host", "device", "pinned", "handles"]
@@ -26,19 +28,25 @@ class Record:
     def field_names(cls) -> tuple[str, ...]:
         return tuple(f.name for f in fields(cls) if f.name != "extra")
 
+    @classmethod
+    @functools.cache
+    def _field_getter(cls) -> Callable[[Record], tuple[Any, ...]]:
+        return attrgetter(*cls.field_names())
+
     def to_json(self) -> dict[str, Any]:
-        data = {name: getattr(self, name) for name in self.field_names()}
+        data = dict(zip(self.field_names(), self._field_getter()(self), strict=True))
         for name in self._NESTED:
             data[name] = [record.to_json() for record in data[name]]
         return data | self.extra
 
     @classmethod
     def from_json(cls: type[_R], data: dict[str, Any]) -> _R:
-        names = cls.field_names()
-        known = {key: value for key, value in data.items() if key in names}
+        known, extra = dict(data), {}
+        if unknown := data.keys() - cls.field_names():
+            extra = {key: known.pop(key) for key in data if key in unknown}
         for name, record in cls._NESTED.items():
             known[name] = [record.from_json(entry) for entry in known.get(name, ())]
-        return cls(**known, extra={key: data[key] for key in data if key not in names})
+        return cls(**known, extra=extra)
 
 
 @dataclass

@@ -10,7 +10,7 @@ from time import perf_counter, sleep
 from pytest_gpuleak.checking.session import Session
 from pytest_gpuleak.meters.support import process
 from pytest_gpuleak.sampling.allowance import resource_of
-from pytest_gpuleak.sampling.sampler import Sampler
+from pytest_gpuleak.sampling.sampler import Column, Sampler
 from pytest_gpuleak.settings import MARKED_MIN_RUNS, Settings
 
 BUDGET_SPENT = "the time budget for repeats (--gpuleak-budget) was spent"
@@ -176,15 +176,18 @@ class Budget:
         latest = slice(max(1, sampler.count - _LATEST), sampler.count)
         # The samples leave out traced runs, and a reading has our own snapshots in it.
         runs_per_sampled_run = 1 + self.traced_runs / max(sampler.count - 2, 1)
+        largest: dict[str, tuple[tuple[int, int], Column]] = {}
         for channel, column in sampler.columns.items():
-            before, after = column.values[:2]
+            before, after = column.values[0], column.values[1]
             sampled = column.values[sampler.count - 1] - after
-            growth = (
-                min(sampler.reading(channel) - after, round(sampled * runs_per_sampled_run)),
-                after - before,
-            )
-            if (name := resource_of(channel)) and (name not in usage or growth > usage[name][1:]):
-                usage[name] = (column.values[latest].tolist(), *growth)
+            read = sampled - column.figures[Column.OFFSET]
+            growth = min(read, round(sampled * runs_per_sampled_run)), after - before
+            if (name := resource_of(channel)) and (
+                name not in largest or growth > largest[name][0]
+            ):
+                largest[name] = growth, column
+        for name, (growth, column) in largest.items():
+            usage[name] = (column.values[latest].tolist(), *growth)
         return usage
 
     def charge_the_session(self) -> None:

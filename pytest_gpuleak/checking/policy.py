@@ -59,12 +59,12 @@ class Policy(NamedTuple):
             yield from self.runs.measured()
         if not probe.has_a_meter:
             return verdicts.NO_METER
-        if self._kept_nothing_at_first():
-            return verdicts.STILL
+        if cleared := self._kept_nothing_at_first():
+            return cleared
         while self._may_run(self.settings.most_runs) and self._screen_goes_on():
             yield from self.runs.measured()
-            if self._kept_nothing_at_first():
-                return verdicts.STILL
+            if cleared := self._kept_nothing_at_first():
+                return cleared
         if probe.measured < self.settings.fewest_runs and not budget.runaway:
             return verdicts.cut_short(budget, "too-few-runs")
 
@@ -138,24 +138,26 @@ class Policy(NamedTuple):
             found[:0] = (Rising(heap, Trend(Shape.LEVEL, 0)) for heap in heaps)
         return [one._replace(trend=one.series.if_runaway(runaway) or one.trend) for one in found]
 
-    def _kept_nothing_at_first(self) -> bool:
-        """Return whether the subject's own run and its first repeat are enough to clear it."""
+    def _kept_nothing_at_first(self) -> Decision | None:
+        """Return `clean` if the subject's own run and its first repeat are enough for that."""
         probe, settings = self.probe, self.settings
         has_usual_warm_up = probe.first == 1  # the own run, and no other
         if probe.has_coarse_heap or self.budget.end is End.FAILURE or not has_usual_warm_up:
-            return False
+            return None
         if self.is_fast and probe.measured < 2:
             latest = probe.series() if probe.measured else probe.own_run()
-            return bool(latest) and all(series.stayed(part_of_threshold=1) for series in latest)
+            stayed = latest and all(series.stayed(part_of_threshold=1) for series in latest)
+            return verdicts.STILL._replace(series=latest) if stayed else None
         if probe.measured != 1 or settings.is_min_runs_given or probe.coarse_children:
-            return False
+            return None
         own_run = probe.own_run()
         if not own_run or not all(series.stayed(part_of_threshold=1) for series in own_run):
-            return False
+            return None
         repeat = probe.series()
         # Resident memory comes in whole pages, so only a rise in both runs is a sign.
-        has_risen = all(any(s.rises_in_the_last(1) for s in run) for run in (own_run, repeat))
-        return all(series.stayed(part_of_threshold=0.5) for series in repeat) and not has_risen
+        has_risen = all(any(s.rises_in_the_last(1) for s in run) for run in (repeat, own_run))
+        stayed = all(series.stayed(part_of_threshold=0.5) for series in repeat)
+        return verdicts.STILL._replace(series=repeat) if stayed and not has_risen else None
 
     def _screen_goes_on(self) -> bool:
         """Return whether more runs are cheaper than an explanation. Most warm-ups end soon."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from itertools import islice
 from operator import methodcaller
 from statistics import median_low
@@ -18,7 +19,7 @@ from pytest_gpuleak.settings import Settings
 
 
 def _growth(
-    series: Series, leak: MeterGrowth | None, every: list[Series], settings: Settings
+    series: Series, leak: MeterGrowth | None, every: Sequence[Series], settings: Settings
 ) -> Growth:
     channel = series.channel
     if leak:
@@ -38,7 +39,9 @@ def _growth(
     return growth
 
 
-def _add_findings(result: Result, decision: Decision, every: list[Series], policy: Policy) -> None:
+def _add_findings(
+    result: Result, decision: Decision, every: Sequence[Series], policy: Policy
+) -> None:
     probe, holders, judgement = policy.probe, policy.explainer.holders, decision.judgement
     if judgement:
         result.findings += findings.of_caches(judgement)
@@ -79,14 +82,14 @@ def result_of(decision: Decision, policy: Policy, known: set[str]) -> Result:
     result = Result(policy.subject.name, decision.verdict, decision.reason, rule=decision.rule)
     leaks = judgement.leaks if judgement and decision.verdict == "leak" else []
     if probe.measured > 0:
-        every = probe.series()
+        every = decision.series or probe.series()
         _add_findings(result, decision, every, policy)
     else:
-        every = probe.own_run() if decision.verdict == "clean" else []
+        every = (decision.series or probe.own_run()) if decision.verdict == "clean" else []
     # The heap's series is named after whichever of its two meters has grown more.
     leaking = {leak.series.channel.key + leak.series.channel.layer.name: leak for leak in leaks}
     for series in (one for one in every if any(one.raw) or one.channel.kind == "device"):
-        leak = leaking.get(series.channel.key + series.channel.layer.name)
+        leak = leaking.get(series.channel.key + series.channel.layer.name) if leaks else None
         result.growth.append(_growth(leak.series if leak else series, leak, every, settings))
     result.growth.sort(
         key=lambda growth: (not growth.exceeded, not growth.exceeded and growth.unit == "count")

@@ -11,7 +11,7 @@ from pytest_gpuleak.checking.judging import Judgement, MeterGrowth, Standing
 from pytest_gpuleak.heap.holder import Holder
 from pytest_gpuleak.meters.base import HEAP
 from pytest_gpuleak.model import Verdict
-from pytest_gpuleak.sampling.layers import Role
+from pytest_gpuleak.sampling.layers import Role, Series
 from pytest_gpuleak.sampling.trend import Shape
 from pytest_gpuleak.units import format_amount, plural
 
@@ -22,6 +22,7 @@ class Decision(NamedTuple):
     reason: str | None = None
     judgement: Judgement | None = None
     confirmed: frozenset[int] = frozenset()  # the groups of holders whose wait was complete
+    series: Sequence[Series] = ()  # that cleared it at once; computing them again takes long
 
 
 STILL = Decision("clean", "still")

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Mapping
 from math import inf
+from operator import attrgetter
 
 from pytest_gpuleak.meters.base import CHILDREN, HEAP, Channel, Layer
 from pytest_gpuleak.sampling import layers
 
 Readings = Mapping[Channel, int]
 PLACES = ("host", "device")
+_kind_of = attrgetter("kind")
 
 
 def own(readings: Readings, place: str, layer: Layer) -> dict[Channel, int]:
@@ -18,7 +20,7 @@ def own(readings: Readings, place: str, layer: Layer) -> dict[Channel, int]:
     return {
         c: size
         for c, size in readings.items()
-        if (c.kind, c.layer) == (place, layer) and c.api != CHILDREN
+        if c.layer is layer and c.kind == place and c.api != CHILDREN
         if not (c.counts_blocks or (place == "host" and c.host_cost))
     }
 
@@ -37,6 +39,8 @@ def _is_heap_in_bytes(readings: Readings) -> bool:
 
 def live(readings: Readings, place: str) -> int | None:
     """Live bytes, or a change in them. Pools' reserves stay apart."""
+    if place not in map(_kind_of, readings):
+        return None
     pools = own(readings, place, Layer.LIVE).values()
     if place == "host":
         return sum(pools) if _is_heap_in_bytes(readings) else reserved(readings, place)
@@ -47,7 +51,7 @@ def live(readings: Readings, place: str) -> int | None:
 
 
 def reserved(readings: Readings, place: str) -> int | None:
-    by_meter: Counter[str] = Counter()
+    by_meter: dict[str, int] = defaultdict(int)
     for channel, size in own(readings, place, Layer.SYSTEM).items():
         by_meter[channel.meter] += size
     if place == "device" and (pools := own(readings, place, Layer.RESERVED)):

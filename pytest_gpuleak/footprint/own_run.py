@@ -103,7 +103,7 @@ class OwnRun:
     def _start(self) -> Readings:
         """The levels from which the test itself started."""
         first = self._sampler.first_readings()
-        return {c: first.get(c, 0) + self._taken[c] for c in first.keys() | self._taken.keys()}
+        return first | {c: first.get(c, 0) + size for c, size in self._taken.items()}
 
     def levels_before(self) -> dict[str, int | None]:
         return self._timeline.live(self._sampler.first_readings())

@@ -68,6 +68,7 @@ class MeterSet:
         self._opened: list[Source] = []
         self._awaited: list[str] = []  # the modules that some meters wait for
         self._by_role: dict[tuple[type, bool], list[Any]] = {}
+        self._by_place: dict[bool, list[Source]] = {}
 
     def add(self, source: Source) -> None:
         if source.name in self.sources or source.name in GROUPS:
@@ -147,8 +148,15 @@ class MeterSet:
             self._by_role[role, True] = found
         return found
 
+    def awake_on(self, device: bool) -> list[Source]:
+        """Those of the awake meters that are read on a device, or else those on the host."""
+        awake = self.awake(Source)
+        if device not in self._by_place:
+            self._by_place[device] = [source for source in awake if source.on_device == device]
+        return self._by_place[device]
+
     def _set_working(self, sources: list[Source]) -> None:
-        self._working, self._by_role = sources, {}
+        self._working, self._by_role, self._by_place = sources, {}, {}
         self._awaited = [s.module for s in sources if s.module and s.module not in sys.modules]
 
     def begin(self) -> None:

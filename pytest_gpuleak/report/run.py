@@ -14,6 +14,7 @@ from pytest_gpuleak.report import causes, ignore
 from pytest_gpuleak.report.causes import Shared
 
 _LEAST_KEPT = 64 << 10
+_WINDOW_BITS, _MEMORY_LEVEL = 11, 4  # a result is small, and zlib's usual tables are slow to clear
 
 
 class _Stored(NamedTuple):
@@ -74,7 +75,8 @@ class Run:
 
     def put(self, result: Result) -> None:
         result.causes = result.causes or [share.id for share in causes.shares_of(result)]
-        packed = zlib.compress(json.dumps(result.to_json()).encode(), 1)
+        packer = zlib.compressobj(1, wbits=_WINDOW_BITS, memLevel=_MEMORY_LEVEL)
+        packed = packer.compress(json.dumps(result.to_json()).encode()) + packer.flush()
         plain = result.verdict == "clean" and not (result.failed or result.reason)
         noteworthy = not plain or bool(
             result.findings or result.notes or result.baseline or result.account

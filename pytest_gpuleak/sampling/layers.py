@@ -144,7 +144,7 @@ def accounted_for(channel: Channel, channels: Iterable[Channel]) -> list[Channel
     """The channels whose bytes are part of this one's."""
     if channel.api == CHILDREN or channel.layer in (Layer.LIVE, Layer.SHARED):
         return []
-    others = [other for other in channels if overlaps(channel, other)]
+    others = [o for o in channels if o.kind == channel.kind and overlaps(channel, o)]
     if channel.layer is Layer.RESERVED:
         return [o for o in others if o.layer is Layer.LIVE and o.meter == channel.meter]
     if channel.layer is Layer.ALLOCATOR:

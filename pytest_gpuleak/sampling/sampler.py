@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from pytest_gpuleak import garbage
 from pytest_gpuleak.heap import cycles
-from pytest_gpuleak.meters.base import Channel, Layer, Source
+from pytest_gpuleak.meters.base import Channel, Layer
 from pytest_gpuleak.meters.meter_set import MeterSet
 from pytest_gpuleak.meters.support import cuda_driver
 from pytest_gpuleak.units import MIB
@@ -55,8 +55,7 @@ class Sampler:
         return {c: column.values[start : self.count].tolist() for c, column in self.columns.items()}
 
     def _read(self, on_device: bool) -> dict[Channel, int]:
-        sources = [source for source in self._meters.awake(Source) if source.on_device == on_device]
-        return self._meters.read(sources)
+        return self._meters.read(self._meters.awake_on(on_device))
 
     def _settle(self) -> None:
         self.unsettled = self._meters.settle() or self.unsettled
@@ -71,7 +70,7 @@ class Sampler:
         self._settle()
         layers = (Layer.LIVE, Layer.ALLOCATOR)
         names = {channel.meter for channel in self._columns if channel.layer in layers}
-        exact = (m for m in self._meters.awake(Source) if m.on_device and m.name in names)
+        exact = (m for m in self._meters.awake_on(device=True) if m.name in names)
         # Also when a sample is retaken: what this leaves in Python's free lists counts as heap.
         is_watched = self.count <= WATCHED_FOR_GARBAGE
         readings = self._meters.read(exact if is_watched else ())
@@ -118,7 +117,8 @@ class Sampler:
                 column = self._columns[channel] = Column(value, self.capacity, self.count)
                 allocated = True
             column.values[self.count] = value + column.figures[Column.OFFSET]
-            column.figures[Column.HIGH] = max(column.figures[Column.HIGH], value)
+            if value > column.figures[Column.HIGH]:
+                column.figures[Column.HIGH] = value
         return allocated
 
     def take_first(self, collect: Callable[[], int]) -> None:
@@ -140,8 +140,9 @@ class Sampler:
         self.count = 1
 
     def take(self, collect: Callable[[], int], after_repeat: bool = False) -> None:
+        latest = max(self.count - 1, 0)
         for column in self._columns.values():  # a channel that falls silent has not changed
-            column.values[self.count] = column.values[max(self.count - 1, 0)]
+            column.values[self.count] = column.values[latest]
         with cuda_driver.sparing_captures():
             self._store(self._collect(collect, after_repeat))
         garbage.clear_caches()
