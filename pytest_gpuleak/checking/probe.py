@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from pytest_gpuleak import garbage
 from pytest_gpuleak.checking import numbers
-from pytest_gpuleak.checking.pace import Pace
+from pytest_gpuleak.checking.extra_steps import ExtraSteps
 from pytest_gpuleak.meters.base import CHILDREN, Channel, Layer, Pools, Source
 from pytest_gpuleak.meters.meter_set import MeterSet
 from pytest_gpuleak.sampling import layers, trend
@@ -50,7 +50,7 @@ class Probe:
 
     def __init__(self, meters: MeterSet, settings: Settings, subject: Subject) -> None:
         self._meters, self._settings, self._subject = meters, settings, subject
-        self.sampler, self._pace = Sampler(meters), Pace(subject)
+        self.sampler, self._extra_steps = Sampler(meters), ExtraSteps(subject)
         self.first = settings.warmup
         self.runs_of_filling = 0
         self.traced_bytes: float | None = None
@@ -92,7 +92,7 @@ class Probe:
     def _take(self, collect: Callable[[], int], after_repeat: bool) -> None:
         self.sampler.take(collect, after_repeat)
         if after_repeat:
-            self._pace.note_a_run()
+            self._extra_steps.count_run()
         if self.sampler.count == self.sampler.capacity:
             self.sampler.enlarge()
             self.resume()
@@ -100,7 +100,7 @@ class Probe:
     def resume(self) -> None:
         """Go on sampling as if nothing had happened since the last sample."""
         self.sampler.retake(self._collect, hide_change=True)
-        self._pace.note_a_reading()
+        self._extra_steps.restart()
 
     @property
     def measured(self) -> int:
@@ -133,7 +133,7 @@ class Probe:
     def series(self, skipped: int = 0) -> list[Series]:
         """Return the series of the measured runs, the most exact first."""
         samples = self.sampler.samples(min(self.first + skipped, self.sampler.count - 1))
-        in_bytes = layers.in_bytes(self._pace.corrected(samples), self.traced_bytes)
+        in_bytes = layers.in_bytes(self._extra_steps.corrected(samples), self.traced_bytes)
         return layers.compose(in_bytes, self._settings, numbers.STILL_RUNS)
 
     def rising(self, still_runs: int, is_final: bool) -> list[Rising]:
