@@ -15,6 +15,7 @@ from pytest_gpuleak.settings import SettingError
 
 
 def _merge(reports: list[Path], json: Path | None, html: Path | None) -> int:
+    files.require_distinct({"--json": json, "--html": html})
     merged = Run()
     for number, report in enumerate(reports, 1):
         merged.absorb(json_report.read(report), f"shard {number}" if reports[1:] else None)

@@ -7,9 +7,11 @@ from pathlib import Path
 import needs
 import pytest
 
-from pytest_gpuleak.model import Growth, Result
+from pytest_gpuleak.model import Cause, Growth, Result
 from pytest_gpuleak.report.baseline import MOST_BYTES, Baseline
+from pytest_gpuleak.report.causes import gather
 from pytest_gpuleak.report.files import FileError
+from pytest_gpuleak.report.run import Run
 
 SUITE = """
 import os
@@ -302,3 +304,50 @@ def test_the_gate_looks_for_no_holder_unless_the_amount_differs(project):
     same = project.check(*gate)["test_it"]
     assert (same["baseline"], same["causes"], same["runs"]) == ("known", [cause], 5)
     assert project.check(*gate, env={"MORE": "1"})["test_it"]["failed"]
+
+
+def leaking_into(nodeid=NODEID, ignored=(), **amounts):
+    """Each cause has an amount on the host, or else amounts by kind."""
+    by_cause = {name: n if isinstance(n, dict) else {"host": n} for name, n in amounts.items()}
+    result = Result(nodeid, "leak")
+    for kind in {kind for some in by_cause.values() for kind in some}:
+        total = sum(some.get(kind, 0) for some in by_cause.values())
+        result.growth += leaking(kind=kind, per_run=total).growth
+    at = {"file": "app.py", "line": 1, "function": "fill"}
+    result.take_causes(
+        [Cause(c, "container", n, ignored=c in ignored, stored_at=at) for c, n in by_cause.items()]
+    )
+    return result
+
+
+def recorded(path, *results):
+    run = Run()
+    for result in results:
+        run.add(result)
+    Baseline(path, may_be_missing=True).update(run)
+    return path
+
+
+def test_an_ignored_or_fixed_cause_leaves_nothing_to_the_others(tmp_path):
+    path = recorded(tmp_path / "known.json", leaking_into(X=500_000, Y=4000))
+    assert standing(path, leaking_into(X=500_000, Y=500_000, ignored="X")) == "worse"
+    assert standing(path, leaking_into(Y=500_000)) == "worse"
+    assert standing(path, leaking_into(X=900_000, Y=4000, ignored="X")) == "known"
+    assert standing(path, leaking_into(X=490_000, Y=14_000)) == "known"
+
+
+def test_a_new_test_that_leaks_another_kind_into_a_known_cause_is_pointed_out(tmp_path):
+    path = recorded(tmp_path / "known.json", leaking_into(X=4000))
+    result = leaking_into("test_new.py::test_it", X={"host": 4000, "device": 1 << 30})
+    assert standing(path, result) == "known"
+    (note,) = result.notes
+    assert "1.0 GiB of device per run into X" in note
+
+
+def test_a_cause_that_is_known_in_one_test_and_ignored_in_another_is_accepted(tmp_path):
+    path = recorded(tmp_path / "known.json", leaking_into(X=4000))
+    results = [leaking_into(X=4000), leaking_into("test_new.py::test_it", X=4000, ignored="X")]
+    for result in results:
+        Baseline(path).compare(result)
+    for order in (results, results[::-1]):
+        assert [shared.cause.accepted for shared in gather(order)] == [True]

@@ -236,3 +236,48 @@ def test_no_test_runs_twice_and_limits_hold(project):
     assert (
         "test_it.KEPT" in outcome.findings("test_keeps")["kept"] and "2 passed" in outcome.last_line
     )
+
+
+def test_what_a_second_thread_adds_under_the_same_name_is_new(project):
+    outcome = project.write(
+        """
+        import threading
+        from pytest_gpuleak import holders
+        def worker(size, started):
+            buffer = bytearray(size)
+            started.set(), threading.Event().wait()
+        def start(size):
+            started = threading.Event()
+            threading.Thread(target=worker, args=(size, started), daemon=True).start()
+            started.wait()
+        start(10 << 20)
+        before = holders()
+        start(50 << 20)
+        first = holders(since=before)[0]
+        print(first.id, round(first.total / 2**20))
+        """,
+        "main.py",
+    ).python("main.py")
+    assert outcome.output == "__main__.worker.buffer 50\n"
+
+
+@pytest.mark.parametrize("length", [70, 20_000])
+def test_the_end_of_a_long_chain_is_held_by_its_variable(project, length):
+    outcome = project.write(
+        f"""
+        from pytest_gpuleak import holders
+        class Node:
+            def __init__(self, rest): self.rest = rest
+        head = Node(bytearray(80 << 20))
+        for _ in range({length}): head = Node(head)
+        first = holders()[0]
+        print(first.id.startswith("__main__.head"), len(str(first.id + first.path)) < 1000)
+        """,
+        "main.py",
+    ).python("main.py")
+    assert outcome.output == "True True\n"
+
+
+def test_an_error_that_only_speaks_of_memory_gets_no_account(project):
+    outcome = project.write("def test_it(): {}['out_of_memory']").check()
+    assert (outcome.status, outcome["test_it"]["account"]) == (1, None)

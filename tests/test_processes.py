@@ -11,6 +11,9 @@ from contextlib import suppress
 import pytest
 from test_run import result, run, script
 
+from pytest_gpuleak.model import Result
+from pytest_gpuleak.programs.job import Job, ProcessReport
+
 APPS = """
     import os, fastapi, flask
     CACHE, wsgi, asgi = [], flask.Flask(__name__), fastapi.FastAPI()
@@ -94,3 +97,27 @@ def test_a_python_that_it_starts_keeps_its_own_sitecustomize(project):
     paths = ":".join(filter(None, ["custom", project.env.get("PYTHONPATH")]))
     outcome = run(script(project, source), "main.py", env={"PYTHONPATH": paths})
     assert result(outcome) == ("leak", ["__main__.KEPT"]) and outcome.output.startswith("marked\n")
+
+
+def test_a_worker_that_only_the_exit_joins_is_judged(project):
+    source = """
+        import multiprocessing
+        KEPT = []
+        def keep(): KEPT.append(bytes(8192))
+        def work():
+            for _ in paced(): keep()
+        multiprocessing.get_context("fork").Process(target=work).start()
+    """
+    script(project, source)
+    assert result(run(project, "--step=__main__.keep", "main.py")) == ("leak", ["__main__.KEPT"])
+
+
+def test_many_clean_processes_do_not_push_out_an_inconclusive_one(tmp_path, monkeypatch):
+    job = Job("main.py", None, {})
+    job.create(inside=str(tmp_path))
+    for pid, verdict in enumerate(["inconclusive", *["clean"] * 50]):
+        with monkeypatch.context() as patch:
+            patch.setattr("os.getpid", lambda pid=pid: pid)
+            job.leave(ProcessReport(Result("main.py", verdict), []), is_news=False)
+    verdicts = [report.result.verdict for report in job.reports()]
+    assert verdicts == ["inconclusive", *["clean"] * 32]

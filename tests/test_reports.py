@@ -2,6 +2,7 @@
 
 import json
 import resource
+import shlex
 import sys
 from html.parser import HTMLParser
 from pathlib import Path
@@ -230,3 +231,44 @@ def test_the_first_use_of_a_gpu_is_not_listed_as_kept():
 def test_the_doctor_survives_a_closed_pipe(project):
     command = f"set -o pipefail; {sys.executable} -m pytest_gpuleak --no-self-test | true"
     assert project.execute(["bash", "-c", command]) == (0, "", None)
+
+
+@pytest.mark.parametrize("redirection", [">", ">>"])
+def test_a_report_on_standard_output_leaves_the_rest_of_the_log(pair, redirection):
+    command = shlex.join(pair.command("--gpuleak", "-ktest_clean", "--gpuleak-json=/dev/stdout"))
+    pair.execute(["sh", "-c", f"(echo earlier; {command}) {redirection} log"])
+    log = (pair.path / "log").read_text()
+    assert log.startswith("earlier\n")
+    assert log.index("test session starts") < log.index('"format": 1') < log.index("1 passed")
+
+
+def test_no_command_writes_a_report_over_a_baseline(project):
+    known = '{"format": 2, "causes": {}}'
+    project.write(known, "known.json").write("", "main.py")
+    options = "--baseline=known.json", "--json=known.json"
+    outcome = project.python("-m", "pytest_gpuleak", "run", *options, "main.py")
+    assert (outcome.status, "need a file each" in outcome.output) == (4, True)
+    assert (project.path / "known.json").read_text() == known
+
+
+def test_a_test_that_ran_twice_keeps_its_failure():
+    results = [Result("test", "clean", failed=True), Result("test", "clean")]
+    for order in (results, results[::-1]):
+        run = Run()
+        for result in order:
+            run.add(result)
+        assert run.get("test").failed
+
+
+def test_an_annotation_names_the_file_though_a_fixture_changes_directory(project):
+    outcome = project.write(
+        """
+        import os, pytest
+        KEPT = []
+        @pytest.fixture(scope="module", autouse=True)
+        def elsewhere(): os.chdir("tests")
+        def test_it(): KEPT.append(bytes(4096))
+        """,
+        "tests/test_it.py",
+    ).check(env={"GITHUB_ACTIONS": "true"})
+    assert "::error file=tests/test_it.py,line=6," in outcome.output

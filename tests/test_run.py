@@ -401,3 +401,33 @@ def test_a_watch_that_is_never_closed_loses_no_output(project):
         "main.py",
     )
     assert project.python("main.py").output == "finalised\n"
+
+
+def test_an_import_that_fails_in_each_step_hides_no_leak(project):
+    project.write("raise ImportError", "lib/site-packages/broken.py")
+    source = """
+        import contextlib, importlib, sys, time
+        sys.path.append("lib/site-packages")
+        KEPT = []
+        def step():
+            KEPT.append(bytes(50_000))
+            end = time.monotonic() + 0.005
+            while time.monotonic() < end:
+                for name in ("missing", "broken"):
+                    with contextlib.suppress(ImportError): importlib.import_module(name)
+        for _ in paced(8, 0): step()
+    """
+    script(project, source)
+    assert result(run(project, "--step=__main__.step", "main.py")) == ("leak", ["__main__.KEPT"])
+
+
+def test_a_leak_of_the_first_of_many_loops_is_kept(project):
+    source = """
+        from pytest_gpuleak import watch
+        KEPT = []
+        for epoch in range(20):
+            with watch(max_runs=16) as watcher:
+                for _ in range(40): epoch or KEPT.append(bytes(8192)), watcher.step()
+    """
+    script(project, source)
+    assert result(run(project, "main.py")) == ("leak", ["__main__.KEPT"])

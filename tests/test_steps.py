@@ -217,3 +217,12 @@ def test_a_signal_handlers_exception_is_not_swallowed(project):
     """,
     )
     assert outcome.last_line == "TimeoutError: the deadline"
+
+
+def test_each_epoch_gets_the_items_again(project):
+    source = """
+        from pytest_gpuleak import steps
+        loader = steps(range(40))
+        print([sum(loader) for epoch in range(2)])
+    """
+    assert project.write(source, "main.py").python("main.py").last_line == "[780, 780]"

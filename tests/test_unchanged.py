@@ -184,3 +184,62 @@ def step(x): return x * x
 print(step(3), Parallel(n_jobs=2)(delayed(step)(n) for n in range(4)))
 """
     compare(project, source, "--step=__main__.step")
+
+
+def both_ways(project, shell, *program):
+    """Return the status and the output under plain Python and under `run`. "$@" is the command."""
+    found = []
+    for prefix in ((), ("-m", "pytest_gpuleak", "run")):
+        command = ["sh", "-c", shell, "sh", project.executable, *prefix, *program]
+        keywords = {"cwd": project.path, "text": True, "timeout": 60}
+        env = project.env | {"TMPDIR": str(project.path)}
+        done = subprocess.run(command, capture_output=True, env=env, **keywords)
+        found.append((done.returncode, done.stdout))
+    assert not list(project.path.glob("gpuleak-*"))
+    return found
+
+
+PLAIN = 'exec "$@"'
+ENDINGS = {
+    "Ctrl-C": (PLAIN, "raise KeyboardInterrupt", (-2, "")),
+    "a hook that exits": (PLAIN, "sys.excepthook = lambda *_: sys.exit(3); 1 / 0", (3, "")),
+    "a hook that fails": (PLAIN, "sys.excepthook = lambda *_: [][0]; 1 / 0", (1, "")),
+    "no standard error": ('exec "$@" 2>&-', "print(1)", (0, "1\n")),
+    "its own threshold": (
+        PLAIN,
+        "gc.set_threshold(2_000_000); time.sleep(0.5); print(gc.get_threshold()[0])",
+        (0, "2000000\n"),
+    ),
+    "an empty entry on the path": (
+        'PYTHONPATH=:/nowhere exec "$@"',
+        "subprocess.run([sys.executable, 'deep/child.py'])",
+        (0, "helper\n"),
+    ),
+    "a daemon": (  # it waits for a file that is made only when the pipe has been closed
+        'rm -f over; "$@" 2>&1 | cat >/dev/null; touch over; sleep 1',
+        "if not os.fork():\n os.close(1), os.close(2)\n"
+        " while not os.path.exists('over'): time.sleep(0.05)\n os._exit(0)",
+        (0, ""),
+    ),
+    "a worker that an exit handler stops": (
+        PLAIN,
+        "import atexit, multiprocessing as m\n"
+        "stop = m.Event(); m.Process(target=stop.wait).start(); atexit.register(stop.set)",
+        (0, ""),
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", ENDINGS)
+def test_it_starts_and_ends_as_under_plain_python(project, kind):
+    shell, source, wanted = ENDINGS[kind]
+    project.write("print(__name__)", "helper.py").write("import helper", "deep/child.py")
+    project.write(f"import gc, os, subprocess, sys, time\n{source}", "main.py")
+    assert both_ways(project, shell, "main.py") == [wanted, wanted]
+
+
+@pytest.mark.parametrize(("last", "status"), [("", 0), ("int('x')", 1), ("import missing", 1)])
+def test_a_modules_package_sees_its_arguments_and_shows_its_errors(project, last, status):
+    project.write(f"import sys\nprint(sys.argv)\n{last}", "app/__init__.py")
+    project.write("", "app/__main__.py")
+    assert both_ways(project, PLAIN, "-m", "app", "--x") == [(status, "['-m', '--x']\n")] * 2

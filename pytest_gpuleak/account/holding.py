@@ -28,7 +28,7 @@ class _Census(kinds.Unseen):
 
     def __init__(self, sizes: Sizes, found: Iterable[Keeper]) -> None:
         self.sizes = sizes
-        self.totals = {keeper.id: keeper.only + keeper.shared for keeper in found}
+        self.totals = keepers.totals_by_id(found)
 
 
 class Holders(list[Keeper]):

@@ -22,6 +22,8 @@ _ON_A_DEVICE = re.compile(
     r"CUDA|HIP|GPU|RESOURCE_EXHAUSTED|OutOfMemoryError|clCreate|ALLOCATION_FAIL"
 )
 _LONGEST_MESSAGE = 300
+# These quote the program's own names and values, which may well speak of memory.
+_MISTAKES = (AssertionError, AttributeError, LookupError, NameError, TypeError)
 
 
 def _message(error: BaseException) -> str:
@@ -32,6 +34,8 @@ def _message(error: BaseException) -> str:
 
 
 def is_one(error: BaseException | None) -> bool:
+    if isinstance(error, _MISTAKES):
+        return False
     return isinstance(error, Exception) and text.is_lack_of_memory(_message(error))
 
 

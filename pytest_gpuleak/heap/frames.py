@@ -95,10 +95,14 @@ def is_of_another_thread(stack: Stack) -> bool:
     return not any(is_machinery(frame.file) for frame in stack)
 
 
+class Shown:
+    from_folder = os.curdir  # under pytest, where it was started: a fixture may change directory
+
+
 def display_path(file: str) -> str:
-    """Relative to the working directory where it lies below it."""
+    """Return it relative to the user's working directory, where it lies below that."""
     try:
-        relative = os.path.relpath(file)
+        relative = os.path.relpath(file, Shown.from_folder)
     except (OSError, ValueError):
         return file
     return file if relative.startswith(os.pardir) else relative

@@ -20,7 +20,7 @@ HISTORY = "IPython's history"
 _HISTORY_VARIABLE = re.compile(r"(__main__|builtins)\.(_+|_\d+|_oh|Out)|sys\.last_\w+")
 _NOTEBOOK_PACKAGES = ("IPython", "ipykernel")
 _OF_A_MODEL = re.compile(r"\._(modules|parameters|buffers)$")  # a torch.nn.Module's own tables
-_MOST_LEVELS = 64
+_MOST_LEVELS, _MOST_STEPS_IN_AN_ID = 64, 24
 _MOST_OF_IT = 0.8
 
 
@@ -93,6 +93,12 @@ class _Ancestry:
             level = {row for row in above - seen if row in objects}
             level = {row for row in level if not self._ends_at(objects[row], row)}
             seen |= above
+        for row in level:  # in a long chain, only the way by which the walk came is followed
+            while parent := snapshot.table.parents[row]:
+                self.children[parent][row] = None
+                if parent in seen:
+                    break
+                seen.add(row := parent)
         self._rows = {addresses[row]: row for row in seen}
         self._name_variables(seen)
 
@@ -165,7 +171,7 @@ def _heaviest_way(tree: dict[int, int], weights: Counter[int]) -> list[int]:
 def _described(group: list[Root], path: list[Any], steps_with_most: int) -> tuple[str, str]:
     """Return an id that goes as far down as most of the weight does, and the whole path."""
     root, *aliases = [root for root in group if root.value is path[0]] or group
-    named = path[:steps_with_most]
+    named = path[: min(steps_with_most, _MOST_STEPS_IN_AN_ID)]
     containers = [index for index, item in enumerate(named[:-1]) if sizes.length(item) is not None]
     containers = [i for i in containers if named[i] is not names.attributes_of(named[i - 1])]
     name = naming.dotted(Path(root, named[: max(containers, default=len(named)) + 1]))
@@ -317,6 +323,14 @@ def _all_keepers(snapshot: Snapshot, roots: Roots, weighed: Loads) -> list[Keepe
     return _ranked([*search.named(), *search.nameless()])
 
 
+def totals_by_id(keepers: Iterable[Keeper]) -> dict[str, Counter[str]]:
+    """Return the bytes by place. One function's variable has the same id on every thread."""
+    totals: dict[str, Counter[str]] = {}
+    for keeper in keepers:
+        totals.setdefault(keeper.id, Counter()).update(keeper.only + keeper.shared)
+    return totals
+
+
 def sizes_now(roots: Roots) -> Sizes:
     """Return the size of every load, for `of_what_is_new` to compare with."""
     return loads.sizes(loads.of(Snapshot(roots), roots))
@@ -336,12 +350,10 @@ def since(before: Sizes, roots: Roots) -> tuple[list[Keeper], list[Keeper], Size
     every, new = (
         _all_keepers(snapshot, roots, some) for some in (weighed, loads.gained(weighed, before))
     )
-    totals = {keeper.id: keeper.only + keeper.shared for keeper in every}
+    totals = totals_by_id(every)
     for keeper in new:
-        keeper.charged, keeper.all_that_it_keeps = (
-            [],
-            totals.get(keeper.id, keeper.only + keeper.shared),
-        )
+        keeper.charged = []
+        keeper.all_that_it_keeps = totals.get(keeper.id, keeper.only + keeper.shared)
     return new, every, loads.sizes(weighed)
 
 

@@ -15,6 +15,7 @@ from operator import attrgetter, methodcaller
 from typing import Any
 
 _LONGEST_KEY = 60
+_STEPS_AT_EACH_END = 6  # that are shown of a long path
 _OWN_REFERENCES = 4  # to a frame's table of variables: the frame's, and three while we count
 _TABLES_OF_ATTRIBUTES = ("_buffers", "_modules", "_parameters")  # of a torch.nn.Module
 
@@ -161,8 +162,15 @@ def without_own_dicts(path: list[Any]) -> list[Any]:
 
 def describe_way(path: list[Any]) -> list[str]:
     """A step for each reference along the path, but for the last."""
-    edges = ((_edge(*pair), label(pair[1])) for pair in pairwise(without_own_dicts(path)[:-1]))
-    return [f"{name} ({child})" if name else child for name, child in edges]
+
+    def words(pairs: list[tuple[Any, Any]]) -> list[str]:
+        edges = ((_edge(*pair), label(pair[1])) for pair in pairs)
+        return [f"{name} ({child})" if name else child for name, child in edges]
+
+    pairs, ends = list(pairwise(without_own_dicts(path)[:-1])), _STEPS_AT_EACH_END
+    if len(pairs) <= 3 * ends:
+        return words(pairs)
+    return [*words(pairs[:ends]), f"{len(pairs) - 2 * ends:,} more", *words(pairs[-ends:])]
 
 
 def describe_path(path: list[Any]) -> list[str]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -42,6 +42,12 @@ class Climb(NamedTuple):
     @property
     def per_second(self) -> float:
         return self.gain / self.seconds
+
+    def levels(self, history: History, gauge: Hashable, stretches: int) -> list[int]:
+        """Return the memory that was kept at its start, and after each of its equal stretches."""
+        floor = history.floor(gauge, self.top.seconds)
+        times = (self.start.seconds + self.seconds * n / stretches for n in range(stretches + 1))
+        return [floor[min(history.index_at(seconds), len(floor) - 1)] for seconds in times]
 
     def is_alike(self, other: Climb) -> bool:
         return 1 / _ALIKE < self.per_second / other.per_second < _ALIKE

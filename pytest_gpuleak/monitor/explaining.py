@@ -13,7 +13,7 @@ from pytest_gpuleak.heap.holder import Holder
 from pytest_gpuleak.meters.base import Caches, Channel, Layer, Tracer
 from pytest_gpuleak.meters.meter_set import MeterSet
 from pytest_gpuleak.meters.support import captures, process
-from pytest_gpuleak.monitor import climbs, importing, numbers, origins, rule
+from pytest_gpuleak.monitor import climbs, numbers, origins, rule
 from pytest_gpuleak.monitor.looks import LOOKS_COMPARED, REST, Looks
 from pytest_gpuleak.monitor.pausing import MainThread
 from pytest_gpuleak.monitor.rule import Judgement, Standing
@@ -201,7 +201,7 @@ class Explainer(kinds.Unseen):
             standing, limit = judgement.standing(share), rule.limit_of(share.gauge, self._settings)
             is_large = standing in (Standing.LEAK, Standing.TOO_SHORT)
             if share.is_held:
-                is_heading_there = share.per_second * numbers.ENOUGH_TO_TELL_USERS > limit
+                is_heading_there = share.per_second * numbers.TIME_TO_JUDGE > limit
                 if is_large or (
                     standing is Standing.SMALL
                     and is_heading_there
@@ -245,7 +245,7 @@ class Explainer(kinds.Unseen):
 
     def act(self) -> None:
         """Do the one thing that is due, if any is."""
-        if captures.is_under_way() or importing.is_under_way():
+        if captures.is_under_way() or self._sampling.gauges.imports.is_under_way():
             return
         is_rested = self._sampling.now().seconds - self._looked_at >= _SHORTEST_GAP
         share = self._next_to_explain() if is_rested else None

@@ -7,7 +7,9 @@ from __future__ import annotations
 
 import sys
 from collections import Counter, deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from importlib.machinery import ModuleSpec
+from itertools import repeat
 from types import FrameType
 
 from pytest_gpuleak.heap import frames, names
@@ -17,18 +19,17 @@ IMPORTER = "<frozen importlib._bootstrap"
 _POINTS_REMEMBERED = 20
 
 
-def is_under_way() -> bool:
-    """Return whether some thread is running the body of an installed module, or loading one."""
+def _being_loaded() -> Iterator[ModuleSpec]:
+    """Yield the installed modules whose files or bodies some thread is busy with."""
     for top in sys._current_frames().values():
         frame: FrameType | None = top
-        is_in_a_package = top.f_code.co_filename.startswith(IMPORTER)
         while frame:
-            file = frame.f_code.co_filename
-            if file.startswith(IMPORTER) and is_in_a_package:
-                return True
-            is_in_a_package = frame.f_code.co_name == "<module>" and not frames.is_users(file, None)
+            code = frame.f_code
+            if code.co_name == "_load_unlocked" and code.co_filename.startswith(IMPORTER):
+                spec = names.variables_of(frame, lambda _: repeat(True)).get("spec")
+                if type(spec) is ModuleSpec and not frames.is_users(spec.origin or "<>", None):
+                    yield spec
             frame = frame.f_back
-    return False
 
 
 class Imports:
@@ -41,16 +42,26 @@ class Imports:
     def __init__(self) -> None:
         self.taken: Counter[Channel] = Counter()
         self._module_count, self._was_under_way = len(sys.modules), False
+        self._first_attempts: dict[str, ModuleSpec] = {}  # by name
         # The latest points as they were read, each with what was taken by then.
         self._recent: deque[tuple[Mapping[Channel, int], Counter[Channel]]] = deque(
             maxlen=_POINTS_REMEMBERED
         )
 
+    def is_under_way(self) -> bool:
+        """Return whether an installed module is being imported, for the first time.
+
+        A loop may try an import that fails again and again, and that is no start-up.
+        """
+        specs = list(_being_loaded())
+        return sum(self._first_attempts.setdefault(spec.name, spec) is spec for spec in specs) > 0
+
     def _has_been_any(self) -> bool:
         """Return whether there has been an import since the last point."""
-        new, self._module_count = len(sys.modules) - self._module_count, len(sys.modules)
-        files = map(names.file_of, list(sys.modules)[-new:] if new > 0 else [])
-        was_under_way, self._was_under_way = self._was_under_way, is_under_way()
+        new = max(len(sys.modules) - self._module_count, 0)
+        self._module_count += new  # a module that fails is listed for a moment, in each attempt
+        files = map(names.file_of, list(sys.modules)[-new:] if new else [])
+        was_under_way, self._was_under_way = self._was_under_way, self.is_under_way()
         is_installed = (file != "None" and not frames.is_users(file, None) for file in files)
         return was_under_way or self._was_under_way or any(is_installed)
 

@@ -7,7 +7,9 @@ from pytest_gpuleak.units import KIB, MIB
 # Growth is a leak once it has gained more than this, by kind of memory.
 LIMITS = {"host": 16 * MIB, "pinned": MIB, "device": MIB, "handles": 16}
 LONG_ENOUGH = 7.0  # seconds of growth. It is under ten, since the last second is not yet trusted.
-ENOUGH_TO_TELL_USERS = 10
+# Seconds of growth that users are told to allow. So growth that would pass its limit within them
+# is looked into already.
+TIME_TO_JUDGE = 10
 LAST_PART = 1 / 3  # of the run, in which memory must still have risen
 
 # Where steps are counted, less is a leak too, if it is above the threshold for each step.

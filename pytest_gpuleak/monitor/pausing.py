@@ -20,8 +20,9 @@ from pytest_gpuleak.meters.support.imports import AfterImport
 # snapshot, since an autograd graph must not change while it is weighed.
 USUAL_PAUSE, LONGEST_PAUSE = 0.35, 5.0
 _WAIT, _LONGEST_WAIT = 0.03, 2.0  # seconds, for the main thread to come out of a native call
-_COLLECTIONS_PUT_OFF_BY = 1_000_003  # objects. No program chooses this threshold by itself.
+_COLLECTIONS_PUT_OFF_BY = 1_000_003  # objects
 _collect = gc.collect
+_raised_thresholds: set[int] = set()  # that we have set
 
 
 def hide_from_dynamo(function: Callable[..., object]) -> AfterImport:
@@ -120,11 +121,13 @@ def put_off_collections() -> None:
     """Our own allocations must not start a collection, which would run finalizers on our thread."""
     young = gc.get_threshold()[0]
     if 0 < young < _COLLECTIONS_PUT_OFF_BY:
+        _raised_thresholds.add(young + _COLLECTIONS_PUT_OFF_BY)
         gc.set_threshold(young + _COLLECTIONS_PUT_OFF_BY)
 
 
 def allow_collections() -> None:
     """Undo `put_off_collections`. One may be overdue, so make no container until the next call."""
     young = gc.get_threshold()[0]
-    if young > _COLLECTIONS_PUT_OFF_BY:
+    # The program may have read our threshold meanwhile, and set it again or a multiple of it.
+    if young and any(young % raised == 0 for raised in tuple(_raised_thresholds)):
         gc.set_threshold(young % _COLLECTIONS_PUT_OFF_BY)

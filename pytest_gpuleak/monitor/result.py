@@ -95,9 +95,7 @@ def _cause(name: str, shares: Sequence[Share], unit: str, settings: Settings) ->
 
 def _growth(shares: Sequence[Share], history: History, unit: str, settings: Settings) -> Growth:
     gauge, climb = shares[0].gauge, shares[0].climb
-    floor = history.floor(gauge, climb.top.seconds)
-    times = (climb.start.seconds + climb.seconds * n / _SAMPLES for n in range(_SAMPLES + 1))
-    samples = [floor[min(history.index_at(seconds), len(floor) - 1)] for seconds in times]
+    samples = climb.levels(history, gauge, _SAMPLES)
     rate = round(sum(_rate(share, unit) for share in shares), 3)
     threshold = settings.threshold(gauge.kind) if unit == "step" else 0
     growth = Growth(
@@ -130,7 +128,7 @@ def too_short(gauge: Channel, climb: Climb, holder: Holder | None) -> str:
     held = f", into {holder.id}" if holder else ""
     return (
         f"{_name(gauge)} rose by {gain} in the last {climb.seconds:.1f} s{steps}{held}, "
-        f"which is too short to judge: let it grow for {numbers.ENOUGH_TO_TELL_USERS} s"
+        f"which is too short to judge: let it grow for {numbers.TIME_TO_JUDGE} s"
     )
 
 

@@ -236,12 +236,7 @@ class Judgement:
     def is_steady(self, share: Share) -> bool:
         """Return whether its climb rose nearly throughout. A start-up comes in a few leaps."""
         climb, count = share.climb, numbers.STEADY_STRETCHES
-        floor, index_at = (
-            self._history.floor(share.gauge, climb.top.seconds),
-            self._history.index_at,
-        )
-        times = (climb.start.seconds + climb.seconds * n / count for n in range(count + 1))
-        levels = [floor[min(index_at(seconds), len(floor) - 1)] for seconds in times]
+        levels = climb.levels(self._history, share.gauge, count)
         rises = (after - before > climb.gain / count / 4 for before, after in pairwise(levels))
         return sum(rises) >= numbers.STEADY_RISES
 

@@ -49,7 +49,7 @@ class Tracker(kinds.Unseen):
                 return False  # such as a list that each epoch fills and empties
         limit = rule.limit_of(gauge, settings)
         is_heading_there = (
-            gauge.kind != "handles" and climb.per_second * numbers.ENOUGH_TO_TELL_USERS > limit
+            gauge.kind != "handles" and climb.per_second * numbers.TIME_TO_JUDGE > limit
         )
         if climb.gain > limit / 2 or is_heading_there:  # looks must begin before a verdict is due
             return True

@@ -88,7 +88,7 @@ class Steps(kinds.Unseen):
         self._hooked: set[int] = set()
         self._undo = ExitStack()
         self._tool: int | None = None
-        self._before_the_fork = 0
+        self._left_out = 0  # of the counts: the steps of the process that this was forked from
         self._is_compiling: Callable[[], bool] = bool
         self._hook = AfterImport("torch.compiler", self._spare_compiled_code)
 
@@ -100,10 +100,10 @@ class Steps(kinds.Unseen):
 
     def __call__(self) -> int:
         counts = [count[0] for count in list(self._counts.values())]
-        return max([0, *counts, *(read() for read in self._readers)]) - self._before_the_fork
+        return max([0, *counts, *(read() for read in self._readers)]) - self._left_out
 
     def start_afresh(self) -> None:
-        self._before_the_fork += self()
+        self._left_out += self()
 
     def new_count(self, key: object) -> list[Any]:
         return self._counts.setdefault(id(key), [0, self._is_compiling, key])
@@ -179,7 +179,7 @@ class Steps(kinds.Unseen):
 
     def unhook(self) -> None:
         """Let go of the program's functions, so that its globals are finalised at its exit."""
-        self._before_the_fork = -self()
+        self._left_out = -self()  # so that the total stays when the counts are gone
         with suppress(Exception):
             self._undo.close()
         self._hook.cancel()

@@ -18,7 +18,8 @@ from pytest_gpuleak.model import MeterStatus, Result
 
 _VARIABLE = "GPULEAK_JOB"  # startup/sitecustomize.py reads it too
 _OPTIONS, _NEWS = "options", "news"
-_MOST_PLAIN_RESULTS = 32  # of processes with nothing to tell, such as each epoch's loaders
+_TELLING, _UNSURE, _PLAIN = ".telling", ".unsure", ".plain"  # how a report's file name ends
+_MOST_ALIKE = 32  # unsure reports, and plain ones: each epoch may start new loaders
 
 
 class ProcessReport(NamedTuple):
@@ -26,10 +27,15 @@ class ProcessReport(NamedTuple):
     meters: list[MeterStatus]
 
     @property
-    def is_plain(self) -> bool:
-        return self.result.verdict != "leak" and not (
-            self.result.is_over_a_limit or self.result.account
-        )
+    def suffix(self) -> str:
+        result = self.result
+        if result.verdict == "leak" or result.is_over_a_limit or result.account:
+            return _TELLING
+        return _UNSURE if result.verdict == "inconclusive" or result.findings else _PLAIN
+
+    @property
+    def is_telling(self) -> bool:
+        return self.suffix == _TELLING
 
 
 @dataclass
@@ -63,8 +69,9 @@ class Job:
     def hand_down(self) -> None:
         """Have every Python that this process starts import our `sitecustomize` first."""
         startup = str(Path(__file__).with_name("startup"))
-        others = os.environ.get("PYTHONPATH", "").split(os.pathsep)
-        paths = [startup, *(path for path in others if path and path != startup)]
+        given = os.environ.get("PYTHONPATH")
+        others = given.split(os.pathsep) if given else []  # an empty entry is the current folder
+        paths = [startup, *(path for path in others if path != startup)]
         os.environ.update({_VARIABLE: self.folder, "PYTHONPATH": os.pathsep.join(paths)})
 
     def remove(self) -> None:
@@ -75,8 +82,9 @@ class Job:
         data = [report.result.to_json(), [meter.to_json() for meter in report.meters]]
         draft = Path(self.folder, f"{os.getpid()}.draft")
         draft.write_text(json.dumps(data))
-        draft.replace(draft.with_suffix(".plain" if report.is_plain else ".telling"))
-        draft.with_suffix(".telling" if report.is_plain else ".plain").unlink(missing_ok=True)
+        draft.replace(draft.with_suffix(report.suffix))
+        for suffix in {_TELLING, _UNSURE, _PLAIN} - {report.suffix}:
+            draft.with_suffix(suffix).unlink(missing_ok=True)
         if is_news:
             Path(self.folder, _NEWS).touch()
 
@@ -87,16 +95,21 @@ class Job:
             return True
         return False
 
-    def reports(self) -> Iterator[ProcessReport]:
-        """Yield those that tell something, and the latest of the others."""
-        folder, plain = Path(self.folder), []
-        for path in folder.glob("*.plain"):
+    def _latest(self, suffix: str) -> list[Path]:
+        """Return the latest files of this kind, and remove the older ones."""
+        dated = []
+        for path in Path(self.folder).glob(f"*{suffix}"):
             with suppress(OSError):
-                plain.append((path.stat().st_mtime, path))
-        latest_first = [path for _, path in sorted(plain, reverse=True)]
-        for path in latest_first[_MOST_PLAIN_RESULTS:]:
+                dated.append((path.stat().st_mtime, path))
+        latest_first = [path for _, path in sorted(dated, reverse=True)]
+        for path in latest_first[_MOST_ALIKE:]:
             path.unlink(missing_ok=True)
-        for path in [*folder.glob("*.telling"), *latest_first[:_MOST_PLAIN_RESULTS]]:
+        return latest_first[:_MOST_ALIKE]
+
+    def reports(self) -> Iterator[ProcessReport]:
+        """Yield all that would fail the program, and the latest of the others."""
+        telling = Path(self.folder).glob(f"*{_TELLING}")
+        for path in [*telling, *self._latest(_UNSURE), *self._latest(_PLAIN)]:
             with suppress(OSError):  # its process has just renamed it
                 result, meters = json.loads(path.read_text())
                 yield ProcessReport(

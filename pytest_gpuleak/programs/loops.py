@@ -18,12 +18,13 @@ _END: Any = object()
 
 
 class Steps(Generic[_T]):
-    """Yields each item once."""
+    """Each `for` loop over it yields each item once, and is checked by itself."""
 
     def __init__(
         self, iterable: Iterable[_T], meters: str | Iterable[str | Meter], given: settings.Settings
     ) -> None:
-        self._items, self._meters, self._settings = iter(iterable), meters, given
+        self._iterable, self._meters, self._settings = iterable, meters, given
+        self._first_pass = [iter(iterable)]  # made now, so that what is not iterable fails here
         self._own: Iterator[_T] | None = None
         self._watch: Watch | None = None
 
@@ -43,15 +44,14 @@ class Steps(Generic[_T]):
 
     def _loop(self) -> Iterator[_T]:
         __tracebackhide__ = True
-        session, program = (
-            Session(open_meters(self._meters)),
-            Program.at(sys._getframe(1), True),
-        )
+        items = self._first_pass.pop() if self._first_pass else iter(self._iterable)
+        session = Session(open_meters(self._meters))
+        program = Program.at(sys._getframe(1), True)
         watch = self._watch = Watch(session, self._settings, program)
         try:
             watch.begin()
             # In a box, so that no variable of ours keeps hold of the item.
-            while (box := [next(self._items, _END)])[0] is not _END:
+            while (box := [next(items, _END)])[0] is not _END:
                 yield box.pop()
                 watch.step()
                 if watch.result.verdict == "leak" and watch.would_fill_memory():

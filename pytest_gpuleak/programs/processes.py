@@ -142,8 +142,8 @@ class Process(kinds.Unseen):
             if self._monitor:
                 report = self.finish(getattr(sys, "last_value", None))
                 has_lived = monotonic() - self._began > _FIRST_REPORT
-                if has_lived or report.result.runs or not report.is_plain:
-                    self.job.leave(report, is_news=not report.is_plain)
+                if has_lived or report.result.runs or report.is_telling:
+                    self.job.leave(report, is_news=report.is_telling)
             self.steps.unhook()
 
 

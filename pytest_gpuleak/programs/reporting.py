@@ -30,14 +30,24 @@ class Log:
     """Standard error as it was at the start. The program may close or reuse any descriptor."""
 
     def __init__(self) -> None:
-        self._copy = process.out_of_the_way(os.dup(_STANDARD_ERROR))
-        self._file = os.fstat(self._copy)
+        self._copy, self._file = -1, None
+        with suppress(OSError):  # it is closed
+            self._copy = process.out_of_the_way(os.dup(_STANDARD_ERROR))
+            self._file = os.fstat(self._copy)
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._close_the_copy)
+
+    def _close_the_copy(self) -> None:
+        """A daemon lets go of standard error, and whatever reads that must then see its end."""
+        if self.descriptor() == self._copy != -1:
+            os.close(self._copy)
+        self._copy = -1
 
     def descriptor(self) -> int:
         """Return one that still leads there, or -1."""
         for candidate in (self._copy, _STANDARD_ERROR):
             with suppress(OSError):
-                if os.path.samestat(os.fstat(candidate), self._file):
+                if self._file and os.path.samestat(os.fstat(candidate), self._file):
                     return candidate
         return -1
 
@@ -60,6 +70,7 @@ class Reporter:
             for option in ("json", "html", "baseline")
             if (path := getattr(given, option))
         }
+        files.require_distinct({command.flag(o): path for o, path in self._files.items()})
         for option in (o for o in self._files if o != "baseline" or given.update_baseline):
             files.require_writable(self._files[option], command.flag(option))
         baseline = self._files.get("baseline")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import atexit
 import functools
 import os
 import signal
@@ -36,8 +37,26 @@ def _status_of(ending: BaseException | None) -> int:
             return ending.code or 0
         print(ending.code, file=sys.stderr)
     elif ending:
-        sys.excepthook(type(ending), ending, ending.__traceback__)
+        try:
+            sys.excepthook(type(ending), ending, ending.__traceback__)
+        except SystemExit as exit_of_the_hook:
+            return _status_of(exit_of_the_hook)
+        except BaseException as error:
+            sys.__excepthook__(type(error), error, error.__traceback__)
+            sys.__excepthook__(type(ending), ending, ending.__traceback__)
     return 128 + signal.SIGINT if isinstance(ending, KeyboardInterrupt) else int(bool(ending))
+
+
+def _wait_for_the_rest() -> None:
+    """Wait as Python does at its exit, since threads and workers are part of the program.
+
+    An exit handler of `multiprocessing` joins the workers, after others that may tell them to end.
+    """
+    with suppress(KeyboardInterrupt):
+        threading._shutdown()  # type: ignore[attr-defined]
+        workers = sys.modules.get("multiprocessing.process")
+        if workers and not all(worker.daemon for worker in workers.active_children()):
+            atexit._run_exitfuncs()
 
 
 class WatchedRun:
@@ -145,16 +164,20 @@ class WatchedRun:
         if os.getpid() != self._pid:  # a forked child has come to the script's end
             return status
         try:
-            return self._end(ending, status, termination)
+            status = self._end(ending, status, termination)
         finally:
             self._process.steps.unhook()
             termination.close()
+        if type(ending) is KeyboardInterrupt and status == 128 + signal.SIGINT:
+            # Python then ends by the signal itself, which is what stops a shell's loop.
+            sys.excepthook = lambda *shown_already: None
+            raise ending
+        return status
 
     def _end(self, ending: BaseException | None, status: int, termination: Termination) -> int:
         if launchers.rank() is not None:
             channels.prepare_for_use_at_exit()
-        with suppress(KeyboardInterrupt):
-            threading._shutdown()  # type: ignore[attr-defined]  # its threads are the program too
+        _wait_for_the_rest()
         with suppress(Exception):
             sys.stdout.flush()
         with termination:

@@ -43,6 +43,7 @@ class Script:
                 0, os.getcwd() if is_module else os.path.dirname(os.path.realpath(name))
             )
         self.is_module = is_module
+        sys.argv[:] = ["-m", *arguments]  # as a module's parent packages see it
         self.name, self._spec = name, self._find(name) if is_module else None
         self.file = os.path.abspath(self._spec.origin or "" if self._spec else name)
         self.module_name = self._spec.name if self._spec else Path(name).stem
@@ -61,11 +62,14 @@ class Script:
 
     @staticmethod
     def _find(name: str) -> ModuleSpec:
+        """An error in one of its parent packages is the program's own, and passes through."""
         try:
-            spec = importlib.util.find_spec(name)
+            spec = None if name.startswith(".") else importlib.util.find_spec(name)
             if spec and spec.submodule_search_locations is not None:
                 spec = importlib.util.find_spec(name := f"{name}.__main__")
-        except (ImportError, ValueError):
+        except ModuleNotFoundError as error:
+            if not f"{name}.".startswith(f"{error.name}."):
+                raise
             spec = None
         if spec is None:
             raise SettingError(f"there is no module {name!r}")

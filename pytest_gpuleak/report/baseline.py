@@ -136,7 +136,10 @@ class Baseline:
             raise files.FileError(
                 f"the baseline {path} does not exist: add --gpuleak-update-baseline to create it"
             )
-        self._causes = {cause for entries in self._tests.values() for cause in entries}
+        self._largest: dict[str, Counter[str]] = {}  # by cause: the most that any one test has
+        for entries in self._tests.values():
+            for cause, amounts in entries.items():
+                self._largest[cause] = self._largest.get(cause, Counter()) | Counter(amounts)
 
     def _table(self, value: object, name: str) -> dict[str, Any]:
         if not isinstance(value, dict):
@@ -175,7 +178,7 @@ class Baseline:
                 known |= {what: max(size, known.get(what, 0)) for what, size in amounts.items()}
 
     def knows(self, cause: str) -> bool:
-        return _key(cause) in self._causes
+        return _key(cause) in self._largest
 
     def amounts(self, test: str) -> Amounts | None:
         """Return the most that a test's entries accept, if it has any."""
@@ -218,17 +221,27 @@ class Baseline:
 
     def _far_above_the_others(self, share: Cause) -> Iterator[str]:
         """A test with no entry passes for a known cause, but a reviewer should hear of this."""
-        names = set(map(_key, share.all_names))
-        for what, size in share.amounts.items():
-            others = self._tests.values()
-            most = max(
-                (sum(e[n].get(what, 0) for n in names & e.keys()) for e in others), default=0
-            )
-            if size > most * _FAR_MORE > 0:
+        names = self._largest.keys() & map(_key, share.all_names)
+        for what, size in share.amounts.items() if names else ():
+            most = sum(self._largest[name][what] for name in names)
+            # Host memory comes with a leak of any other kind, and an older entry may lack it.
+            if size > most * _FAR_MORE and (most or what != "host"):
                 now, was = (
                     format_amount(n, "bytes" if what in KINDS else "count") for n in (size, most)
                 )
                 yield f"{FAR_MORE}: {now} of {what} per run into {share.id}, against at most {was}"
+
+    def _allowed(self, entries: dict[str, Amounts], result: Result) -> Counter[str]:
+        """Return what a test's entries accept together. Its causes' parts are only estimates.
+
+        A cause that is ignored or fixed leaves nothing to the others. But an earlier release, whose
+        entries have no functions, may have listed apart what is now part of another cause.
+        """
+        shares = causes.shares_of(result)
+        judged = {_key(name) for s in shares if not s.ignored for name in _every_id(s)}
+        ignored = {_key(name) for s in shares if s.ignored for name in s.all_names}
+        gone = (ignored | (self._functions.keys() & result.fixed)) - judged
+        return _total(amounts for cause, amounts in entries.items() if cause not in gone)
 
     def compare(self, result: Result) -> None:
         """Set the standing of the result and of each of its causes."""
@@ -255,7 +268,7 @@ class Baseline:
         ):
             shown = {_key(n) for share in causes.shares_of(result) for n in _every_id(share)}
             result.fixed = sorted(entries.keys() - shown)
-        allowed = _total(entries.values())
+        allowed = self._allowed(entries, result)
         leaked = _total(share.amounts for share in shares if share.baseline == "known")
         is_comparable = bool(entries) and result.run_is != "second"  # that hangs on the machine
         for what, size in leaked.items() if is_comparable else ():

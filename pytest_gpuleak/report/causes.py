@@ -58,7 +58,8 @@ def gather(results: Iterable[Result]) -> list[Shared]:
                 what: max(known.amounts.get(what, 0), share.amounts.get(what, 0))
                 for what in known.amounts | share.amounts
             }
-            states = [state for state in _STATES if state in (known.baseline, share.baseline)]
+            judged = [one.baseline for one in (known, share) if not one.ignored]
+            states = [state for state in _STATES if state in judged]
             ignored = known.ignored and share.ignored
             baseline = next(iter(states), None)
             names = list(dict.fromkeys(known.names + share.names))

@@ -8,7 +8,7 @@ import re
 import secrets
 import shutil
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NoReturn
@@ -18,6 +18,8 @@ from pytest_gpuleak.units import MIB, format_size
 MOST_NESTING = 16
 _TOO_DEEP = f"is nested deeper than the limit of {MOST_NESTING} levels"
 _CONFLICT = re.compile(r"^(<{7}|={7}|>{7})", re.MULTILINE)
+_NUMBERED_DESCRIPTOR = re.compile(r"/(?:dev|proc/self)/fd/(\d{1,9})")
+_NAMED_DESCRIPTORS = {"/dev/stdout": 1, "/dev/stderr": 2}
 _LONGEST_TEXT = 4 * MIB  # characters
 _LARGEST_NUMBER, _DIGITS_SHOWN = 1e30, 20
 
@@ -107,8 +109,24 @@ def read_json(path: Path, what: str, newest_format: int, most_bytes: int) -> dic
     return data
 
 
+def _descriptor(path: Path) -> int | None:
+    """Return the number of the open file that a path such as /dev/stdout stands for."""
+    if match := _NUMBERED_DESCRIPTOR.fullmatch(str(path)):
+        return int(match[1])
+    return _NAMED_DESCRIPTORS.get(str(path))
+
+
 def is_stream(path: Path) -> bool:
-    return path.is_char_device() or path.is_fifo()
+    """Return whether it can only be added to. Standard output may lead to a log with other text."""
+    return _descriptor(path) is not None or path.is_char_device() or path.is_fifo()
+
+
+def require_distinct(paths: Mapping[str, Path | None]) -> None:
+    """Refuse two options that name one file, since one would overwrite the other's."""
+    real = [os.path.realpath(path) for path in paths.values() if path]
+    if len(set(real)) < len(real):
+        *others, last = paths
+        raise FileError(f"{', '.join(others)} and {last} need a file each")
 
 
 def _beside(path: Path) -> Path:
@@ -153,8 +171,10 @@ def write_atomically(path: Path, chunks: Iterable[str]) -> None:
     draft = target if stream else _beside(target)
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
+        descriptor = _descriptor(path)  # opening it by name would empty a file that it leads to
+        where = draft if descriptor is None else os.dup(descriptor)
         # A lone surrogate becomes \udcxx, which is also how JSON writes it.
-        with draft.open("w", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
+        with open(where, "w", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
             file.writelines(chunks)
             file.flush()
             if not stream:

@@ -19,8 +19,13 @@ _WINDOW_BITS, _MEMORY_LEVEL = 11, 4  # a result is small, and zlib's usual table
 
 class _Stored(NamedTuple):
     verdict: Verdict
+    failed: bool
     noteworthy: bool
     packed: bytes
+
+
+def _gravity(result: Result | _Stored) -> tuple[bool, int]:
+    return result.failed, ("unmeasured", "clean", "inconclusive", "leak").index(result.verdict)
 
 
 class Run:
@@ -81,7 +86,7 @@ class Run:
         noteworthy = not plain or bool(
             result.findings or result.notes or result.baseline or result.account
         )
-        self._results[result.nodeid] = _Stored(result.verdict, noteworthy, packed)
+        self._results[result.nodeid] = _Stored(result.verdict, result.failed, noteworthy, packed)
         self._causes = None
 
     def _note_keepers(self, result: Result) -> None:
@@ -113,11 +118,10 @@ class Run:
 
     def add(self, result: Result) -> None:
         """A test that ran twice keeps its worse result, and a measured one over an unmeasured."""
-        order = ("leak", "inconclusive", "clean", "unmeasured")
         known = self._results.get(result.nodeid)
         if known is None:
             self._note_keepers(result)
-        if known is None or order.index(result.verdict) <= order.index(known.verdict):
+        if known is None or _gravity(result) >= _gravity(known):
             self.put(result)
 
     def add_meters(self, meters: Iterable[MeterStatus]) -> None:

@@ -19,6 +19,7 @@ from pytest_gpuleak.checking.check import Check
 from pytest_gpuleak.checking.repeats import RankGroup
 from pytest_gpuleak.checking.session import Session
 from pytest_gpuleak.checking.watchdog import Watchdog
+from pytest_gpuleak.heap.frames import Shown
 from pytest_gpuleak.meters.base import Leftovers, Pools, Source
 from pytest_gpuleak.meters.meter_set import check_names
 from pytest_gpuleak.meters.support import requirements
@@ -54,6 +55,8 @@ class Checker:
         self._postponed: deque[Test] = deque()
         self._log = os.dup(2)  # pytest is not capturing now
         config.add_cleanup(lambda: os.close(self._log))
+        config.add_cleanup(partial(setattr, Shown, "from_folder", Shown.from_folder))
+        Shown.from_folder = str(config.invocation_params.dir)
         self._ranks = Ranks(self._log)
         self._item: pytest.Item | None = None  # that is being run, checked or not
         self._repeated: list[pytest.Item] = []

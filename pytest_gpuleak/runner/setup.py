@@ -12,6 +12,7 @@ import pytest
 
 from pytest_gpuleak import options, settings, units
 from pytest_gpuleak.ranks import launchers
+from pytest_gpuleak.report import files
 from pytest_gpuleak.runner import internals
 from pytest_gpuleak.settings import SettingError
 
@@ -128,7 +129,6 @@ def read(config: pytest.Config, arguments: object) -> Setup:
         raise SettingError("--gpuleak-update-baseline needs --gpuleak-baseline FILE")
     if setup.baseline_peaks and not setup.baseline:
         raise SettingError("--gpuleak-baseline-peaks needs --gpuleak-baseline FILE")
-    files = [os.path.realpath(f) for f in (setup.baseline, setup.json, setup.html) if f]
-    if len(set(files)) < len(files):
-        raise SettingError("--gpuleak-baseline, --gpuleak-json and --gpuleak-html need a file each")
+    outputs = {"baseline": setup.baseline, "json": setup.json, "html": setup.html}
+    files.require_distinct({options.flag(name): path for name, path in outputs.items()})
     return setup
