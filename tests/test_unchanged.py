@@ -58,6 +58,7 @@ for _ in paced(5, 0):
         """
 import gc, threading, weakref
 threads = set()
+gc.set_threshold(5)  # so that a collection is often overdue
 class Model:
     def __init__(self): self.me = self
     def __del__(self): threads.add(threading.get_ident())

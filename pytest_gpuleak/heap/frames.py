@@ -22,6 +22,8 @@ _MACHINERY = re.compile(r"[\\/](_pytest|pluggy)[\\/]|[\\/]tracemalloc\.py$")
 _CACHED_CODE = re.compile(r"torchinductor_|__autograph_generated_|[\\/]\.(triton|cupy)[\\/]")
 _GENERATED = Frame("<string>", 1)
 _MOST_SHOWN = 8
+# Of the frame that counts a step. With this name, warnings and logging pass over that frame.
+FORWARDERS_FILE = "<gpuleak, passed over as importlib._bootstrap>"
 
 
 def is_ours(file: str) -> bool:
@@ -113,7 +115,7 @@ def place(frame: Frame | None) -> str:
 
 
 def short_stack(stack: Stack, home: str | None) -> list[str]:
-    trimmed = trim(stack)
+    trimmed = tuple(frame for frame in trim(stack) if frame.file != FORWARDERS_FILE)
     users = [index for index, frame in enumerate(trimmed) if is_users(frame.file, home)]
     shown = trimmed[: max(users, default=len(trimmed)) + 1]
     if len(shown) > _MOST_SHOWN:

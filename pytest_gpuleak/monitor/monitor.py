@@ -72,14 +72,19 @@ class Monitor(kinds.Unseen):
         if self._settings.max_device_peak is not None and self._gauges.may_touch_devices:
             self._meters.each(self._meters.working(PeakLines), lambda meter: meter.record_lines())
         self._is_running.acquire()
+        has_begun = _thread.allocate_lock()
+        has_begun.acquire()
+        pausing.put_off_collections()
         # The thread inherits this mask, so the program's signals never land on it.
         earlier = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         try:
-            _thread.start_new_thread(self._serve, (after_review,))
+            _thread.start_new_thread(self._serve, (after_review, has_begun))
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, earlier)
+        has_begun.acquire()  # its first sleep gives the program its collector back
 
-    def _serve(self, after_review: Callable[[], object]) -> None:
+    def _serve(self, after_review: Callable[[], object], has_begun: _thread.LockType) -> None:
+        has_begun.release()
         try:
             while not self._sampling.is_stopped and len(self._errors) < _MOST_ERRORS:
                 try:

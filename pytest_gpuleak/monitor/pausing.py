@@ -117,17 +117,32 @@ class MainThread:
             self._should_collect = False
 
 
-def put_off_collections() -> None:
-    """Our own allocations must not start a collection, which would run finalizers on our thread."""
-    young = gc.get_threshold()[0]
-    if 0 < young < _COLLECTIONS_PUT_OFF_BY:
-        _raised_thresholds.add(young + _COLLECTIONS_PUT_OFF_BY)
-        gc.set_threshold(young + _COLLECTIONS_PUT_OFF_BY)
-
-
 def allow_collections() -> None:
-    """Undo `put_off_collections`. One may be overdue, so make no container until the next call."""
+    """Give the collector its threshold back, after `wait_with_collections` has raised it."""
     young = gc.get_threshold()[0]
     # The program may have read our threshold meanwhile, and set it again or a multiple of it.
     if young and any(young % raised == 0 for raised in tuple(_raised_thresholds)):
         gc.set_threshold(young % _COLLECTIONS_PUT_OFF_BY)
+
+
+def wait_with_collections(lock: _thread.LockType, seconds: float) -> None:
+    """Wait for a lock while the program collects garbage as usual. Then put collections off.
+
+    Our own allocations must not start one, which would run finalizers on our thread. One may be
+    overdue as we wake, so until the threshold is raised no container may be made. While lines are
+    recorded, calling a method or a Python function makes one. Tuples must come from free lists.
+    """
+    wait, arguments = lock.acquire, (True, seconds)
+    for_the_free_lists = (seconds,), (seconds, seconds, seconds)
+    allow_collections()
+    wait(*arguments)
+    del for_the_free_lists
+    young = gc.get_threshold()[0]
+    if 0 < young < _COLLECTIONS_PUT_OFF_BY:
+        gc.set_threshold(young + _COLLECTIONS_PUT_OFF_BY)
+        _raised_thresholds.add(young + _COLLECTIONS_PUT_OFF_BY)
+
+
+def put_off_collections() -> None:
+    """Raise the collector's threshold now, before a thread of ours begins its work."""
+    wait_with_collections(_thread.allocate_lock(), 0)

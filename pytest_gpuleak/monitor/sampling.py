@@ -44,10 +44,7 @@ class Sampling(kinds.Unseen):
 
     def sleep(self, seconds: float) -> None:
         if not self.is_stopped:
-            wait, arguments = self._alarm.acquire, (True, max(seconds, 0))
-            pausing.allow_collections()
-            wait(*arguments)
-            pausing.put_off_collections()
+            pausing.wait_with_collections(self._alarm, max(seconds, 0))
 
     def note_peak(self, total: str, size: int) -> None:
         level = self.levels.setdefault(total, {"start": size, "peak": size, "end": size})

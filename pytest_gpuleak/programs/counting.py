@@ -12,6 +12,7 @@ from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 from pytest_gpuleak.heap import kinds
+from pytest_gpuleak.heap.frames import FORWARDERS_FILE
 from pytest_gpuleak.meters.support.imports import AfterImport
 from pytest_gpuleak.monitor.pausing import hide_from_dynamo
 
@@ -27,8 +28,6 @@ def outer({cells}):
         if not _gpuleak[1](): _gpuleak[0] += 1
         return {wait}_gpuleak[2]({arguments})
 """
-# `warnings` and `logging` pass over a frame with such a file name when they look for a caller.
-_FORWARDERS_FILE = "<gpuleak, passed over as importlib._bootstrap>"
 
 
 def _forwarder(code: CodeType) -> CodeType:
@@ -44,7 +43,7 @@ def _forwarder(code: CodeType) -> CodeType:
     kind, wait = ("async ", "await ") if code.co_flags & inspect.CO_COROUTINE else ("", "")
     lists = {"cells": code.co_freevars, "parameters": parameters, "arguments": arguments}
     source = _FORWARDER.format(kind=kind, wait=wait, **{k: ", ".join(v) for k, v in lists.items()})
-    found = compile(source, _FORWARDERS_FILE, "exec")
+    found = compile(source, FORWARDERS_FILE, "exec")
     for _ in ("outer", "forward"):
         found = next(part for part in found.co_consts if type(part) is CodeType)
     return found.replace(co_name=code.co_name)
