@@ -112,7 +112,7 @@ def merge(folder):
     copy = (
         "import json, sys; open(sys.argv[2], 'w').write(json.dumps(json.load(open(sys.argv[1]))))"
     )
-    for count in (1000, 50_000):
+    for count in (1000, 20_000):
         report, merged = report_of(folder, count), Path(folder, "merged.json")
         took = seconds(*COMMAND, "merge", report, "--json", merged)
         ratio = took / seconds(sys.executable, "-c", copy, report, merged)
@@ -131,7 +131,7 @@ def page(folder):
     with sync_playwright() as browsers:
         tab = browsers.chromium.launch(executable_path="/usr/bin/chromium").new_page()
         empty = min(opening(tab, written(folder, "empty.html")) for _ in range(3))
-        for count in (1000, 50_000):
+        for count in (1000, 20_000):
             path = Path(folder, f"{count}.html")
             seconds(*COMMAND, "merge", report_of(folder, count), "--html", path)
             took, size = opening(tab, path), path.stat().st_size / 1e6

@@ -323,3 +323,20 @@ def test_a_peak_outside_malloc_never_passes_in_silence(project, python):
     """).check("--gpuleak-max-host-peak=50MB")
     for test in outcome.report["tests"]:
         assert {finding["kind"] for finding in test["findings"]} & {"peak", "unmeasured-limit"}
+
+
+def test_tests_share_a_snapshot_and_a_kept_limit_still_names_its_holder(project):
+    outcome = project.write("""
+        import pytest, sys
+        MODEL, KEPT, snapshots = [bytearray(64 << 20)], [], []
+        sys.addaudithook(lambda event, _: event == "sys._current_frames" and snapshots.append(1))
+        @pytest.mark.parametrize("n", range(20))
+        def test_replaces(n): MODEL[0] = bytearray(64 << 20)
+        def test_replaces_once_more(): MODEL[0] = bytearray(64 << 20)
+        def test_few_snapshots(): assert 0 < len(snapshots) < 5
+        def test_keeps(): KEPT.append(bytearray(32 << 20))
+        def test_keeps_less(): globals().update(OTHER=bytearray(20 << 20))
+    """).run("--gpuleak", "--gpuleak-no-repeats", "--gpuleak-max-host-kept=16M")
+    assert "2 failed, 22 passed" in outcome.last_line
+    assert "test_it.KEPT" in outcome.findings("test_keeps")["kept"]
+    assert "test_it.OTHER" in outcome.findings("test_keeps_less")["kept"]

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import weakref
-from collections import Counter
 from collections.abc import Iterable
 from contextlib import closing
 from typing import Any
 
 from pytest_gpuleak import garbage
 from pytest_gpuleak.account import devices, host
-from pytest_gpuleak.heap import keepers, kinds, names
-from pytest_gpuleak.heap.keepers import Keeper
-from pytest_gpuleak.heap.loads import Sizes
+from pytest_gpuleak.heap import keepers, names
+from pytest_gpuleak.heap.keepers import Census, Keeper
 from pytest_gpuleak.heap.roots import Root, Roots
 from pytest_gpuleak.meters.meter_set import MeterSet
 from pytest_gpuleak.meters.opening import open_for_an_account
@@ -23,14 +21,6 @@ _WORTH_SHOWING = 64 * KIB
 _NAMELESS = "No variable leads to it: native code has it, or a cycle that waits for a collection"
 
 
-class _Census(kinds.Unseen):
-    """What a later `holders(since=...)` compares with. It has numbers only."""
-
-    def __init__(self, sizes: Sizes, found: Iterable[Keeper]) -> None:
-        self.sizes = sizes
-        self.totals = keepers.totals_by_id(found)
-
-
 class Holders(list[Keeper]):
     """Largest first. Its `str` is the report. It keeps none of the objects alive."""
 
@@ -38,7 +28,7 @@ class Holders(list[Keeper]):
         super().__init__(found)
         self._if_none = if_none
         self._parts: dict[str, Any] = {"devices": [], "host": None}
-        self._census: _Census | None = None
+        self._census: Census | None = None
 
     def to_json(self) -> dict[str, Any]:
         return {"holders": [keeper.to_json() for keeper in self], **self._parts}
@@ -57,33 +47,23 @@ def _large(found: list[Keeper]) -> list[Keeper]:
     return [keeper for keeper in found if keeper.total >= least or keeper.only["device"]]
 
 
-def _added(found: list[Keeper], earlier: _Census) -> list[Keeper]:
-    """Return new memory only as far as its holder has more: a variable may be bound anew."""
-    for keeper in found:
-        if (before := earlier.totals.get(keeper.id)) is not None:
-            most: Counter[str] = keeper.all_that_it_keeps - before
-            keeper.only &= most
-            keeper.shared &= most - keeper.only
-    return sorted(found, key=lambda keeper: -keeper.total)
-
-
 def of_everything(meters: MeterSet, own_roots: Iterable[Root] = ()) -> Holders:
     """Return the whole account. `own_roots` have names that no module or running frame gives."""
     on_host = host.Reading(meters)
-    found, sizes = keepers.of_everything(Roots(own_roots))
+    found, census = keepers.of_everything(Roots(own_roots))
     whole = Holders(_large(found), f"Nothing holds {format_size(_WORTH_SHOWING)} or more")
     whole._parts = {"devices": list(devices.of(meters, found)), "host": on_host.in_parts(whole)}
-    whole._census = _Census(sizes, found)
+    whole._census = census
     for keeper in found:
         keeper.charged = []
     return whole
 
 
-def _since(earlier: _Census) -> Holders:
-    new, every, sizes = keepers.since(earlier.sizes, Roots())
+def _since(earlier: Census) -> Holders:
+    new, census = keepers.since(earlier, Roots())
     nothing = f"Nothing has gained {format_size(_WORTH_SHOWING)} or more"
-    added = Holders(_large(_added(new, earlier)), nothing)
-    added._census = _Census(sizes, every)
+    added = Holders(_large(new), nothing)
+    added._census = census
     return added
 
 

@@ -11,7 +11,7 @@ from pytest_gpuleak import garbage
 from pytest_gpuleak.footprint import levels
 from pytest_gpuleak.footprint.levels import Readings
 from pytest_gpuleak.heap import keepers
-from pytest_gpuleak.heap.loads import Sizes
+from pytest_gpuleak.heap.keepers import Census
 from pytest_gpuleak.meters.base import Source
 from pytest_gpuleak.meters.meter_set import MeterSet
 from pytest_gpuleak.subject import Subject
@@ -29,7 +29,7 @@ class Taken:
     sizes: dict[str, int]  # by place
     limits: dict[str, int]
     before: Readings  # its set-up
-    census: Sizes | None  # the memory that objects carried then
+    census: Census | None  # the memory that objects carried then
     at_teardown: Readings | None = None
 
     @property
@@ -71,9 +71,9 @@ def left_alive(
                 yield taken, place, left, holder(taken.census, place, left, subject)
 
 
-def holder(before: Sizes | None, place: str, size: int, subject: Subject) -> str:
+def holder(before: Census | None, place: str, size: int, subject: Subject) -> str:
     """Its id and path, if one holder has much of that size."""
     if before is None:
         return ""
-    found = keepers.of_what_is_new(before, place, subject.all_roots())
+    found = next(iter(keepers.since(before, subject.all_roots(), place)[0]), None)
     return f"{found.id}: {found.path}" if found and 4 * found.total > size else ""

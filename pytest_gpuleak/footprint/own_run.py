@@ -16,7 +16,6 @@ from pytest_gpuleak.footprint.limits import Limit
 from pytest_gpuleak.footprint.peak_lines import Run
 from pytest_gpuleak.footprint.peak_tracker import PeakTracker
 from pytest_gpuleak.footprint.timeline import Timeline
-from pytest_gpuleak.heap import keepers
 from pytest_gpuleak.meters.base import Channel, Layer, Peaks
 from pytest_gpuleak.meters.meter_set import MeterSet
 from pytest_gpuleak.model import Result
@@ -50,7 +49,9 @@ class OwnRun:
         self.needs_ledgers = any(place == "device" for _, place in given)
         self._on_device = ("peak", "device") in given
         self._most_kept = {x.place: x.most for x in self.limits if x.kind == "kept"}
-        self._census = keepers.sizes_now(self._subject.all_roots()) if self._most_kept else None
+        self._census = None
+        if self._most_kept:
+            self._census = timeline.census.for_limits(self._most_kept, meters, subject)
         self.imports = Imports(meters)
         self.imports.start()
         self._imported_by_fixtures = 0
@@ -93,7 +94,7 @@ class OwnRun:
         sizes = dict(grown - Counter(host=imported))
         taken = Taken(fixture, self._subject.name, sizes, self._most_kept, before, self._census)
         if self._most_kept and taken.matters:
-            self._census = keepers.sizes_now(self._subject.all_roots())
+            self._census = self._timeline.census.renewed(self._meters, self._subject)
             change = levels.change(before, fixtures.read(self._meters))
         self._fixtures[fixture] = sizes
         self._taken.update(change)

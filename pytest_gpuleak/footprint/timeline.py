@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 
 from pytest_gpuleak.footprint import levels
+from pytest_gpuleak.footprint.census import LatestCensus
 from pytest_gpuleak.footprint.fixtures import Taken
 from pytest_gpuleak.footprint.levels import PLACES, Readings
 from pytest_gpuleak.meters.base import Channel, Layer
@@ -19,6 +20,7 @@ class Timeline:
         # The bytes that each family of tests or fixture left alive, by name and place.
         self.keepers: Counter[tuple[str, str]] = Counter()
         self.fixtures: list[Taken] = []  # the wider fixtures that are up, and took much
+        self.census = LatestCensus()
         self._added: Counter[Channel] = Counter()
 
     def note(

@@ -10,8 +10,8 @@ from collections.abc import Collection, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from pytest_gpuleak.heap import frames, freeing, loads, names, naming, sizes
-from pytest_gpuleak.heap.loads import Load, Loads, Sizes, by_place
+from pytest_gpuleak.heap import frames, freeing, kinds, loads, names, naming, sizes
+from pytest_gpuleak.heap.loads import Load, Loads, by_place
 from pytest_gpuleak.heap.paths import Path
 from pytest_gpuleak.heap.roots import Root, Roots
 from pytest_gpuleak.heap.snapshot import Snapshot
@@ -31,7 +31,6 @@ class Keeper:
     Attributes:
         only, shared: bytes by place: those that it alone keeps, and the others.
         charged: its loads in an account that counts each once.
-        all_that_it_keeps: by place, where `only` and `shared` have just what is new.
     """
 
     id: str
@@ -41,7 +40,6 @@ class Keeper:
     remedy: str = ""
     has_a_graph: bool = False
     charged: list[Load] = field(default_factory=list, repr=False)
-    all_that_it_keeps: Counter[str] = field(default_factory=Counter, repr=False)
 
     @property
     def total(self) -> int:
@@ -323,38 +321,45 @@ def _all_keepers(snapshot: Snapshot, roots: Roots, weighed: Loads) -> list[Keepe
     return _ranked([*search.named(), *search.nameless()])
 
 
-def totals_by_id(keepers: Iterable[Keeper]) -> dict[str, Counter[str]]:
-    """Return the bytes by place. One function's variable has the same id on every thread."""
-    totals: dict[str, Counter[str]] = {}
-    for keeper in keepers:
-        totals.setdefault(keeper.id, Counter()).update(keeper.only + keeper.shared)
-    return totals
+class Census(kinds.Unseen):
+    """What kept memory at one moment, for a later comparison. It has numbers only.
+
+    Attributes:
+        sizes: of every load.
+        totals: the bytes by place of each id. A function's variable has one id on every thread.
+    """
+
+    def __init__(self, weighed: Loads, found: Iterable[Keeper]) -> None:
+        self.sizes = loads.sizes(weighed)
+        self.totals: dict[str, Counter[str]] = {}
+        for keeper in found:
+            self.totals.setdefault(keeper.id, Counter()).update(keeper.only + keeper.shared)
 
 
-def sizes_now(roots: Roots) -> Sizes:
-    """Return the size of every load, for `of_what_is_new` to compare with."""
-    return loads.sizes(loads.of(Snapshot(roots), roots))
-
-
-def of_everything(roots: Roots) -> tuple[list[Keeper], Sizes]:
-    """Return all keepers, largest first, and the size of every load."""
+def of_everything(roots: Roots) -> tuple[list[Keeper], Census]:
+    """Return all keepers, largest first."""
     snapshot = Snapshot(roots)
     weighed = loads.of(snapshot, roots)
-    return _all_keepers(snapshot, roots, weighed), loads.sizes(weighed)
+    every = _all_keepers(snapshot, roots, weighed)
+    return every, Census(weighed, every)
 
 
-def since(before: Sizes, roots: Roots) -> tuple[list[Keeper], list[Keeper], Sizes]:
-    """Return the keepers of what has been added, those of everything, and every load's size."""
+def since(earlier: Census, roots: Roots, place: str | None = None) -> tuple[list[Keeper], Census]:
+    """Return the keepers of what has been added, in one place or in both, largest first.
+
+    New memory counts only as far as its keeper has more in all: a variable may be bound anew.
+    """
     snapshot = Snapshot(roots)
     weighed = loads.of(snapshot, roots)
-    every, new = (
-        _all_keepers(snapshot, roots, some) for some in (weighed, loads.gained(weighed, before))
-    )
-    totals = totals_by_id(every)
+    now = Census(weighed, _all_keepers(snapshot, roots, weighed))
+    new = _all_keepers(snapshot, roots, loads.gained(weighed, earlier.sizes, place))
     for keeper in new:
         keeper.charged = []
-        keeper.all_that_it_keeps = totals.get(keeper.id, keeper.only + keeper.shared)
-    return new, every, loads.sizes(weighed)
+        if keeper.id in earlier.totals and keeper.id in now.totals:
+            most = now.totals[keeper.id] - earlier.totals[keeper.id]
+            keeper.only &= most
+            keeper.shared &= most - keeper.only
+    return sorted(new, key=lambda keeper: -keeper.total), now
 
 
 def of_one_object(wanted: object, roots: Roots) -> list[Keeper]:
@@ -371,13 +376,3 @@ def of_one_object(wanted: object, roots: Roots) -> list[Keeper]:
     for keeper in found:
         keeper.charged = []
     return found
-
-
-def of_what_is_new(before: Sizes, place: str, roots: Roots) -> Keeper | None:
-    """Return the variable that keeps the most of what has been added since `before`."""
-    snapshot = Snapshot(roots)
-    gained = loads.gained(loads.of(snapshot, roots), before)
-    new = {
-        row: here for row, some in gained.items() if (here := [x for x in some if x.place == place])
-    }
-    return next(iter(_all_keepers(snapshot, roots, new)), None)

@@ -69,12 +69,12 @@ def sizes(loads: Loads) -> Sizes:
     return {load.address: load.size for some in loads.values() for load in some}
 
 
-def gained(loads: Loads, before: Sizes) -> Loads:
-    """Return what is new or has grown since then."""
+def gained(loads: Loads, before: Sizes, place: str | None) -> Loads:
+    """Return what is new or has grown since then, in one place or in both."""
     found = {}
     for row, some in loads.items():
         gains = (load._replace(size=load.size - before.get(load.address, 0)) for load in some)
-        if larger := [load for load in gains if load.size > 0]:
+        if larger := [load for load in gains if load.size > 0 and place in (None, load.place)]:
             found[row] = larger
     return found
 

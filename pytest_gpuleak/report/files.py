@@ -28,6 +28,10 @@ class FileError(Exception):
     """A file cannot be used; the message names it and the cause."""
 
 
+def _may_be_excessive(value: object) -> bool:
+    return len(value) > _LONGEST_TEXT if type(value) is str else type(value) in (dict, list)
+
+
 def _excess(value: object, levels: int = MOST_NESTING) -> str | None:
     """How the data is too deep or too long to be one of our files."""
     if isinstance(value, str) and len(value) > _LONGEST_TEXT:
@@ -36,7 +40,7 @@ def _excess(value: object, levels: int = MOST_NESTING) -> str | None:
         if not levels:
             return _TOO_DEEP
         parts = [*value, *value.values()] if isinstance(value, dict) else value
-        nested = (_excess(part, levels - 1) for part in parts if type(part) is not int)
+        nested = (_excess(part, levels - 1) for part in parts if _may_be_excessive(part))
         return next(filter(None, nested), None)
     return None
 

@@ -12,11 +12,18 @@ _hints: Any = functools.cache(get_type_hints)
 _WORDS = {str: "text", int: "a whole number", float: "a number", bool: "true or false"}
 
 
+@functools.cache
+def _taken_apart(wanted: Any) -> tuple[Any, tuple[Any, ...]]:
+    return get_origin(wanted), get_args(wanted)
+
+
 def checked(value: Any, wanted: Any, where: str) -> Any:
     """The value, with whole numbers such as 1.0 made ints. ValueError names what is wrong."""
-    if wanted is Any:
+    if type(value) is wanted or wanted is Any:
         return value
-    origin, parts = get_origin(wanted), get_args(wanted)
+    origin, parts = _taken_apart(wanted)
+    if origin in (Union, UnionType) and type(value) in parts:
+        return value
     if origin in (Union, UnionType):
         *others, last = sorted(parts, key=lambda part: part is not NoneType)
         matching = (p for p in others if p is type(value) or (p is int and type(value) is float))
@@ -37,7 +44,7 @@ def checked(value: Any, wanted: Any, where: str) -> Any:
         }
     if wanted is int and type(value) is float and value.is_integer():
         return int(value)
-    if type(value) is wanted or (wanted, type(value)) == (float, int):
+    if (wanted, type(value)) == (float, int):
         return value
     if origin is Literal:
         if type(value) is str and value in parts:
