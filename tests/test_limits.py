@@ -340,3 +340,21 @@ def test_tests_share_a_snapshot_and_a_kept_limit_still_names_its_holder(project)
     assert "2 failed, 22 passed" in outcome.last_line
     assert "test_it.KEPT" in outcome.findings("test_keeps")["kept"]
     assert "test_it.OTHER" in outcome.findings("test_keeps_less")["kept"]
+
+
+def test_a_kept_limit_does_not_blame_memory_that_an_earlier_test_moved(project):
+    outcome = project.write("""
+        OLD, NEW, KEPT = [bytearray(64 << 20)], [], []
+        def test_moves(): NEW.append(bytearray(64 << 20)), OLD.clear()
+        def test_keeps(): KEPT.append(bytearray(20 << 20))
+    """).run("--gpuleak", "--gpuleak-no-repeats", "--gpuleak-max-host-kept=16M")
+    assert "test_it.KEPT" in outcome.findings("test_keeps")["kept"]
+
+
+def test_a_kept_limit_names_a_block_that_has_the_address_of_a_freed_one(project):
+    outcome = project.write("""
+        MODEL, KEPT = [bytearray(64 << 20)], []
+        def test_replaces(): MODEL[0] = bytearray(64 << 20)
+        def test_keeps(): KEPT.append(bytearray(64 << 20))
+    """).run("--gpuleak", "--gpuleak-no-repeats", "--gpuleak-max-host-kept=16M")
+    assert "test_it.KEPT" in outcome.findings("test_keeps")["kept"]

@@ -121,3 +121,17 @@ def test_many_clean_processes_do_not_push_out_an_inconclusive_one(tmp_path, monk
             job.leave(ProcessReport(Result("main.py", verdict), []), is_news=False)
     verdicts = [report.result.verdict for report in job.reports()]
     assert verdicts == ["inconclusive", *["clean"] * 32]
+
+
+def test_an_exit_handler_hides_no_leak_while_a_worker_is_joined(project):
+    source = """
+        import atexit, multiprocessing, time
+        KEPT, forking = [], multiprocessing.get_context("fork")
+        stop = forking.Event()
+        forking.Process(target=stop.wait).start()
+        atexit.register(lambda: (KEPT.clear(), time.sleep(3), stop.set()))
+        def keep(): KEPT.append(bytes(8192))
+        for _ in paced(): keep()
+    """
+    script(project, source)
+    assert result(run(project, "--step=__main__.keep", "main.py")) == ("leak", ["__main__.KEPT"])

@@ -249,6 +249,7 @@ def test_a_step_that_is_never_called_is_told(project):
         (["--step=app.KEPT", "main.py"], "is a list, not a function"),
         (["absent.py"], "cannot read absent.py"),
         (["-m", "absent"], "there is no module 'absent'"),
+        (["-m", "__main__"], "there is no module '__main__'"),
         (["--threshold=much", "main.py"], "--threshold: 'much' is not a size"),
         (["--require=cdua", "main.py"], "did you mean 'cuda'"),
         ([], "name a script"),

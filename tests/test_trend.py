@@ -3,6 +3,7 @@
 import math
 import random
 from itertools import accumulate
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
@@ -22,6 +23,7 @@ from series import (
     series,
 )
 
+from pytest_gpuleak.checking.extra_steps import ExtraSteps
 from pytest_gpuleak.meters.meter_set import MeterSet
 from pytest_gpuleak.sampling import trend
 from pytest_gpuleak.sampling.allowance import Allowance
@@ -224,3 +226,13 @@ def test_an_arena_that_is_handed_back_is_no_stop_of_resident_memory():
     resident = series(lambda run: -700_000 if run == 12 else 65_536, runs=13)
     rising = Series(HEAP, Role.BACKSTOP, resident, resident, 16_384, least_rise=1024)
     assert not rising.is_still(4, is_final=False)
+
+
+def test_one_slow_sample_does_not_lower_the_growth_of_the_other_runs():
+    subject = SimpleNamespace(steps=0, steps_per_run=4)
+    extra_steps, heap = ExtraSteps(subject, capacity=8), [0]
+    for sample, made in enumerate([4, 5, 4000, 4, 6], start=1):
+        subject.steps += made
+        heap.append(subject.steps * 1000)
+        extra_steps.count_run(sample)
+    assert extra_steps.corrected({"heap": heap[1:]}, 1) == {"heap": [*range(4000, 20_001, 4000)]}

@@ -50,7 +50,8 @@ class Probe:
 
     def __init__(self, meters: MeterSet, settings: Settings, subject: Subject) -> None:
         self._meters, self._settings, self._subject = meters, settings, subject
-        self.sampler, self._extra_steps = Sampler(meters), ExtraSteps(subject)
+        self.sampler = Sampler(meters)
+        self._extra_steps = ExtraSteps(subject, self.sampler.capacity)
         self.first = settings.warmup
         self.runs_of_filling = 0
         self.traced_bytes: float | None = None
@@ -92,15 +93,16 @@ class Probe:
     def _take(self, collect: Callable[[], int], after_repeat: bool) -> None:
         self.sampler.take(collect, after_repeat)
         if after_repeat:
-            self._extra_steps.count_run()
+            self._extra_steps.count_run(self.sampler.count - 1)
         if self.sampler.count == self.sampler.capacity:
             self.sampler.enlarge()
+            self._extra_steps.enlarge(self.sampler.capacity)
             self.resume()
 
     def resume(self) -> None:
         """Go on sampling as if nothing had happened since the last sample."""
         self.sampler.retake(self._collect, hide_change=True)
-        self._extra_steps.restart()
+        self._extra_steps.skip_steps_since_last_sample()
 
     @property
     def measured(self) -> int:
@@ -132,8 +134,9 @@ class Probe:
 
     def series(self, skipped: int = 0) -> list[Series]:
         """Return the series of the measured runs, the most exact first."""
-        samples = self.sampler.samples(min(self.first + skipped, self.sampler.count - 1))
-        in_bytes = layers.in_bytes(self._extra_steps.corrected(samples), self.traced_bytes)
+        first = min(self.first + skipped, self.sampler.count - 1)
+        samples = self._extra_steps.corrected(self.sampler.samples(first), first)
+        in_bytes = layers.in_bytes(samples, self.traced_bytes)
         return layers.compose(in_bytes, self._settings, numbers.STILL_RUNS)
 
     def rising(self, still_runs: int, is_final: bool) -> list[Rising]:

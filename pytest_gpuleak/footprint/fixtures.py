@@ -14,6 +14,7 @@ from pytest_gpuleak.heap import keepers
 from pytest_gpuleak.heap.keepers import Census
 from pytest_gpuleak.meters.base import Source
 from pytest_gpuleak.meters.meter_set import MeterSet
+from pytest_gpuleak.meters.support import cuda_driver
 from pytest_gpuleak.subject import Subject
 from pytest_gpuleak.units import MIB
 
@@ -44,9 +45,10 @@ class Taken:
 
 
 def read(meters: MeterSet) -> Readings:
-    meters.settle()
-    garbage.collect(1)
-    return meters.read(meters.awake(Source))
+    with cuda_driver.sparing_captures():
+        meters.settle()
+        garbage.collect(1)
+        return meters.read(meters.awake(Source))
 
 
 def note_teardown(taken: Taken, meters: MeterSet) -> None:
@@ -72,8 +74,17 @@ def left_alive(
 
 
 def holder(before: Census | None, place: str, size: int, subject: Subject) -> str:
-    """Its id and path, if one holder has much of that size."""
+    """Name the holder whose gain is nearest to that size, if it is a good part of it.
+
+    The largest gain can be an earlier test's, which moved memory from one variable to another.
+    """
     if before is None:
         return ""
-    found = next(iter(keepers.since(before, subject.all_roots(), place)[0]), None)
-    return f"{found.id}: {found.path}" if found and 4 * found.total > size else ""
+    new, now = keepers.since(before, subject.all_roots(), place)
+    gains = {f"{keeper.id}: {keeper.path}": keeper.total for keeper in new}
+    if all(4 * gain <= size for gain in gains.values()):
+        # A new block does not look new if it has the address of one that was freed.
+        had = {name: totals[place] for name, totals in before.totals.items()}
+        gains = {name: totals[place] - had.get(name, 0) for name, totals in now.totals.items()}
+    large = (name for name, gain in gains.items() if 4 * gain > size)
+    return min(large, key=lambda name: round(abs(gains[name] / size - 1), 1), default="")

@@ -31,6 +31,8 @@ class Timeline:
         self.keepers.update({(family, p): n for p, n in result.kept.items() if n and n >= MIB})
         for name, taken in result.fixtures.items():
             self.keepers.update({(f"fixture {name}", place): n for place, n in taken.items()})
+            self.census.note_kept(taken)
+        self.census.note_kept(result.kept)
         own = self._without_repeats(after_own_run)
         self._added.update(added)
         return {

@@ -119,16 +119,11 @@ class _Book:
         """With blocks in its pool AMGX aborts in finalize(). Let it, after the reports are out."""
         initialize, finalize = pyamgx.initialize, pyamgx.finalize
 
-        def run_deferred() -> None:
-            deferred, self._deferred = self._deferred, None
-            if deferred:
-                deferred()
-
         @functools.wraps(finalize)
         def finalize_last() -> None:
             self._deferred = finalize
             if not (self.defers_finalize and any(self.counts[t] for t in _HOLD_POOL_BLOCKS)):
-                run_deferred()
+                self.run_deferred()
 
         @functools.wraps(initialize)
         def initialize_once() -> None:
@@ -138,7 +133,11 @@ class _Book:
                 initialize()
 
         pyamgx.initialize, pyamgx.finalize = initialize_once, finalize_last
-        atexit.register(run_deferred)
+
+    def run_deferred(self) -> None:
+        deferred, self._deferred = self._deferred, None
+        if deferred:
+            deferred()
 
 
 _book = functools.cache(_Book)
@@ -158,6 +157,8 @@ class Amgx(Tracer, Advisor, Leftovers):
     def close(self) -> None:
         if self._in_session:
             self._book.defers_finalize = False
+            # Not sooner: a program's exit handlers can be run before its report is written.
+            atexit.register(self._book.run_deferred)
 
     def probe(self) -> bool:
         imports.require_installed("pyamgx")

@@ -79,6 +79,10 @@ class Monitor(kinds.Unseen):
         earlier = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         try:
             _thread.start_new_thread(self._serve, (after_review, has_begun))
+        except RuntimeError:  # the system allows no more threads
+            pausing.allow_collections()
+            self._is_running.release()
+            raise
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, earlier)
         has_begun.acquire()  # its first sleep gives the program its collector back

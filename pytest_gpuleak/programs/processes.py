@@ -136,6 +136,12 @@ class Process(kinds.Unseen):
         finally:
             self._monitor = None
 
+    def stop(self) -> None:
+        """End the monitor, if there is one, without a report."""
+        monitor, self._monitor = self._monitor, None
+        if monitor:
+            monitor.finish()
+
     def leave_the_job(self) -> None:
         """At the end of a process other than the first."""
         with suppress(Exception):

@@ -47,16 +47,15 @@ def _status_of(ending: BaseException | None) -> int:
     return 128 + signal.SIGINT if isinstance(ending, KeyboardInterrupt) else int(bool(ending))
 
 
-def _wait_for_the_rest() -> None:
-    """Wait as Python does at its exit, since threads and workers are part of the program.
-
-    An exit handler of `multiprocessing` joins the workers, after others that may tell them to end.
-    """
+def _wait_for_the_threads() -> None:
+    """Wait as Python does at its exit, since threads are part of the program."""
     with suppress(KeyboardInterrupt):
         threading._shutdown()  # type: ignore[attr-defined]
-        workers = sys.modules.get("multiprocessing.process")
-        if workers and not all(worker.daemon for worker in workers.active_children()):
-            atexit._run_exitfuncs()
+
+
+def _has_workers_to_join() -> bool:
+    workers = sys.modules.get("multiprocessing.process")
+    return workers is not None and not all(one.daemon for one in workers.active_children())
 
 
 class WatchedRun:
@@ -82,6 +81,7 @@ class WatchedRun:
         if self._process.named_step:
             self._process.named_step.prepare(self._script.tree)
         meters.each(meters.working(Leftovers), lambda meter: meter.owner(name))
+        self._own: ProcessReport | None = None  # this process's final report
         self._has_reported = False
 
     def _refuse(self, message: str) -> None:
@@ -118,9 +118,27 @@ class WatchedRun:
             log.say(f"this verdict is for this rank alone: {error or 'another did not end'}")
         return own
 
+    def _judge_this_process(self, ending: BaseException | None) -> ProcessReport:
+        """Do it once, and before any exit handler, which may free what has leaked."""
+        if self._own is None:
+            self._own = self._process.finish(ending, is_the_first=True)
+            self._own.result.findings += self._leftovers()
+        return self._own
+
+    def _join_the_workers(self, own: ProcessReport) -> None:
+        """`multiprocessing` joins them in an exit handler, after others that may stop them.
+
+        Meanwhile the monitor runs again, only to pass on the causes that the workers find.
+        """
+        self._process.deliver = lambda _, is_news: self._report_so_far(own, is_news)
+        with suppress(RuntimeError):  # no thread can be started
+            self._process.start()
+        with suppress(KeyboardInterrupt):
+            atexit._run_exitfuncs()
+
     def _conclude(self, ending: BaseException | None) -> None:
-        own = self._process.finish(ending, is_the_first=True)
-        own.result.findings += self._leftovers()
+        own = self._judge_this_process(ending)
+        self._process.stop()
         self._result, self._statuses = self._with_other_processes(own)
         if self._job.step and not self._result.runs:
             self._result.notes.append(f"No call of {self._job.step} was counted")
@@ -177,7 +195,11 @@ class WatchedRun:
     def _end(self, ending: BaseException | None, status: int, termination: Termination) -> int:
         if launchers.rank() is not None:
             channels.prepare_for_use_at_exit()
-        _wait_for_the_rest()
+        _wait_for_the_threads()
+        if _has_workers_to_join():
+            with termination:
+                own = self._judge_this_process(ending)
+            self._join_the_workers(own)
         with suppress(Exception):
             sys.stdout.flush()
         with termination:

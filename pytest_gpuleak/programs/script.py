@@ -64,7 +64,8 @@ class Script:
     def _find(name: str) -> ModuleSpec:
         """An error in one of its parent packages is the program's own, and passes through."""
         try:
-            spec = None if name.startswith(".") else importlib.util.find_spec(name)
+            is_absolute = name != "__main__" and not name.startswith(".")  # `__main__` is ours
+            spec = importlib.util.find_spec(name) if is_absolute else None
             if spec and spec.submodule_search_locations is not None:
                 spec = importlib.util.find_spec(name := f"{name}.__main__")
         except ModuleNotFoundError as error:
