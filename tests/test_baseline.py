@@ -278,9 +278,11 @@ def test_a_leak_of_varying_size_passes_its_own_baseline_and_fails_when_doubled(p
         @pytest.mark.parametrize("n", range(6))
         def test_it(n):
             OUTPUTS.append(bytearray(SIZES.randrange(2_000, 40_000) * int(os.environ["TIMES"])))
-    """).run("--gpuleak", USE, UPDATE, env={"SEED": "0", "TIMES": "1"})
+    """)
+    options = "--gpuleak", "--gpuleak-max-runs=1000", USE
+    project.run(*options, UPDATE, env={"SEED": "0", "TIMES": "1"})
     for seed, times, standing in ("1", "1", "known"), ("2", "1", "known"), ("3", "2", "worse"):
-        outcome = project.run("--gpuleak", USE, env={"SEED": seed, "TIMES": times})
+        outcome = project.run(*options, env={"SEED": seed, "TIMES": times})
         assert {test["baseline"] for test in outcome.report["tests"]} == {standing}
 
 

@@ -195,7 +195,7 @@ def test_under_pyargs_tests_stay_apart_and_can_be_checked_alone(project, tmp_pat
         "package.two::test_x",
     ]
     command = shlex.split(outcome.report["causes"][0]["command"])
-    assert "1 failed" in project.python("-m", *command).last_line
+    assert "1 failed" in project.python("-m", *command, "--gpuleak-max-runs=8").last_line
 
 
 def test_check_it_alone_from_a_subfolder(project):
@@ -208,7 +208,8 @@ def test_check_it_alone_from_a_subfolder(project):
     }
     log = subprocess.run(project.command("--gpuleak", "--gpuleak-max-runs=8"), **keywords).stdout
     command = shlex.split(log.partition("Check it alone: ")[2].splitlines()[0])
-    assert "1 failed" in subprocess.run([sys.executable, "-m", *command], **keywords).stdout
+    alone = subprocess.run([sys.executable, "-m", *command, "--gpuleak-max-runs=8"], **keywords)
+    assert "1 failed" in alone.stdout
 
 
 def test_a_run_cut_short_says_so(project):

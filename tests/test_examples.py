@@ -15,7 +15,7 @@ def checked(project, name, *arguments):
 
 def test_held_until_a_collection(project):
     needs.opencl_device()
-    outcome = checked(project, "test_2_held_until_a_collection.py")
+    outcome = checked(project, "test_2_held_until_a_collection.py", "--gpuleak-max-runs=100")
     message = outcome.findings("test_released_by_a_collection")["gc-dependent"]
     assert "1 of opencl.kernel per run" in message
     assert "Operation -> .on_done (method Operation.report) -> .__self__ -> Operation" in message

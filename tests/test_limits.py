@@ -351,10 +351,9 @@ def test_a_kept_limit_does_not_blame_memory_that_an_earlier_test_moved(project):
     assert "test_it.KEPT" in outcome.findings("test_keeps")["kept"]
 
 
-def test_a_kept_limit_names_a_block_that_has_the_address_of_a_freed_one(project):
+def test_a_kept_limit_names_the_holder_of_an_old_block_that_was_replaced(project):
     outcome = project.write("""
         MODEL, KEPT = [bytearray(64 << 20)], []
-        def test_replaces(): MODEL[0] = bytearray(64 << 20)
-        def test_keeps(): KEPT.append(bytearray(64 << 20))
+        def test_keeps(): KEPT.append(MODEL.pop()), MODEL.append(bytearray(64 << 20))
     """).run("--gpuleak", "--gpuleak-no-repeats", "--gpuleak-max-host-kept=16M")
     assert "test_it.KEPT" in outcome.findings("test_keeps")["kept"]

@@ -33,7 +33,7 @@ def convicting(outcome):
 def test_cases(project):
     needs.header("CL/cl.h")  # for the suite's own C library
     path = CASES / "test_opencl.py"
-    outcome = project.run("--gpuleak", "--gpuleak-require=opencl", path)
+    outcome = project.run("--gpuleak", "--gpuleak-max-runs=1000", "--gpuleak-require=opencl", path)
     assert len(outcome.report["tests"]) > 20
     assert list(mismatches(path, outcome.report["tests"])) == []
     assert "clear_first_arg_caches" in outcome.output

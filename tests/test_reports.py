@@ -174,7 +174,7 @@ def test_ids_stay_text(project):
         def test_it(name): KEPT.append(bytes(4096))
     """)
     env = {"GITHUB_ACTIONS": "true", "GITHUB_STEP_SUMMARY": str(project.path / "summary.md")}
-    outcome = project.run("--gpuleak", "--junitxml=junit.xml", "--gpuleak-report-only", env=env)
+    outcome = project.check("--junitxml=junit.xml", "--gpuleak-report-only", env=env)
     shown = "test_it.py::test_it[a\\n::error::b%0A,<i>|`*é\\x1b[31m]]>]"
     assert outcome.report["tests"][0]["nodeid"] == f"test_it.py::test_it[{NASTY}]"
     assert "\x1b" not in outcome.output

@@ -97,14 +97,17 @@ def test_asking_interrupts_no_system_call(project, wait):
 def test_other_children_say_what_was_not_seen(project):
     outcome = project.write("""
         import pytest, subprocess, sys
+        from subprocess import PIPE
         def test_ended(): subprocess.run([sys.executable, "-c", "sum(range(10**7))"])
         @pytest.fixture(scope="module")
         def server():
-            with subprocess.Popen(["cat"], stdin=subprocess.PIPE): yield
-        def test_lives_on(server): pass
+            with subprocess.Popen(["cat"], bufsize=0, stdin=PIPE, stdout=PIPE) as cat: yield cat
+        def test_lives_on(server): server.stdin.write(b"x"), server.stdout.read(1)
+        def test_leaves_it_idle(server): pass
     """).check()
     assert "they were not measured" in outcome["test_ended"]["notes"][0]
     assert "child processes, so only a leak of over" in outcome["test_lives_on"]["reason"]
+    assert outcome["test_leaves_it_idle"]["reason"] is None
 
 
 def test_a_data_loaders_workers_under_run(project):

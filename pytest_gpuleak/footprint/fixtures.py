@@ -83,7 +83,7 @@ def holder(before: Census | None, place: str, size: int, subject: Subject) -> st
     new, now = keepers.since(before, subject.all_roots(), place)
     gains = {f"{keeper.id}: {keeper.path}": keeper.total for keeper in new}
     if all(4 * gain <= size for gain in gains.values()):
-        # A new block does not look new if it has the address of one that was freed.
+        # What is kept may be an old block, or a new one at the address of one that was freed.
         had = {name: totals[place] for name, totals in before.totals.items()}
         gains = {name: totals[place] - had.get(name, 0) for name, totals in now.totals.items()}
     large = (name for name, gain in gains.items() if 4 * gain > size)
