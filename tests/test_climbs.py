@@ -44,6 +44,18 @@ def test_the_rule(level, is_a_leak, in_flight):
     assert bool(judgement.having(Standing.LEAK)) == is_a_leak
 
 
+@pytest.mark.parametrize(("stops_at", "standing"), [(20, Standing.LEAK), (12, Standing.STOPPED)])
+def test_growth_after_the_last_review_counts_though_it_is_freed_at_the_end(stops_at, standing):
+    tracker, _ = followed(lambda t: 4 * t, 12)
+    history = tracker._history
+    for tenths in range(120, 200):
+        history.add(tenths / 10, 0, {LIVE_HEAP: int(4 * min(tenths / 10, stops_at) * MIB)})
+    history.add(20, 0, {LIVE_HEAP: 0})
+    tracker.review(is_final=True)
+    (share,) = Judgement(tracker.climbs, history, [], [], Settings()).having(standing)
+    assert share.total / MIB == pytest.approx(4 * stops_at, rel=0.1)
+
+
 def test_a_long_runs_history_is_bounded_and_still_shows_a_late_leak():
     tracker, judgement = followed(lambda t: 100 + 3 * max(t - 2985, 0), 3000)
     history = tracker._history

@@ -74,6 +74,20 @@ class Tracker(kinds.Unseen):
         elif earlier and self._has_fallen(gauge, earlier):
             self.give_up(gauge)
 
+    def _follow_until_it_was_freed(self, gauge: Channel) -> None:
+        """Add to a climb what rose after the last review, and was freed as the program ended.
+
+        There is no review while lines are recorded, so that can be seconds of growth.
+        """
+        history, climb = self._history, self.climbs[gauge]
+        column = history.columns[gauge]
+        if column[-1] >= climb.start.level + climb.gain / 2:
+            return
+        since_the_top = range(history.index_at(climb.top.seconds), len(history))
+        peak_at = history.seconds[max(since_the_top, key=column.__getitem__)]
+        floor, last = history.floor(gauge, peak_at), history.index_at(peak_at - numbers.HELD_FOR)
+        self.climbs[gauge] = climbs.extended(history, floor, climb, last) or climb
+
     def _new_climb(self, gauge: Channel, found: Climb | None) -> Climb | None:
         """Return what was found, if it is worth following."""
         if found and gauge in self.climbs and found.starts_afresh_after(self.climbs[gauge]):
@@ -98,6 +112,8 @@ class Tracker(kinds.Unseen):
         self.rising, shortest = [], self._shortest_climb()
         for gauge in self.gauges() if last > first else ():
             self._drop_what_is_over(gauge, first)
+            if is_final and gauge in self.climbs:
+                self._follow_until_it_was_freed(gauge)
             floor = history.floor(gauge)
             found = self._new_climb(gauge, climbs.find(history, floor, first, last, shortest))
             if found:
