@@ -143,6 +143,25 @@ assert 0.9 * frozen < gc.get_freeze_count() <= frozen
     assert_passes(project, source, walk)
 
 
+def test_no_container_that_grew_is_mistaken_for_a_neighbour_that_did_not(project):
+    source = """
+import random
+from pytest_gpuleak.heap import growth
+from pytest_gpuleak.heap.roots import Roots
+from pytest_gpuleak.heap.snapshot import Snapshot
+LISTS, draw = [[None] for _ in range(20_000)], random.Random(0)
+before = Snapshot(Roots())
+for _ in range(30):
+    grown = draw.sample(LISTS, 100)
+    any(one.append(bytes(draw.randrange(1000, 40_000))) for one in grown)
+    after = Snapshot(Roots())
+    found = growth.growing([before, after], 1, growth.LongAgo(0))
+    assert set(map(id, grown)) <= {after.table.addresses[one.row] for one in found}
+    before = after
+"""
+    assert_passes(project, source, "c")
+
+
 @each_walk
 def test_it_runs_none_of_the_users_code_and_keeps_no_reference(project, walk):
     source = """

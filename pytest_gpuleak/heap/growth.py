@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import compress, count, pairwise, repeat
-from operator import ge, gt, xor
+from operator import ge, gt
 from typing import NamedTuple
 
 from pytest_gpuleak.heap.snapshot import Snapshot, positions_of
@@ -45,7 +45,7 @@ def _candidates(last: Snapshot, before: Snapshot, least: int) -> list[int]:
     """
 
     def fingerprints(snapshot: Snapshot, key: str) -> Iterator[int]:
-        return map(xor, snapshot.table.places, snapshot.retained.get(key, ()))
+        return map(hash, zip(snapshot.table.places, snapshot.retained.get(key, ()), strict=False))
 
     def is_large(snapshot: Snapshot, key: str) -> Iterator[bool]:
         return map(ge, snapshot.retained.get(key, ()), repeat(least if key == HEAP else 1))
