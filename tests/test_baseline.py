@@ -271,6 +271,7 @@ def test_a_new_function_that_leaks_into_a_known_holder_fails(project):
     assert outcome.status == 1
 
 
+@pytest.mark.slow
 def test_a_leak_of_varying_size_passes_its_own_baseline_and_fails_when_doubled(project):
     project.write("""
         import os, random, pytest

@@ -22,6 +22,7 @@ def test_both():
 """
 
 
+@pytest.mark.slow
 def test_caches_and_the_leaks_beside_them(project):
     path = CASES / "test_caches.py"
     outcome = project.run("--gpuleak", "--gpuleak-max-time=90", path)

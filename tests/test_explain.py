@@ -83,6 +83,7 @@ def test_a_bounded_cache_that_shares_the_leak_is_not_its_holder(project):
     assert outcome["test_it"]["holders"][0].startswith("test_it.KEPT")
 
 
+@pytest.mark.slow
 def test_five_million_objects(project):
     outcome = project.write("""
         CROWD = [[] for _ in range(5_000_000)]

@@ -34,7 +34,9 @@ def test_a_workers_leak_has_a_holder_and_a_line(project, start, size):
     assert "worker has (2, " in outcome.output
 
 
-@pytest.mark.parametrize(("size", "stay"), [(2, 9), (2, 14), (3, 5), (20, 1)])
+@pytest.mark.parametrize(
+    ("size", "stay"), [(2, 9), (2, 14), (3, 5), pytest.param(20, 1, marks=pytest.mark.slow)]
+)
 def test_however_the_workers_take_turns(project, size, stay):
     outcome = project.write(f"""
         import itertools, multiprocessing, pytest
