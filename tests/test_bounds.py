@@ -195,6 +195,24 @@ def test_our_own_snapshots_do_not_use_up_a_tests_allowance(project):
     assert outcome.verdicts == {"test_fills": "clean"}
 
 
+def test_address_space_that_earlier_tests_never_touched_leaves_a_cache_its_runs(project):
+    project.write(
+        """
+        from pytest_gpuleak.sampling import allowance
+        allowance.free_on_host = lambda: 1 << 30
+    """,
+        "conftest.py",
+    )
+    outcome = project.write("""
+        import itertools, mmap
+        MAPS, SLOTS, keys = [], {}, itertools.count()
+        def test_maps(): MAPS.append(mmap.mmap(-1, 4 << 20, mmap.MAP_PRIVATE))
+        def test_cache(): SLOTS[next(keys) % 40] = b"x" * (1 << 20)
+    """).run("--gpuleak")
+    assert outcome.verdicts == {"test_maps": "leak", "test_cache": "clean"}
+    assert outcome["test_maps"]["runs"] < 64  # a quarter of what is free
+
+
 def test_a_marked_test_gets_its_fewest_runs_when_the_allowance_is_spent(project):
     outcome = project.write("""
         import pytest

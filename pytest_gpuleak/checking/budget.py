@@ -9,7 +9,6 @@ from time import perf_counter, sleep
 
 from pytest_gpuleak.checking.session import Session
 from pytest_gpuleak.meters.support import process
-from pytest_gpuleak.sampling.allowance import resource_of
 from pytest_gpuleak.sampling.sampler import Column, Sampler
 from pytest_gpuleak.settings import MARKED_MIN_RUNS, Settings
 
@@ -182,9 +181,8 @@ class Budget:
             sampled = column.values[sampler.count - 1] - after
             read = sampled - column.figures[Column.OFFSET]
             growth = min(read, round(sampled * runs_per_sampled_run)), after - before
-            if (name := resource_of(channel)) and (
-                name not in largest or growth > largest[name][0]
-            ):
+            name = self._session.allowance.resource_of(channel)
+            if name and (name not in largest or growth > largest[name][0]):
                 largest[name] = growth, column
         for name, (growth, column) in largest.items():
             usage[name] = (column.values[latest].tolist(), *growth)

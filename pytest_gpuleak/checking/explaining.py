@@ -25,7 +25,6 @@ from pytest_gpuleak.meters.children import LIVE, Children
 from pytest_gpuleak.meters.support import process
 from pytest_gpuleak.native import signals
 from pytest_gpuleak.sampling import layers, trend
-from pytest_gpuleak.sampling.allowance import resource_of
 from pytest_gpuleak.settings import Settings
 from pytest_gpuleak.subject import Subject
 from pytest_gpuleak.workers import tracing as tracing_in_workers
@@ -98,6 +97,7 @@ class Explainer(kinds.Unseen):
         return max(1, min(periods * period, _MOST_IN_A_ROUND, int(8 * cheap)))
 
     def _fits(self, rising: Sequence[Rising], runs: int) -> bool:
+        resource_of = self._session.allowance.resource_of
         rates = {resource_of(one.series.channel) or "host": one.trend.per_run for one in rising}
         return self._session.allowance.fits(rates, runs)
 

@@ -16,13 +16,16 @@ from typing import NamedTuple
 
 import psutil
 
-from pytest_gpuleak.meters.base import Capacity, Channel, Layer
+from pytest_gpuleak.meters.base import HEAP, Capacity, Channel, Layer
 from pytest_gpuleak.meters.meter_set import MeterSet
 from pytest_gpuleak.model import Result
 from pytest_gpuleak.sampling.trend import steps_of
 from pytest_gpuleak.units import MIB, format_amount
 
 _SHARE = 4
+_ADDRESS_SPACE = "address space"  # a resource of its own only where the system does not limit it
+_HOST = ("host", _ADDRESS_SPACE)
+_STRICT_OVERCOMMIT = "2"
 # One test may take this part of what is left of the share. Once earlier tests have used plenty, the
 # part is small, so that each of many leaking tests still gets the runs for its verdict.
 _PART_AT_FIRST, _PART_LATER, _PLENTY = 1 / 2, 1 / 16, 1 / 4
@@ -71,11 +74,11 @@ def free_on_host() -> int:
     return max(0, int(min(rooms)))
 
 
-def resource_of(channel: Channel) -> str | None:
-    """What growth on a channel uses up."""
-    if channel.layer is Layer.SHARED or channel.accepted:
-        return None
-    return channel.what if channel.kind in ("device", "handles") else "host"
+def _is_address_space_limited() -> bool:
+    with suppress(OSError):
+        if Path("/proc/sys/vm/overcommit_memory").read_text().strip() == _STRICT_OVERCOMMIT:
+            return True
+    return bool(list(_limit_room()))
 
 
 def rates_of(result: Result) -> dict[str, float]:
@@ -99,10 +102,23 @@ class Allowance:
         self._used: Counter[str] = Counter()  # by the repeats of earlier tests
         self._answers: dict[str, tuple[float, float, int]] = {}
         self._folders = [tempfile.gettempdir(), os.getcwd(), "/dev/shm"]
+        self._mappings_use_up = "host" if _is_address_space_limited() else _ADDRESS_SPACE
+
+    def resource_of(self, channel: Channel) -> str | None:
+        """What growth on a channel uses up.
+
+        A mapping, such as a thread's stack, takes memory only as it is touched, and the resident
+        set shows that.
+        """
+        if channel.layer is Layer.SHARED or channel.accepted:
+            return None
+        if channel.api == HEAP and channel.layer is Layer.ALLOCATOR:
+            return self._mappings_use_up
+        return channel.what if channel.kind in ("device", "handles") else "host"
 
     def free(self, resource: str) -> float:
         """Infinite where nothing knows of a limit."""
-        if resource == "host":
+        if resource in _HOST:
             return free_on_host()
         if resource in self._folders:
             return shutil.disk_usage(resource).free
@@ -130,10 +146,11 @@ class Allowance:
         """Note what one test's repeats have added, by resource."""
         self._answers.clear()
         self._used.update({resource: size for resource, size in grown.items() if size > 0})
+        del self._used[_ADDRESS_SPACE]  # later tests have no less of it
 
     def _harmless(self, resource: str) -> int:
         """A count of handles never is."""
-        return _HARMLESS_BYTES if resource in ("host", "device", *self._folders) else 0
+        return _HARMLESS_BYTES if resource in (*_HOST, "device", *self._folders) else 0
 
     def fits(self, per_run: Mapping[str, float], runs: int) -> bool:
         """Whether so many more runs would leave half of what is free."""
@@ -147,7 +164,7 @@ class Allowance:
 
         `grown` is what this test's repeats have added, and `first` what its own run did.
         """
-        is_memory, harmless = resource in ("host", "device"), self._harmless(resource)
+        is_memory, harmless = resource in (*_HOST, "device"), self._harmless(resource)
         step = max(steps_of(samples[-4:]), default=0 if resource == "device" else first)
         own_limit = max_growth if is_memory else None
         if step <= 0 or grown + step <= min(harmless, own_limit or inf):
