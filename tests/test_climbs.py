@@ -1,12 +1,17 @@
 """A program's history, and the climbs that are found in it, on generated readings."""
 
 import random
+from collections import Counter
 
 import pytest
 
+from pytest_gpuleak.heap.holder import Holder
+from pytest_gpuleak.meters.base import HEAP
 from pytest_gpuleak.monitor.gauges import LIVE_HEAP
 from pytest_gpuleak.monitor.history import MOST_POINTS, History
+from pytest_gpuleak.monitor.looks import Suspect
 from pytest_gpuleak.monitor.rule import Judgement, Standing
+from pytest_gpuleak.monitor.sampling import Moment
 from pytest_gpuleak.monitor.tracking import Tracker
 from pytest_gpuleak.settings import Settings
 from pytest_gpuleak.units import MIB
@@ -54,6 +59,21 @@ def test_growth_after_the_last_review_counts_though_it_is_freed_at_the_end(stops
     tracker.review(is_final=True)
     (share,) = Judgement(tracker.climbs, history, [], [], Settings()).having(standing)
     assert share.total / MIB == pytest.approx(4 * stops_at, rel=0.1)
+
+
+def test_a_leak_that_slows_its_program_down_is_charged_its_faster_beginning():
+    def level(seconds):
+        return 20 * (seconds / 10) ** 0.6
+
+    tracker, _ = followed(level, 10)
+    tracker.review(is_final=True)
+    suspect = Suspect(Holder("app.total", "object"), Moment(4, 0), Moment(7, 0))
+    suspect.gained = Counter({HEAP: (level(7) - level(4)) * MIB})
+    suspect.retained = {HEAP: level(7) * MIB}
+    judgement = Judgement(tracker.climbs, tracker._history, [suspect], [], Settings())
+    (share,) = judgement.having(Standing.LEAK)
+    assert share.holder is suspect.holder
+    assert share.total / MIB == pytest.approx(20, rel=0.1)
 
 
 def test_a_long_runs_history_is_bounded_and_still_shows_a_late_leak():

@@ -133,6 +133,19 @@ class Judgement:
                     gains[pool] = max(gain, gains.get(pool, 0))
         return 2 * sum(gains.values())  # an allocator may double what it has
 
+    def _since_the_start(
+        self, gauge: Channel, climb: Climb, suspect: Suspect, gained: float
+    ) -> float:
+        """Return what an object has gained from a climb's start to its last look.
+
+        The looks saw only `gained`. If the gauge rose faster before them, so did the object: a
+        leak often slows its program down.
+        """
+        start, first, last = climb.start.seconds, suspect.first.seconds, suspect.last.seconds
+        at_an_even_pace = gained / suspect.seconds * (last - start)
+        part = gained / max(self._gain(gauge, first, last), gained)
+        return max(at_an_even_pace, part * self._gain(gauge, start, last))
+
     def _of_an_object(self, gauge: Channel, climb: Climb, suspect: Suspect) -> Share | None:
         weighed = _amount(gauge, suspect.gained)
         traced = suspect.entries * suspect.entry_bytes if gauge.key == HEAP else 0
@@ -141,7 +154,7 @@ class Judgement:
             return None
         retained = _amount(gauge, suspect.retained) * gained / weighed if weighed else gained
         per_second = gained / suspect.seconds
-        until_the_look = per_second * (suspect.last.seconds - climb.start.seconds)
+        until_the_look = self._since_the_start(gauge, climb, suspect, gained)
         if until_the_look > _NEARLY_ALL * retained:
             until_the_look = retained
         later = (
