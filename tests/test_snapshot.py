@@ -153,6 +153,7 @@ LISTS, draw = [[None] for _ in range(20_000)], random.Random(0)
 before = Snapshot(Roots())
 for _ in range(30):
     grown = draw.sample(LISTS, 100)
+    # The variable of a for loop would stay, and give one of the lists a name.
     any(one.append(bytes(draw.randrange(1000, 40_000))) for one in grown)
     after = Snapshot(Roots())
     found = growth.growing([before, after], 1, growth.LongAgo(0))

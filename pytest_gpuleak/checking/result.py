@@ -11,7 +11,7 @@ from pytest_gpuleak.checking import causes, findings
 from pytest_gpuleak.checking.judging import MeterGrowth
 from pytest_gpuleak.checking.policy import Policy
 from pytest_gpuleak.checking.verdicts import Decision
-from pytest_gpuleak.meters.base import HEAP, Advisor, Layer
+from pytest_gpuleak.meters.base import Advisor, Layer
 from pytest_gpuleak.model import Growth, Result
 from pytest_gpuleak.sampling import gc_dependent, trend
 from pytest_gpuleak.sampling.layers import Role, Series
@@ -33,7 +33,7 @@ def _growth(
     growth = Growth(meter, kind, unit, per_run, threshold, bool(leak), [*samples], channel.label)
     growth.device, growth.resolution = channel.device, channel.resolution
     growth.reserved, growth.fitted_from = channel.layer is Layer.RESERVED, found.fitted_from
-    if leak and (channel.api, channel.layer) == (HEAP, Layer.ALLOCATOR):
+    if leak and channel.is_address_space:
         for other in (one for one in every if one.channel.is_resident):
             growth.resident = round(min(max(trend.fit(other.own, 0, final=True).per_run, 0), rate))
     return growth

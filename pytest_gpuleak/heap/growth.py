@@ -45,7 +45,8 @@ def _candidates(last: Snapshot, before: Snapshot, least: int) -> list[int]:
     """
 
     def fingerprints(snapshot: Snapshot, key: str) -> Iterator[int]:
-        return map(hash, zip(snapshot.table.places, snapshot.retained.get(key, ()), strict=False))
+        sizes = snapshot.retained.get(key, ())  # an earlier snapshot may lack a device's pool
+        return map(hash, zip(snapshot.table.places, sizes, strict=False))
 
     def is_large(snapshot: Snapshot, key: str) -> Iterator[bool]:
         return map(ge, snapshot.retained.get(key, ()), repeat(least if key == HEAP else 1))

@@ -75,6 +75,11 @@ class Channel(NamedTuple):
         return self.api == HEAP and self.layer is Layer.LIVE
 
     @property
+    def is_address_space(self) -> bool:
+        """Whether it is all that this process has mapped, touched or not."""
+        return self.api == HEAP and self.layer is Layer.ALLOCATOR
+
+    @property
     def is_resident(self) -> bool:
         """Whether it is this process's resident set."""
         return self.api == HEAP and self.layer is Layer.SYSTEM

@@ -52,10 +52,13 @@ class Climb(NamedTuple):
     def is_alike(self, other: Climb) -> bool:
         return 1 / _ALIKE < self.per_second / other.per_second < _ALIKE
 
+    def is_mostly_given_back_at(self, level: int) -> bool:
+        return level < self.start.level + self.gain / 2
+
     def starts_afresh_after(self, earlier: Climb) -> bool:
         """Return whether most of the earlier one was given back before this one began."""
         is_later = self.start.seconds > earlier.top.seconds
-        return is_later and self.start.level < earlier.start.level + earlier.gain / 2
+        return is_later and earlier.is_mostly_given_back_at(self.start.level)
 
     def continued_by(self, later: Climb) -> Climb:
         """Return both as one, unless a long rest or another pace sets the later one apart."""

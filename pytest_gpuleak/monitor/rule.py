@@ -133,7 +133,7 @@ class Judgement:
                     gains[pool] = max(gain, gains.get(pool, 0))
         return 2 * sum(gains.values())  # an allocator may double what it has
 
-    def _since_the_start(
+    def _gained_until_the_last_look(
         self, gauge: Channel, climb: Climb, suspect: Suspect, gained: float
     ) -> float:
         """Return what an object has gained from a climb's start to its last look.
@@ -143,8 +143,9 @@ class Judgement:
         """
         start, first, last = climb.start.seconds, suspect.first.seconds, suspect.last.seconds
         at_an_even_pace = gained / suspect.seconds * (last - start)
-        part = gained / max(self._gain(gauge, first, last), gained)
-        return max(at_an_even_pace, part * self._gain(gauge, start, last))
+        part_of_the_gauge = gained / max(self._gain(gauge, first, last), gained)
+        at_the_gauges_pace = part_of_the_gauge * self._gain(gauge, start, last)
+        return max(at_an_even_pace, at_the_gauges_pace)
 
     def _of_an_object(self, gauge: Channel, climb: Climb, suspect: Suspect) -> Share | None:
         weighed = _amount(gauge, suspect.gained)
@@ -154,7 +155,7 @@ class Judgement:
             return None
         retained = _amount(gauge, suspect.retained) * gained / weighed if weighed else gained
         per_second = gained / suspect.seconds
-        until_the_look = self._since_the_start(gauge, climb, suspect, gained)
+        until_the_look = self._gained_until_the_last_look(gauge, climb, suspect, gained)
         if until_the_look > _NEARLY_ALL * retained:
             until_the_look = retained
         later = (

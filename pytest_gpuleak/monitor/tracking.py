@@ -62,7 +62,7 @@ class Tracker(kinds.Unseen):
         if history.seconds[since] <= climb.top.seconds:
             return False
         lowest = min(history.columns[gauge][history.index_at(climb.top.seconds) : since + 1])
-        return lowest < climb.start.level + climb.gain / 2
+        return climb.is_mostly_given_back_at(lowest)
 
     def give_up(self, gauge: Channel) -> None:
         self._fallen[gauge] = self.climbs.pop(gauge)
@@ -81,11 +81,13 @@ class Tracker(kinds.Unseen):
         """
         history, climb = self._history, self.climbs[gauge]
         column = history.columns[gauge]
-        if column[-1] >= climb.start.level + climb.gain / 2:
+        if not climb.is_mostly_given_back_at(column[-1]):
             return
         since_the_top = range(history.index_at(climb.top.seconds), len(history))
-        peak_at = history.seconds[max(since_the_top, key=column.__getitem__)]
-        floor, last = history.floor(gauge, peak_at), history.index_at(peak_at - numbers.HELD_FOR)
+        highest = max(since_the_top, key=column.__getitem__)
+        peak_at = history.seconds[highest]
+        floor = history.floor(gauge, until=peak_at)
+        last = history.index_at(peak_at - numbers.HELD_FOR)
         self.climbs[gauge] = climbs.extended(history, floor, climb, last) or climb
 
     def _new_climb(self, gauge: Channel, found: Climb | None) -> Climb | None:

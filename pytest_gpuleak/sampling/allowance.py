@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import psutil
 
-from pytest_gpuleak.meters.base import HEAP, Capacity, Channel, Layer
+from pytest_gpuleak.meters.base import Capacity, Channel, Layer
 from pytest_gpuleak.meters.meter_set import MeterSet
 from pytest_gpuleak.model import Result
 from pytest_gpuleak.sampling.trend import steps_of
@@ -102,7 +102,7 @@ class Allowance:
         self._used: Counter[str] = Counter()  # by the repeats of earlier tests
         self._answers: dict[str, tuple[float, float, int]] = {}
         self._folders = [tempfile.gettempdir(), os.getcwd(), "/dev/shm"]
-        self._mappings_use_up = "host" if _is_address_space_limited() else _ADDRESS_SPACE
+        self._resource_of_mappings = "host" if _is_address_space_limited() else _ADDRESS_SPACE
 
     def resource_of(self, channel: Channel) -> str | None:
         """What growth on a channel uses up.
@@ -112,8 +112,8 @@ class Allowance:
         """
         if channel.layer is Layer.SHARED or channel.accepted:
             return None
-        if channel.api == HEAP and channel.layer is Layer.ALLOCATOR:
-            return self._mappings_use_up
+        if channel.is_address_space:
+            return self._resource_of_mappings
         return channel.what if channel.kind in ("device", "handles") else "host"
 
     def free(self, resource: str) -> float:
@@ -146,7 +146,7 @@ class Allowance:
         """Note what one test's repeats have added, by resource."""
         self._answers.clear()
         self._used.update({resource: size for resource, size in grown.items() if size > 0})
-        del self._used[_ADDRESS_SPACE]  # later tests have no less of it
+        del self._used[_ADDRESS_SPACE]  # mappings leave later tests all the room they had
 
     def _harmless(self, resource: str) -> int:
         """A count of handles never is."""
