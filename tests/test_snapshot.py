@@ -163,6 +163,29 @@ for _ in range(30):
     assert_passes(project, source, "c")
 
 
+def test_a_container_that_is_filled_in_some_runs_is_weighed_over_all_of_them(project):
+    source = """
+from pytest_gpuleak.heap import growth
+from pytest_gpuleak.heap.roots import Roots
+from pytest_gpuleak.heap.kinds import Unseen
+from pytest_gpuleak.heap.snapshot import Snapshot
+KEPT = [None] * 100
+del KEPT[60:]  # which leaves spare room, so the list itself stays the same size
+def per_run(*rounds):
+    snapshots = Snapshots([Snapshot(Roots())])
+    for sizes in rounds:
+        KEPT.extend(map(bytes, sizes))
+        snapshots.append(Snapshot(Roots()))
+    found = growth.growing(snapshots, 5, growth.LongAgo(0))
+    (kept,) = (one for one in found if snapshots[-1].table.addresses[one.row] == id(KEPT))
+    return sum(kept.per_run.values())
+class Snapshots(list, Unseen): pass
+assert 3000 < per_run([10_000], [10_000, 10_000]) < 3050
+assert 2000 < per_run([10_000], [900_000]) < 2050  # one leap is not the usual growth
+"""
+    assert_passes(project, source, "c")
+
+
 @each_walk
 def test_it_runs_none_of_the_users_code_and_keeps_no_reference(project, walk):
     source = """

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import compress, count, pairwise, repeat
 from operator import ge, gt
+from statistics import fmean
 from typing import NamedTuple
 
 from pytest_gpuleak.heap.snapshot import Snapshot, positions_of
@@ -136,6 +137,19 @@ def _links_to_the_one_before(
     return []
 
 
+def _usual_gain(gains: Sequence[int], rows: Sequence[int], snapshots: Sequence[Snapshot]) -> float:
+    """Return what an object gains between two snapshots, without a leap such as a table's doubling.
+
+    The smallest gain leaves such a leap out. But a container that is filled only in some runs can
+    take more entries in one interval than in another, so there it is the smallest for each entry.
+    """
+    lengths = (one.table.lengths[row] for one, row in zip(snapshots, rows, strict=True))
+    entries = [after - before for before, after in pairwise(lengths)]
+    if min(entries) <= 0:
+        return min(gains)
+    return min(gain * fmean(entries) / added for gain, added in zip(gains, entries, strict=True))
+
+
 def _growing(
     snapshots: Sequence[Snapshot], runs: int, long_ago: LongAgo, least: int
 ) -> list[Growing]:
@@ -148,8 +162,8 @@ def _growing(
         passed_up, per_run = taken.pop(row, Counter()), {}
         links.update(_links_to_the_one_before(row, matches, snapshots))
         for key, gains in () if row in links else _gains(matches[row], snapshots):
-            own = min(gain - passed_up[key, interval] for interval, gain in enumerate(gains))
-            if own < (least if key == HEAP else 1):
+            own_gains = [gain - passed_up[key, interval] for interval, gain in enumerate(gains)]
+            if (own := min(own_gains)) < (least if key == HEAP else 1):
                 continue
             # Different objects in one place may differ by chance, which is no growth of theirs.
             is_one_object = not _was_replaced(matches[row], snapshots)
@@ -157,7 +171,7 @@ def _growing(
                 passed_up[key, interval] = gain if is_one_object else passed_up[key, interval] + own
             kept = last.retained[key][row] - _retained(long_ago.snapshot, key, at_first.get(row))
             if _SLACK * kept >= own / runs * long_ago.runs:
-                per_run[key] = own / runs
+                per_run[key] = _usual_gain(own_gains, matches[row], snapshots) / runs
         if per_run:
             found.append(_described(matches[row], snapshots, per_run, runs))
         above = last.table.parents[row]
