@@ -144,7 +144,7 @@ def _usual_gain(gains: Sequence[int], rows: Sequence[int], snapshots: Sequence[S
     take more entries in one interval than in another, so there it is the smallest for each entry.
     """
     lengths = (one.table.lengths[row] for one, row in zip(snapshots, rows, strict=True))
-    entries = [after - before for before, after in pairwise(lengths)]
+    entries: list[int] = [after - before for before, after in pairwise(lengths)]
     if min(entries) <= 0:
         return min(gains)
     return min(gain * fmean(entries) / added for gain, added in zip(gains, entries, strict=True))
