@@ -16,7 +16,7 @@ def run_on(project, version, *arguments, **keywords):
 @pytest.mark.parametrize("version", VERSIONS)
 def test_host_cases(project, version):
     path = CASES / "test_host.py"
-    outcome = run_on(project, version, path, "--gpuleak-max-time=6")
+    outcome = run_on(project, version, path)
     assert len(outcome.report["tests"]) > 40
     # Without the GIL objects are larger.
     # Python 3.10 gives each function a cache at its 1,024th call, which adds to early runs.
