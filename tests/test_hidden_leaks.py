@@ -20,6 +20,35 @@ def test_a_leak_into_a_buffers_spare_room(project):
     assert outcome["test_it"]["causes"] == ["test_it.BUFFER"]
 
 
+def test_spare_room_in_pages_that_an_earlier_file_touched_and_freed(project):
+    earlier = """
+        for _ in range(2): bytearray(30_000_000)  # from now on, malloc maps no smaller block apart
+        LAST = []
+        def test_frees_much():
+            blocks = [b"x" * (1_000_000 + size) for size in range(80)]
+            LAST[:] = LAST or [max(blocks, key=id)]  # so the heap cannot shrink
+    """
+    project.write(earlier, "test_earlier.py").write("""
+        NUMBERS = [None] * 2_000_000
+        def test_leak(): NUMBERS.extend([None] * 1000)
+    """)
+    outcome = project.run("--gpuleak", "--gpuleak-max-runs=40")
+    assert outcome.verdicts == {"test_frees_much": "clean", "test_leak": "leak"}
+    assert outcome["test_leak"]["causes"] == ["test_it.NUMBERS"]
+
+
+def test_a_resident_set_that_soon_stops_rising_needs_no_snapshot(project):
+    outcome = project.write("""
+        import mmap
+        from pytest_gpuleak.checking.explaining import Explainer
+        Explainer.explain = None
+        PAGES = mmap.mmap(-1, 20_000_000)
+        def test_it(): PAGES.write(b"x" * min(2_000_000, len(PAGES) - PAGES.tell()))
+    """).run("--gpuleak")
+    assert (outcome["test_it"]["verdict"], outcome["test_it"]["rule"]) == ("clean", "still")
+    assert outcome["test_it"]["runs"] > 10
+
+
 def test_a_leak_on_random_calls_of_a_marked_test(project):
     outcome = project.write("""
         import pytest, random

@@ -54,6 +54,8 @@ class Check:
         self.on_suspicion: Callable[[Result], None] | None = None
         if self.judges_first_run or self.own_run.needs_ledgers:
             probe.start_meters()
+        if settings.may_repeat and not (fast or subject.is_live):
+            session.return_free_pages_before(subject.file)
         probe.before_first_run()
         self.own_run.begin()
         self.budget.begin_run()

@@ -166,10 +166,13 @@ class Policy(NamedTuple):
             return True
         if not (rising := self._rising(_MORE_RUNS_FOLLOW)):
             return self._is_careful() and measured < self._still_runs()
-        series = [one.series for one in rising if one.series.role is not Role.RESERVE]
-        rises = max((one.rises_in_the_last(numbers.STILL_RUNS) for one in series), default=0)
         is_slow = budget.seconds_spent() * _SLOW_PART > self.settings.max_time
-        is_last_chance = budget.runs_left() < numbers.STILL_RUNS and rises == measured
+        is_ending = budget.runs_left() < numbers.STILL_RUNS
+        # The resident set often rises for a dozen runs, while malloc moves through its free pages.
+        may_wander = {Role.RESERVE} if is_slow or is_ending else {Role.RESERVE, Role.BACKSTOP}
+        series = [one.series for one in rising if one.series.role not in may_wander]
+        rises = max((one.rises_in_the_last(numbers.STILL_RUNS) for one in series), default=0)
+        is_last_chance = is_ending and rises == measured
         is_plain = measured >= numbers.STILL_RUNS and rises >= (
             2 if is_slow else numbers.STILL_RUNS
         )

@@ -8,6 +8,7 @@ from typing import Any
 
 from pytest_gpuleak.footprint.timeline import Timeline
 from pytest_gpuleak.meters.meter_set import MeterSet
+from pytest_gpuleak.meters.support import process
 from pytest_gpuleak.sampling.allowance import Allowance
 
 
@@ -33,6 +34,20 @@ class Session:
         self.timeline = Timeline()
         self.waited_for: dict[str, float] = {}
         self.budget = inf if budget is None else budget
+        self._latest_file: str | None = None
+
+    def return_free_pages_before(self, file: str | None) -> None:
+        """Have malloc hand its free pages back to the system, if this file's tests are beginning.
+
+        A leak into a buffer's spare room shows only in the resident set, as each page is first
+        touched. If the buffer is made of pages that earlier tests touched and freed, nothing shows.
+
+        Before every test, this would make a suite with large temporaries several times slower:
+        each test would touch its pages anew, and be repeated until the resident set was still.
+        """
+        if file != self._latest_file:
+            self._latest_file = file
+            process.return_free_memory()
 
     def to_json(self) -> dict[str, Any]:
         """What a check in another process can use, and hand back."""
