@@ -1,5 +1,7 @@
 """Leaks that two runs of the exact meters would miss, or that source text could talk away."""
 
+import pytest
+
 
 def test_source_text_excuses_nothing(project):
     outcome = project.write("""
@@ -35,6 +37,34 @@ def test_spare_room_in_pages_that_an_earlier_file_touched_and_freed(project):
     outcome = project.run("--gpuleak", "--gpuleak-max-runs=40")
     assert outcome.verdicts == {"test_frees_much": "clean", "test_leak": "leak"}
     assert outcome["test_leak"]["causes"] == ["test_it.NUMBERS"]
+
+
+@pytest.mark.parametrize("runs_with_a_fall", [(1,), (2,), (1, 2), (2, 3), (2, 4, 5)])
+def test_pages_that_are_handed_back_hide_no_leak_into_spare_room(project, runs_with_a_fall):
+    outcome = project.write(f"""
+        import itertools, mmap
+        BUFFER = bytearray(200 << 20)
+        BUFFER += b"which makes it reserve an eighth more"
+        ARENAS, RUNS = mmap.mmap(-1, 8 << 20, mmap.MAP_PRIVATE), itertools.count(1)
+        ARENAS.write(bytes(8 << 20))
+        def test_that_takes_pytests_first_allocations(): pass
+        def test_it():
+            BUFFER.extend(b"x" * 40_000)
+            if (run := next(RUNS)) in {runs_with_a_fall}:
+                ARENAS.madvise(mmap.MADV_DONTNEED, run << 20, 1 << 20)
+    """).run("--gpuleak", "--gpuleak-max-runs=40")
+    assert outcome["test_it"]["causes"] == ["test_it.BUFFER"]
+
+
+def test_a_resident_set_that_only_falls_is_soon_clean(project):
+    outcome = project.write("""
+        import itertools, mmap
+        PAGES, RUNS = mmap.mmap(-1, 64 << 20, mmap.MAP_PRIVATE), itertools.count()
+        PAGES.write(bytes(64 << 20))
+        def test_it(): PAGES.madvise(mmap.MADV_DONTNEED, next(RUNS) << 20, 1 << 20)
+    """).run("--gpuleak")
+    assert (outcome["test_it"]["verdict"], outcome["test_it"]["rule"]) == ("clean", "still")
+    assert outcome["test_it"]["runs"] < 12
 
 
 def test_a_resident_set_that_soon_stops_rising_needs_no_snapshot(project):

@@ -155,7 +155,7 @@ class Policy(NamedTuple):
             return None
         repeat = probe.series()
         # Resident memory comes in whole pages, so only a rise in both runs is a sign.
-        has_risen = all(any(s.rises_in_the_last(1) for s in run) for run in (repeat, own_run))
+        has_risen = all(any(s.may_have_just_risen() for s in run) for run in (repeat, own_run))
         stayed = all(series.stayed(part_of_threshold=0.5) for series in repeat)
         return verdicts.STILL._replace(series=repeat) if stayed and not has_risen else None
 

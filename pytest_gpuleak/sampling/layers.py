@@ -27,6 +27,7 @@ _BESIDE_DEVICE_LEAK, _BESIDE_POOL_GROWTH = 4 * KIB, 64 * KIB
 _ROUNDING = MIB  # by which an allocator may outgrow what was asked of it, beside doubling it
 FEWEST_FOR_RESIDENT = 16  # runs that convict on a resident set
 _RUNS_TO_SEE_RARE_RISES = 8
+_FEWEST_RISES = 2  # one page that is touched for the first time is no growth
 _SAME_RATE = 0.01
 _SMALLEST_BLOCK, _UNWEIGHED_BLOCK = 16, 8 * KIB  # so that one block in a few runs gets traced
 _RARE = 0.1  # blocks per run
@@ -63,17 +64,34 @@ class Series(NamedTuple):
         least = self.allowed if self.least_rise is None else self.least_rise
         return sum(step > least for step in map(min, own, raw))
 
+    def may_have_just_risen(self) -> bool:
+        """Return whether the last run raised it, or gave back pages that could hide a rise."""
+        has_fallen = self.channel.is_resident and self.raw[-1] < self.raw[-2]
+        return has_fallen or self.rises_in_the_last(1) > 0
+
+    def _seldom_rises(self, runs: int, is_final: bool) -> bool:
+        """Return whether a meter that wanders by itself rose in too few of these runs to count.
+
+        A fall hides any rise in the same run, as when Python hands an arena back to the system.
+        """
+        measured = len(self.raw) - 1
+        runs = min(runs, measured)
+        if self.channel.is_resident and measured < _RUNS_TO_SEE_RARE_RISES and not is_final:
+            # What earlier tests freed is given back in the first runs, so start at the low point.
+            runs = min(runs, measured - self.raw.index(min(self.raw)))
+            if runs < min(measured, _FEWEST_RISES):
+                return False
+        # One leap of the heap hides a rise, and at the end no later look makes up for that.
+        needed = runs if runs < _RUNS_TO_SEE_RARE_RISES and not is_final else runs / 2
+        has_fallen = min(trend.steps_of(self.raw[-runs - 1 :]), default=0) < -self.allowed
+        return self.rises_in_the_last(runs) < max(needed - has_fallen, _FEWEST_RISES)
+
     def is_still(self, runs: int, is_final: bool) -> bool:
         """Return whether it has stayed within its threshold for at least so many runs."""
         if self.role is Role.SHOWN:
             return True
-        if self.role is Role.BACKSTOP:  # it wanders by itself, so only frequent rises count
-            runs = min(runs, len(self.own) - 1)
-            # One leap of the heap hides a rise, and at the end no later look makes up for that.
-            needed = runs if runs < _RUNS_TO_SEE_RARE_RISES and not is_final else runs / 2
-            # So does one fall, as when Python hands an arena back to the system.
-            has_fallen = min(trend.steps_of(self.raw[-runs - 1 :]), default=0) < -self.allowed
-            return self.rises_in_the_last(runs) < max(needed - has_fallen, 2)
+        if self.role is Role.BACKSTOP:
+            return self._seldom_rises(runs, is_final)
         both = self.raw, self.own
         return any(trend.is_still(samples, self.allowed, runs, is_final) for samples in both)
 
