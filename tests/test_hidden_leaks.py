@@ -71,7 +71,7 @@ def test_a_resident_set_that_soon_stops_rising_needs_no_snapshot(project):
     outcome = project.write("""
         import mmap
         from pytest_gpuleak.checking.explaining import Explainer
-        Explainer.explain = None
+        Explainer.explain = None  # so that any attempt to take snapshots raises an error
         PAGES = mmap.mmap(-1, 20_000_000)
         def test_it(): PAGES.write(b"x" * min(2_000_000, len(PAGES) - PAGES.tell()))
     """).run("--gpuleak")

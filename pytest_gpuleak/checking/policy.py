@@ -154,10 +154,13 @@ class Policy(NamedTuple):
         if not own_run or not all(series.stayed(part_of_threshold=1) for series in own_run):
             return None
         repeat = probe.series()
-        # Resident memory comes in whole pages, so only a rise in both runs is a sign.
-        has_risen = all(any(s.may_have_just_risen() for s in run) for run in (repeat, own_run))
-        stayed = all(series.stayed(part_of_threshold=0.5) for series in repeat)
-        return verdicts.STILL._replace(series=repeat) if stayed and not has_risen else None
+        if not all(series.stayed(part_of_threshold=0.5) for series in repeat):
+            return None
+        # Resident memory comes in whole pages, so a rise in just one of the two runs means nothing.
+        for run in (repeat, own_run):
+            if not any(series.may_have_just_risen() for series in run):
+                return verdicts.STILL._replace(series=repeat)
+        return None
 
     def _screen_goes_on(self) -> bool:
         """Return whether more runs are cheaper than an explanation. Most warm-ups end soon."""
@@ -168,15 +171,17 @@ class Policy(NamedTuple):
             return self._is_careful() and measured < self._still_runs()
         is_slow = budget.seconds_spent() * _SLOW_PART > self.settings.max_time
         is_ending = budget.runs_left() < numbers.STILL_RUNS
-        # The resident set often rises for a dozen runs, while malloc moves through its free pages.
-        may_wander = {Role.RESERVE} if is_slow or is_ending else {Role.RESERVE, Role.BACKSTOP}
-        series = [one.series for one in rising if one.series.role not in may_wander]
+        ignored_roles = {Role.RESERVE}
+        if not (is_slow or is_ending):
+            # The resident set often rises for a dozen runs, as malloc moves through its free pages.
+            # While runs are cheap, that alone is no reason to take snapshots early.
+            ignored_roles.add(Role.BACKSTOP)
+        series = [one.series for one in rising if one.series.role not in ignored_roles]
         rises = max((one.rises_in_the_last(numbers.STILL_RUNS) for one in series), default=0)
         is_last_chance = is_ending and rises == measured
-        is_plain = measured >= numbers.STILL_RUNS and rises >= (
-            2 if is_slow else numbers.STILL_RUNS
-        )
-        return not (is_plain or is_last_chance or measured >= trend.RUNS_TO_SEE_SWINGS)
+        enough_rises = 2 if is_slow else numbers.STILL_RUNS
+        keeps_rising = measured >= numbers.STILL_RUNS and rises >= enough_rises
+        return not (keeps_rising or is_last_chance or measured >= trend.RUNS_TO_SEE_SWINGS)
 
     def _as_in_the_baseline(self) -> Decision | None:
         """Return a fast test's verdict if every run gains exactly what its baseline entry has.

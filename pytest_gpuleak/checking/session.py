@@ -42,7 +42,7 @@ class Session:
         A leak into a buffer's spare room shows only in the resident set, as each page is first
         touched. If the buffer is made of pages that earlier tests touched and freed, nothing shows.
 
-        Before every test, this would make a suite with large temporaries several times slower:
+        Doing this before every test would make a suite with large temporaries several times slower:
         each test would touch its pages anew, and be repeated until the resident set was still.
         """
         if file != self._latest_file:

@@ -77,14 +77,18 @@ class Series(NamedTuple):
         measured = len(self.raw) - 1
         runs = min(runs, measured)
         if self.channel.is_resident and measured < _RUNS_TO_SEE_RARE_RISES and not is_final:
-            # What earlier tests freed is given back in the first runs, so start at the low point.
-            runs = min(runs, measured - self.raw.index(min(self.raw)))
+            # What earlier tests freed is given back in the first runs. So only the runs after the
+            # lowest sample count, and they must be enough to show a rise.
+            lowest_sample = self.raw.index(min(self.raw))
+            runs = min(runs, measured - lowest_sample)
             if runs < min(measured, _FEWEST_RISES):
                 return False
         # One leap of the heap hides a rise, and at the end no later look makes up for that.
-        needed = runs if runs < _RUNS_TO_SEE_RARE_RISES and not is_final else runs / 2
-        has_fallen = min(trend.steps_of(self.raw[-runs - 1 :]), default=0) < -self.allowed
-        return self.rises_in_the_last(runs) < max(needed - has_fallen, _FEWEST_RISES)
+        rises_needed = runs if runs < _RUNS_TO_SEE_RARE_RISES and not is_final else runs / 2
+        steps = trend.steps_of(self.raw[-runs - 1 :])
+        if any(step < -self.allowed for step in steps):
+            rises_needed -= 1  # the run with the fall may have had a rise too
+        return self.rises_in_the_last(runs) < max(rises_needed, _FEWEST_RISES)
 
     def is_still(self, runs: int, is_final: bool) -> bool:
         """Return whether it has stayed within its threshold for at least so many runs."""
