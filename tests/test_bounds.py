@@ -224,3 +224,20 @@ def test_a_marked_test_gets_its_fewest_runs_when_the_allowance_is_spent(project)
         def test_marked(): KEPT.append(bytearray(4 << 20))
     """).run("--gpuleak")
     assert outcome.verdicts == {"test_spends": "leak", "test_marked": "leak"}
+
+
+def test_a_native_cache_fills_after_many_leaks_have_spent_most_of_the_allowance(project):
+    outcome = project.write("""
+        import ctypes, itertools
+        from pytest_gpuleak.sampling import allowance
+        allowance.free_on_host = lambda: 1 << 30
+        malloc, calls, KEPT = ctypes.CDLL(None).malloc, itertools.count(), []
+        def test_spends(): KEPT.append(bytearray(4 << 20))
+        def test_native_cache(): next(calls) < 600 and malloc(50_000)
+        def test_last(): pass
+    """).run("--gpuleak")
+    assert outcome.verdicts == {
+        "test_spends": "leak",
+        "test_native_cache": "clean",
+        "test_last": "clean",
+    }

@@ -130,6 +130,7 @@ class Checker:
             if may_run and not (
                 item.session.shouldfail or item.session.shouldstop or self._ranks.apart
             ):
+                self._session.allowance.divide_among(waits=len(self._postponed))
                 group = self._ranks.group(item, given)
                 again = partial(postponed.check_again, test.result, runs, self._session, given)
                 test.result, _ = self._concluded(item, again, group, lambda: False)

@@ -26,9 +26,9 @@ _SHARE = 4
 _ADDRESS_SPACE = "address space"  # a resource of its own only where the system does not limit it
 _HOST = ("host", _ADDRESS_SPACE)
 _STRICT_OVERCOMMIT = "2"
-# One test may take this part of what is left of the share. Once earlier tests have used plenty, the
-# part is small, so that each of many leaking tests still gets the runs for its verdict.
-_PART_AT_FIRST, _PART_LATER, _PLENTY = 1 / 2, 1 / 16, 1 / 4
+# One test may take half of what is left of the share. Once earlier tests have used plenty, the rest
+# is divided by the number of waits that may follow, so that each gets the runs for its verdict.
+_FEWEST_PARTS, _MOST_PARTS, _PLENTY = 2, 16, 1 / 4
 _HARMLESS_BYTES = 8 * MIB  # below this, do not even ask what is free
 _EVIDENCE_RUNS = 6  # that a test gets even when the allowance is spent
 _ANSWER_SECONDS = 0.1  # for which an answer to what is free is good
@@ -100,6 +100,7 @@ class Allowance:
     def __init__(self, meters: MeterSet, workers: int) -> None:
         self._meters, self._workers = meters, workers
         self._used: Counter[str] = Counter()  # by the repeats of earlier tests
+        self._parts = _MOST_PARTS  # any test that is still to run may need a wait
         self._answers: dict[str, tuple[float, float, int]] = {}
         self._folders = [tempfile.gettempdir(), os.getcwd(), "/dev/shm"]
         self._resource_of_mappings = "host" if _is_address_space_limited() else _ADDRESS_SPACE
@@ -148,6 +149,10 @@ class Allowance:
         self._used.update({resource: size for resource, size in grown.items() if size > 0})
         del self._used[_ADDRESS_SPACE]  # mappings leave later tests all the room they had
 
+    def divide_among(self, waits: int) -> None:
+        """Note that only so many waits are left, the next one included, so each may take more."""
+        self._parts = max(_FEWEST_PARTS, min(waits, _MOST_PARTS))
+
     def _harmless(self, resource: str) -> int:
         """A count of handles never is."""
         return _HARMLESS_BYTES if resource in (*_HOST, "device", *self._folders) else 0
@@ -180,7 +185,7 @@ class Allowance:
             detail = f"another run might not fit in the {room} that is free"
             return Danger(True, detail, runaway)
         used = self._used[resource]
-        left = (share - used) * (_PART_AT_FIRST if used < share * _PLENTY else _PART_LATER)
+        left = (share - used) / (_FEWEST_PARTS if used < share * _PLENTY else self._parts)
         if own_limit is None and len(samples) > _EVIDENCE_RUNS and grown + step > left:
             return Danger(False, "")
         return None
