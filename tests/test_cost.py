@@ -13,7 +13,19 @@ def test_the_own_run_is_one_of_two_still_runs_unless_min_runs_is_set(project):
     assert runs("--gpuleak-min-runs=2")[0] == 3
 
 
-def test_that_shortcut_loses_no_leak_that_skips_a_run(project):
+def test_a_small_warm_up_in_the_first_repeat_costs_no_further_run(project):
+    outcome = project.write("""
+        import collections, pytest
+        KEPT, calls = [None] * 20, collections.Counter(dict.fromkeys(range(20), 0))
+        @pytest.mark.parametrize("n", range(20))
+        def test_it(n):
+            calls[n] += 1
+            if calls[n] == 2: KEPT[n] = bytes(1300)
+    """).run("--gpuleak")
+    assert sorted(test["runs"] for test in outcome.report["tests"])[15] == 3
+
+
+def test_those_shortcuts_lose_no_leak_that_skips_a_run(project):
     outcome = project.write("""
         import itertools, pytest
         KEPT, calls = [], [itertools.count(), itertools.count()]

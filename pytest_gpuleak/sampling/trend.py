@@ -81,7 +81,11 @@ def is_still(samples: Sequence[int], allowed: float, patience: int, final: bool)
     twice its longest pause.
     """
     steps = steps_of(samples)
-    if all(abs(step) <= allowed for step in steps):
+    # The first two runs are taken together. The first often adds a little that later runs only
+    # replace, such as a temporary folder's path or the stack that `torch.manual_seed` saves.
+    opening = steps[:2]
+    opens_still = sum(map(abs, opening)) <= allowed * len(opening)
+    if opens_still and all(abs(step) <= allowed for step in steps[1:]):
         # Two swings can be small by chance, so with only two the second must be smaller still.
         return final or len(steps) != 2 or abs(steps[1]) <= allowed / 4
     fewest = max(patience, 2 * max(_gaps(steps, allowed), default=0))
