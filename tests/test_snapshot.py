@@ -232,6 +232,41 @@ assert owners == {(100_000, UNHELD), (200_000, ROOTED)}, owners
     assert_passes(project, source, "c")
 
 
+def test_a_tensors_block_has_its_line_though_later_blocks_hold_its_address(project):
+    """An old buffer stands in for a device's pool, whose own records keep addresses too."""
+    needs.python_of("frameworks", project)
+    source = """
+import ctypes, torch
+from pytest_gpuleak.heap.blocks import UNHELD, MeterBlock
+from pytest_gpuleak.heap.ledger_recorder import LedgerRecorder
+from pytest_gpuleak.heap.roots import Roots
+from pytest_gpuleak.heap.snapshot import Snapshot
+from pytest_gpuleak.meters.base import Block
+from pytest_gpuleak.native.heap import HostLedger
+libc, pool, ledger = ctypes.CDLL(None), bytearray(4096), HostLedger()
+libc.malloc.restype = ctypes.POINTER(ctypes.c_uint64)
+weight = torch.ones(1024, requires_grad=True)
+def save_in_a_graph():
+    return weight * torch.frombuffer(pool, dtype=torch.float32)
+address = torch.frombuffer(pool, dtype=torch.float32).data_ptr()
+assert ledger.open()
+recorder = LedgerRecorder(ledger)
+recorder.end_round(0)
+with recorder.recording():
+    product = save_in_a_graph()
+    libc.malloc(64)[2] = address
+recorder.end_round(1)
+ctypes.pythonapi.Py_IncRef(ctypes.py_object(product.grad_fn))
+del product
+snapshot = Snapshot(Roots())
+recorder.find_owners(snapshot, [MeterBlock("device", 1, Block((), 4096, address=address))])
+(found,) = (a for a in recorder.allocations(snapshot.handed_down({0: UNHELD})) if a.key == "device")
+assert found.stack[0].line == save_in_a_graph.__code__.co_firstlineno + 1, found.stack
+"""
+    outcome = project.write(source, "main.py").execute([project.executable, "main.py"])
+    assert outcome.status == 0, outcome.output
+
+
 def test_a_meters_record_of_a_block_is_no_pointer_to_it(project):
     source = """
 from pytest_gpuleak.heap.roots import Roots

@@ -58,6 +58,7 @@ class _StorageLayout(NamedTuple):
     storage: int  # in a tensor's record
     data: int  # in a storage's record, as `size` is
     size: int
+    storage_class: int  # no offset, but the first word of every storage's record: its vtable
 
 
 @functools.cache
@@ -73,7 +74,20 @@ def _storage_layout() -> _StorageLayout:
         offset_of(storage, probe._cdata),
         offset_of(probe.data_ptr(), storage),
         offset_of(_PROBE_BYTES, storage),
+        _word_at(storage),
     )
+
+
+def storage_signature(found: Sequence[Buffer]) -> tuple[int, int]:
+    """Return how to know PyTorch's record of a storage among native blocks.
+
+    That is the record's first word, and the index of the word that has the address of its data.
+    Both are 0 if no tensor was `found`, since PyTorch may then be missing or half imported.
+    """
+    if not any(buffer.record for buffer in found):
+        return 0, 0
+    layout = _storage_layout()
+    return layout.storage_class, layout.data // _WORD
 
 
 def is_pytorch_busy_on_another_thread() -> bool:

@@ -11,7 +11,7 @@ from functools import cache
 from itertools import compress, repeat
 from operator import gt
 
-from pytest_gpuleak.heap import frames
+from pytest_gpuleak.heap import arrays, frames
 from pytest_gpuleak.heap.blocks import (
     ROOTED,
     UNHELD,
@@ -91,7 +91,7 @@ class LedgerRecorder(Recorder):
         first_unnamed = snapshot.first_unnamed_row
         for rows in (range(1, first_unnamed), range(first_unnamed, len(snapshot))):
             self._ownership.give_to(table, rows, pointers)
-        self._ownership.find_makers()
+        self._ownership.find_makers(*arrays.storage_signature(snapshot.buffers))
         self._rows_of_meters = rows_of_meters(snapshot, of_meters)
         self._freed_since = self._stop_the_ledger()
 

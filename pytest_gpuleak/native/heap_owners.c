@@ -132,8 +132,13 @@ GL_EXPORT int gpuleak_find_owners(gl_ownership *o, const uint64_t *addresses, co
     return has_room;
 }
 
-/* A handle that no row led to was made where the latest native block that points to it was. */
-GL_EXPORT int gpuleak_find_makers(gl_ownership *o) {
+/* Finds the block that was allocated together with each handle, and so has the handle's line.
+ *
+ * A library's own record of the handle is certain. It begins with the word `record_class`, and has
+ * the handle in word number `handle_word`. Any other block may only have a stale copy of the value.
+ * So without a record, the block by which a row led to the handle stands, or else the latest native
+ * block that points to it. */
+GL_EXPORT int gpuleak_find_makers(gl_ownership *o, uint64_t record_class, size_t handle_word) {
     uint64_t *words = malloc(GL_SEARCHED_BYTES);
     uint32_t *makers = calloc(o->handle_count + 1, sizeof *makers);
     int has_room = words && makers;
@@ -142,7 +147,10 @@ GL_EXPORT int gpuleak_find_makers(gl_ownership *o) {
         size_t count = block->type == GL_NATIVE ? read_words(block, words) : 0;
         for (size_t word = 0; word < count; word++) {
             int64_t handle = handle_at(o, words[word]);
-            if (handle >= 0 && (!makers[handle] || o->blocks[makers[handle] - 1].serial < block->serial))
+            if (handle < 0) continue;
+            if (record_class && words[0] == record_class && word == handle_word)
+                o->pointed_from[o->block_count + (size_t)handle] = (uint32_t)index + 1;
+            else if (!makers[handle] || o->blocks[makers[handle] - 1].serial < block->serial)
                 makers[handle] = (uint32_t)index + 1;
         }
     }

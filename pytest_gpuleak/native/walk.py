@@ -171,9 +171,13 @@ class Ownership:
         if not _call("find_owners", self._state, *of_rows, pointer_rows, addresses, len(pointers)):
             raise MemoryError("too little memory is free to follow the native blocks")
 
-    def find_makers(self) -> None:
-        """Fill in `pointed_from` for the handles that no row has led to."""
-        if not _call("find_makers", self._state):
+    def find_makers(self, record_class: int, handle_word: int) -> None:
+        """Set each handle's `pointed_from` to the block that was allocated together with it.
+
+        The arguments describe a library's record of a handle: its first word, or 0 if no such
+        record is known, and the index of the word that has the handle.
+        """
+        if not _call("find_makers", self._state, record_class, handle_word):
             raise MemoryError("too little memory is free to follow the native blocks")
 
     def block_at(self, address: int) -> int | None:
