@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from running import CASES, GPULEAK, pytest_run
 
-sys.path.insert(0, str(CASES.parent))
+sys.path += [str(CASES.parent), str(CASES.parent.parent)]
 import needs
 from expectations import expected_leaks, name_of
 

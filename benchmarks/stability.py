@@ -13,7 +13,7 @@ from contextlib import ExitStack, contextmanager
 
 from running import CASES, GPULEAK, pytest_run
 
-sys.path.append(str(CASES.parent))
+sys.path += [str(CASES.parent), str(CASES.parent.parent)]
 from expectations import expected_leaks, name_of
 
 RUNS, BUSY = 10, 4  # busy processes for each processor
