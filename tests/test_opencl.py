@@ -158,3 +158,16 @@ def test_a_device_leak_beside_a_known_cache(project):
     """).check()
     assert [test["causes"] for test in outcome.report["tests"]] == [[], ["test_it.KEPT"]]
     assert outcome["test_leak"]["growth"][0]["per_run"] == 4096
+
+
+def test_a_lost_object_is_named_after_the_function_that_made_its_device_memory(project):
+    outcome = project.write("""
+        import ctypes, pyopencl as cl, pytest
+        @pytest.fixture(scope="module")
+        def context(): return cl.Context(cl.get_platforms()[0].get_devices()[:1])
+        def describe(): return bytearray(12_000)
+        def upload(context): return cl.Buffer(context, cl.mem_flags.READ_WRITE, 4096)
+        def test_it(context):
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object([describe(), upload(context)]))
+    """).check()
+    assert outcome["test_it"]["causes"] == ["test_it.upload"]

@@ -227,7 +227,7 @@ class Search:
 
     def holders(self, adds_exit_handlers: bool) -> list[Holder]:
         """Return the growing objects, and then the functions whose blocks no object retains."""
-        labels, home = self._labels_by_row, self._context.home
+        labels = self._labels_by_row
         allocations = self._recorder.allocations(labels)
         owned: dict[int, list[Allocation]] = defaultdict(list)
         for one in allocations:
@@ -243,7 +243,7 @@ class Search:
             self._recorder.labelled(labels, some) for some in ({UNHELD}, self._candidates)
         )
         graph = unheld.Graph(lost, held, self._last.table.addresses)
-        for some in unheld.by_function(allocations, graph, self._recorder, home):
+        for some in unheld.by_function(allocations, graph, self._recorder, self._context):
             self._add_function(some, adds_exit_handlers)
         return merged(self._groups.holders, are_separate_objects=False)
 

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from pytest_gpuleak import garbage
 from pytest_gpuleak.heap import blocks, frames, known_types, names, references, source
 from pytest_gpuleak.heap.blocks import ROOTED, UNHELD, Allocation, LedgerBlock, Recorder
+from pytest_gpuleak.heap.context import TraceContext
 from pytest_gpuleak.meters.base import Stack
 from pytest_gpuleak.native import heap
 
@@ -187,33 +188,53 @@ def _net_growth(
     return blocks.piled_up(added)
 
 
+def _device_bytes(unheld: list[Allocation], context: TraceContext) -> Counter[Stack]:
+    keys = {key for key, channel in context.channels.items() if channel.kind == "device"}
+    found: Counter[Stack] = Counter()
+    for one in unheld:
+        if one.key in keys:
+            found[one.stack] += round(one.total)
+    return found
+
+
 def by_function(
-    every: list[Allocation], graph: Graph, recorder: Recorder, home: str | None
+    every: list[Allocation], graph: Graph, recorder: Recorder, context: TraceContext
 ) -> Iterator[Unheld]:
-    """Yield what piles up among the allocations with no owner. What is connected stays together."""
+    """Yield what piles up among the allocations with no owner. What is connected stays together.
+
+    It goes by the function that allocated most of it. Where it has memory on a device, only that
+    counts: the host's objects around a lost tensor differ from test to test, and are not the leak.
+    """
     # A meter's block with no stack is left to the search between lines.
     unheld = [one for one in every if one.owner == UNHELD and (one.stack or one.type)]
     # The latest of what a line loses may still be in some variable.
     losing = {one.stack for one in unheld if one.round == 0}
     latest = (one for one in every if one.owner == ROOTED and one.round == 1)
     unheld += (one for one in latest if one.stack in losing)
-    function_of = cache(lambda stack: _function(stack, home))
+    function_of = cache(lambda stack: _function(stack, context.home))
+    on_devices = _device_bytes(unheld, context)
     # A stack's blocks go with its weightiest component, and not with an allocator's own records.
     best: dict[Stack, tuple[bool, int, str]] = {}
     nodes: dict[str, set[int]] = defaultdict(set)
     rivals: dict[str, set[str]] = defaultdict(set)
     for component in graph.components():
-        weights: Counter[str] = Counter()
+        stacks = {graph.stacks[node] for node in component}
+        on_host: Counter[str] = Counter()
         for node in component:
-            weights[function_of(graph.stacks[node])] += graph.records[node].size
-        weights[RUNTIME] = 0
+            on_host[function_of(graph.stacks[node])] += graph.records[node].size
+        on_host[RUNTIME] = 0
+        on_device: Counter[str] = Counter()
+        for stack in stacks & on_devices.keys():
+            on_device[function_of(stack)] += on_devices[stack]
+        del on_device[RUNTIME]
+        weights = on_device or on_host
         # Arrays of one shape make ties, which a few bytes must not decide anew in each check.
         least = _NEARLY * max(weights.values())
         *others, function = sorted(name for name, size in weights.items() if size >= least)
         nodes[function] |= component
         rivals[function].update(others if least else ())
-        claim = any(map(graph.objects.__contains__, component)), weights.total(), function
-        for stack in {graph.stacks[node] for node in component}:
+        claim = any(map(graph.objects.__contains__, component)), on_host.total(), function
+        for stack in stacks:
             best[stack] = max(best.get(stack, claim), claim)
     groups: dict[str, list[Allocation]] = defaultdict(list)
     for one in unheld:

@@ -113,7 +113,7 @@ class Recording(kinds.Unseen):
                 suspect.entry_bytes = on_heap / max(entries, 1) if entries else 0
         lost, held = (self._recorder.labelled(labels, some) for some in ({UNHELD}, suspects))
         graph = unheld.Graph(lost, held, snapshot.table.addresses)
-        for some in unheld.by_function(allocations, graph, self._recorder, self._context.home):
+        for some in unheld.by_function(allocations, graph, self._recorder, self._context):
             if some.function != unheld.RUNTIME:
                 holder = Holder(some.function, "cycle" if some.cycle else "lost", some.rivals)
                 holder.path, holder.noun = some.cycle, some.lost_type
