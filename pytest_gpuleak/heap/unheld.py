@@ -32,7 +32,7 @@ class Unheld(NamedTuple):
     rivals: list[str]  # that allocated about as much
     kept: list[Allocation]  # in one round
     cycle: str  # its links, in words
-    has_callables: bool
+    has_callables: bool  # as exit handlers are, whose list no snapshot can see
     serves: list[int]  # the row of the growing object that it points into most, if any
     lost_type: str  # of a Python object that has the rest, and that nothing new points to
 
@@ -197,66 +197,107 @@ def _device_bytes(unheld: list[Allocation], context: TraceContext) -> Counter[St
     return found
 
 
+def _heaviest(weights: Counter[str]) -> list[str]:
+    """Return the function with the most bytes and those that nearly tie with it, sorted by name.
+
+    Arrays of one shape make ties, which a few bytes must not decide anew in each check.
+    """
+    least = _NEARLY * max(weights.values(), default=0)
+    return sorted(name for name, size in weights.items() if size >= least > 0) or [RUNTIME]
+
+
+class _Claim(NamedTuple):
+    """A component's claim to the blocks of one stack. The greatest wins, so that a stack goes with
+    the lost objects that it made, and not with an allocator's own records of them."""
+
+    has_python_objects: bool
+    host_bytes: int
+    function: str
+
+
+class _Blame:
+    """Puts each component of the graph on the function that allocated most of it.
+
+    If a component has memory on a device, only that counts. The host's objects around a lost tensor
+    differ from test to test, and would give one mistake several names.
+
+    Attributes:
+        nodes: of all the components that are put on each function.
+        rivals: for each function, those that allocated about as much.
+    """
+
+    def __init__(self, graph: Graph, device_bytes: Counter[Stack], home: str | None) -> None:
+        self._graph, self._device_bytes = graph, device_bytes
+        self._allocator_of = cache(lambda stack: _function(stack, home))
+        self._claims: dict[Stack, _Claim] = {}
+        self.nodes: dict[str, set[int]] = defaultdict(set)
+        self.rivals: dict[str, set[str]] = defaultdict(set)
+        for component in graph.components():
+            self._add(component)
+
+    def _by_allocator(self, sizes: Iterable[tuple[Stack, int]]) -> Counter[str]:
+        found: Counter[str] = Counter()
+        for stack, size in sizes:
+            if size and (function := self._allocator_of(stack)) != RUNTIME:
+                found[function] += size
+        return found
+
+    def _add(self, component: set[int]) -> None:
+        graph = self._graph
+        stacks = {graph.stacks[node] for node in component}
+        on_host = self._by_allocator((graph.stacks[n], graph.records[n].size) for n in component)
+        on_device = self._by_allocator((stack, self._device_bytes[stack]) for stack in stacks)
+        *others, function = _heaviest(on_device or on_host)
+        self.nodes[function] |= component
+        self.rivals[function].update(others)
+        claim = _Claim(any(node in graph.objects for node in component), on_host.total(), function)
+        for stack in stacks:
+            self._claims[stack] = max(self._claims.get(stack, claim), claim)
+
+    def function_of(self, stack: Stack) -> str:
+        claim = self._claims.get(stack)
+        return claim.function if claim else self._allocator_of(stack)
+
+
+def _surplus_of_native_blocks(every: list[Allocation], recorder: Recorder) -> Counter[int]:
+    """Return by how many the second round raised the number of native blocks, by size class."""
+    added: Counter[int] = Counter()
+    for one in every:
+        if one.type == heap.NATIVE and one.round == 1:
+            added[heap.size_class(one.size)] += one.number
+    return added - recorder.freed
+
+
 def by_function(
     every: list[Allocation], graph: Graph, recorder: Recorder, context: TraceContext
 ) -> Iterator[Unheld]:
-    """Yield what piles up among the allocations with no owner. What is connected stays together.
+    """Yield what piles up among the allocations with no owner, for each function that is to blame.
 
-    It goes by the function that allocated most of it. Where it has memory on a device, only that
-    counts: the host's objects around a lost tensor differ from test to test, and are not the leak.
+    `every` has the live allocations of two rounds of traced runs. Blocks that point to each other
+    stay together.
     """
-    # A meter's block with no stack is left to the search between lines.
+    # A meter's block with no stack is left out: `locating.py` finds its line in further runs.
     unheld = [one for one in every if one.owner == UNHELD and (one.stack or one.type)]
     # The latest of what a line loses may still be in some variable.
     losing = {one.stack for one in unheld if one.round == 0}
     latest = (one for one in every if one.owner == ROOTED and one.round == 1)
     unheld += (one for one in latest if one.stack in losing)
-    function_of = cache(lambda stack: _function(stack, context.home))
-    on_devices = _device_bytes(unheld, context)
-    # A stack's blocks go with its weightiest component, and not with an allocator's own records.
-    best: dict[Stack, tuple[bool, int, str]] = {}
-    nodes: dict[str, set[int]] = defaultdict(set)
-    rivals: dict[str, set[str]] = defaultdict(set)
-    for component in graph.components():
-        stacks = {graph.stacks[node] for node in component}
-        on_host: Counter[str] = Counter()
-        for node in component:
-            on_host[function_of(graph.stacks[node])] += graph.records[node].size
-        on_host[RUNTIME] = 0
-        on_device: Counter[str] = Counter()
-        for stack in stacks & on_devices.keys():
-            on_device[function_of(stack)] += on_devices[stack]
-        del on_device[RUNTIME]
-        weights = on_device or on_host
-        # Arrays of one shape make ties, which a few bytes must not decide anew in each check.
-        least = _NEARLY * max(weights.values())
-        *others, function = sorted(name for name, size in weights.items() if size >= least)
-        nodes[function] |= component
-        rivals[function].update(others if least else ())
-        claim = any(map(graph.objects.__contains__, component)), on_host.total(), function
-        for stack in stacks:
-            best[stack] = max(best.get(stack, claim), claim)
+    blame = _Blame(graph, _device_bytes(unheld, context), context.home)
     groups: dict[str, list[Allocation]] = defaultdict(list)
     for one in unheld:
-        groups[best[one.stack][-1] if one.stack in best else function_of(one.stack)].append(one)
-    surplus: Counter[int] = Counter()
-    for one in every:
-        if one.type == heap.NATIVE and one.round == 1:
-            surplus[heap.size_class(one.size)] += one.number
-    surplus -= recorder.freed
+        groups[blame.function_of(one.stack)].append(one)
+    # Each function uses up some of the surplus, so the one with the most blocks goes first.
+    surplus = _surplus_of_native_blocks(every, recorder)
     for function, some in sorted(groups.items(), key=lambda g: -sum(one.number for one in g[1])):
         if kept := _net_growth(some, recorder, surplus):
-            members = nodes[function]
-            has_callables = any(callable(graph.objects.get(node)) for node in members)
+            members = blame.nodes[function]
             served = Counter(row for node in members for row in graph.holders_served.get(node, ()))
-            serves = [row for row, _ in served.most_common(1)]
-            cycle = graph.cycle_in(members)
             yield Unheld(
-                function,
-                sorted(rivals[function]),
-                kept,
-                cycle,
-                has_callables,
-                serves,
-                graph.lost_type(members),
+                function=function,
+                rivals=sorted(blame.rivals[function]),
+                kept=kept,
+                cycle=graph.cycle_in(members),
+                has_callables=any(callable(graph.objects.get(node)) for node in members),
+                serves=[row for row, _ in served.most_common(1)],
+                lost_type=graph.lost_type(members),
             )
