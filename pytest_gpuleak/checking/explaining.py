@@ -36,6 +36,19 @@ _MOST_FOR_EVENNESS, _MOST_IN_A_ROUND = 32, 64
 _PART_OF_THE_TIME = 80  # of the runs that fit in max_time: traced runs are several times slower
 _RUNS_FOR_EACH_WORKER = 4
 _FEWEST_LEFT = 8  # runs to judge, after those in which a cache filled
+_LAST_ATTEMPTS = 3  # at tracing a rise that skips runs, when the verdict is due
+
+
+def missed_the_rise(rising: Sequence[Rising], holders: Sequence[Holder]) -> bool:
+    """Return whether the most exact meter rises only in some runs, and tracing found under a
+    quarter of its growth. A round of traced runs may then have fallen between two rises."""
+    if not rising:
+        return False
+    series, measured = rising[0]
+    skips_runs = series.role is layers.Role.EXACT and trend.runs_per_rise(series.own, max) > 1
+    traced = (holder for holder in holders if holder.evidence != "counter")
+    explained = sum(series.amount_in(holder.per_run) for holder in traced)
+    return skips_runs and 4 * explained < measured.per_run
 
 
 class Explainer(kinds.Unseen):
@@ -216,8 +229,20 @@ class Explainer(kinds.Unseen):
                 full_at = min(ceil(self.explained_at + to_go), probe.measured - _FEWEST_LEFT)
                 probe.runs_of_filling = max(probe.runs_of_filling, full_at)
 
-    def explain(self, rising: Sequence[Rising]) -> Iterator[bool]:
-        """Find the holders anew, if there can be traced runs."""
+    def _trace_a_rise(
+        self, rising: Sequence[Rising], attempts: int
+    ) -> Generator[bool, None, tracing.Explanation | None]:
+        """Trace until the traced runs take in a rise, or the attempts are used up."""
+        found = yield from self._ignoring_errors(self._trace(rising))
+        if not (found and attempts > 1 and missed_the_rise(rising, found.holders)):
+            return found
+        if not self._may_run(rising, tracing.ROUNDS * self._round):
+            return found
+        del found  # its snapshot is large
+        return (yield from self._trace_a_rise(rising, attempts - 1))
+
+    def explain(self, rising: Sequence[Rising], is_last: bool = False) -> Iterator[bool]:
+        """Find the holders anew, if there can be traced runs. `is_last`: the verdict follows."""
         self._round = self._runs_in_a_round(rising, evens_out=True)
         if not self._fits(rising, tracing.ROUNDS * self._round):
             self._round = 1
@@ -225,7 +250,7 @@ class Explainer(kinds.Unseen):
             return
         self._budget.begin_run()
         holders = None
-        if found := (yield from self._ignoring_errors(self._trace(rising))):
+        if found := (yield from self._trace_a_rise(rising, _LAST_ATTEMPTS if is_last else 1)):
             holders, self._snapshot = found.holders, found.snapshot
             if found.containers:  # the holders stand even if this run cannot be made
                 writers = tracing.find_writers(found.containers, self._context())

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from pytest_gpuleak.checking import numbers, verdicts
 from pytest_gpuleak.checking.budget import Budget, End
-from pytest_gpuleak.checking.explaining import Explainer
+from pytest_gpuleak.checking.explaining import Explainer, missed_the_rise
 from pytest_gpuleak.checking.judging import Judgement
 from pytest_gpuleak.checking.probe import Probe, Rising
 from pytest_gpuleak.checking.runs import Runs
@@ -77,7 +77,8 @@ class Policy(NamedTuple):
             if self._needs_explaining(wanted):
                 if self._was_misled():
                     return (yield from self._afresh())
-                yield from explainer.explain(self._rising(wanted))
+                is_last = not self._may_run(wanted)
+                yield from explainer.explain(self._rising(wanted), is_last)
             if not explainer.has_located and self._judge(wanted).unexplained():
                 yield from explainer.locate(self._judge(wanted).unexplained())
 
@@ -208,7 +209,10 @@ class Policy(NamedTuple):
     def _needs_explaining(self, wanted: float) -> bool:
         explained_at, measured = self.explainer.explained_at, self.probe.measured
         if explained_at is not None:
-            return measured >= _STALE_AFTER * explained_at
+            if measured >= _STALE_AFTER * explained_at:
+                return True
+            is_last = not self._may_run(wanted)
+            return is_last and missed_the_rise(self._rising(wanted), self.explainer.holders)
         judged = self._judge(wanted).meters  # a reserve within max_cache is not among them
         if self.settings.runs:  # no run is added for growth that may have ended already
             judged = [one for one in judged if one.leaked or one.series.rises_in_the_last(1)]
