@@ -36,7 +36,7 @@ _MOST_FOR_EVENNESS, _MOST_IN_A_ROUND = 32, 64
 _PART_OF_THE_TIME = 80  # of the runs that fit in max_time: traced runs are several times slower
 _RUNS_FOR_EACH_WORKER = 4
 _FEWEST_LEFT = 8  # runs to judge, after those in which a cache filled
-_LAST_ATTEMPTS = 3  # at tracing a rise that skips runs, when the verdict is due
+_MOST_ATTEMPTS = 3  # to trace a leak that comes only in some runs, once the verdict is due
 
 
 def missed_the_rise(rising: Sequence[Rising], holders: Sequence[Holder]) -> bool:
@@ -44,11 +44,13 @@ def missed_the_rise(rising: Sequence[Rising], holders: Sequence[Holder]) -> bool
     quarter of its growth. A round of traced runs may then have fallen between two rises."""
     if not rising:
         return False
-    series, measured = rising[0]
-    skips_runs = series.role is layers.Role.EXACT and trend.runs_per_rise(series.own, max) > 1
+    series, growth = rising[0]  # the most exact meter comes first
+    longest_gap = trend.runs_per_rise(series.own, max)
+    skips_runs = series.role is layers.Role.EXACT and longest_gap > 1
+    # A "counter" holder is not from tracing: `locate` found it by reading a meter between lines.
     traced = (holder for holder in holders if holder.evidence != "counter")
     explained = sum(series.amount_in(holder.per_run) for holder in traced)
-    return skips_runs and 4 * explained < measured.per_run
+    return skips_runs and 4 * explained < growth.per_run
 
 
 class Explainer(kinds.Unseen):
@@ -250,7 +252,7 @@ class Explainer(kinds.Unseen):
             return
         self._budget.begin_run()
         holders = None
-        if found := (yield from self._trace_a_rise(rising, _LAST_ATTEMPTS if is_last else 1)):
+        if found := (yield from self._trace_a_rise(rising, _MOST_ATTEMPTS if is_last else 1)):
             holders, self._snapshot = found.holders, found.snapshot
             if found.containers:  # the holders stand even if this run cannot be made
                 writers = tracing.find_writers(found.containers, self._context())
