@@ -53,6 +53,9 @@ def compare(name, target, tools, rounds=ROUNDS):
         times = f"{statistics.median(ratios):.2f} times ({ratios[0]:.2f} to {ratios[-1]:.2f})"
         causes = {cause for run in made for test in run.results for cause in test["causes"]}
         print(f"  {tool}: {times}, {alarms} alarms of {len(causes)} causes, {unsure} inconclusive")
+        for test, outcome in {pair for run in made for pair in run.outcomes.items()}:
+            if outcome != outcomes.get(test):
+                print(f"    {'::'.join(test)}: {outcome}; in the plain run, {outcomes.get(test)}")
 
 
 def linalg():
