@@ -48,14 +48,14 @@ def compare(name, target, tools, rounds=ROUNDS):
     print(f"{name}: {len(outcomes)} tests take {plain:.1f} s")
     for tool, made in runs.items():
         ratios = sorted(run.seconds / plain for run in made)
-        alarms = max(len(run.outcomes.items() - outcomes.items()) for run in made)
+        changed = [run.outcomes.items() - outcomes.items() for run in made]
+        alarms = max(map(len, changed))
         unsure = max(sum(t["verdict"] == "inconclusive" for t in run.results) for run in made)
         times = f"{statistics.median(ratios):.2f} times ({ratios[0]:.2f} to {ratios[-1]:.2f})"
         causes = {cause for run in made for test in run.results for cause in test["causes"]}
         print(f"  {tool}: {times}, {alarms} alarms of {len(causes)} causes, {unsure} inconclusive")
-        for test, outcome in {pair for run in made for pair in run.outcomes.items()}:
-            if outcome != outcomes.get(test):
-                print(f"    {'::'.join(test)}: {outcome}; in the plain run, {outcomes.get(test)}")
+        for test, outcome in sorted(set().union(*changed)):
+            print(f"    {'::'.join(test)}: {outcome}; in the plain run, {outcomes.get(test)}")
 
 
 def linalg():

@@ -95,12 +95,13 @@ def test_a_random_leak_that_skips_the_traced_runs_still_gets_its_holder(project)
     """With each of these seeds, a round of traced runs falls between two calls that leak."""
     seeds = 7, 23, 25, 28, 36, 38, 39, 45, 51, 73, 85
     one_test = """
+        import random
         KEPT_{n}, draw_{n} = [], random.Random({n})
         def test_{n}():
             if draw_{n}.random() < 0.6: KEPT_{n}.append(bytes(50_000))
     """
     tests = "".join(one_test.format(n=n) for n in seeds)
-    outcome = project.write(f"        import random{tests}").run(
+    outcome = project.write(tests).run(
         "--gpuleak", "--gpuleak-min-runs=12", "--gpuleak-max-runs=24"
     )
     causes = [test["causes"] for test in outcome.report["tests"]]
