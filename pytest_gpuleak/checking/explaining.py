@@ -234,14 +234,19 @@ class Explainer(kinds.Unseen):
     def _trace_a_rise(
         self, rising: Sequence[Rising], attempts: int
     ) -> Generator[bool, None, tracing.Explanation | None]:
-        """Trace until the traced runs take in a rise, or the attempts are used up."""
+        """Trace until the traced runs take in a rise, or the attempts are used up.
+
+        Return None if the last attempt failed. The earlier ones missed the rise, so they say
+        nothing about its holder.
+        """
         found = yield from self._ignoring_errors(self._trace(rising))
-        if not (found and attempts > 1 and missed_the_rise(rising, found.holders)):
-            return found
-        if not self._may_run(rising, tracing.ROUNDS * self._round):
-            return found
-        del found  # its snapshot is large
-        return (yield from self._trace_a_rise(rising, attempts - 1))
+        for _ in range(attempts - 1):
+            has_missed = found is not None and missed_the_rise(rising, found.holders)
+            if not (has_missed and self._may_run(rising, tracing.ROUNDS * self._round)):
+                break
+            del found  # its snapshot is large
+            found = yield from self._ignoring_errors(self._trace(rising))
+        return found
 
     def explain(self, rising: Sequence[Rising], is_last: bool = False) -> Iterator[bool]:
         """Find the holders anew, if there can be traced runs. `is_last`: the verdict follows."""

@@ -74,10 +74,10 @@ class Policy(NamedTuple):
         wanted = self.settings.most_runs
         while self._rising(wanted):
             # 2. Explain what still grows, unless that is only garbage or a pool that was missed.
-            if self._needs_explaining(wanted):
+            is_last = not self._may_run(wanted)
+            if self._needs_explaining(wanted, is_last):
                 if self._was_misled():
                     return (yield from self._afresh())
-                is_last = not self._may_run(wanted)
                 yield from explainer.explain(self._rising(wanted), is_last)
             if not explainer.has_located and self._judge(wanted).unexplained():
                 yield from explainer.locate(self._judge(wanted).unexplained())
@@ -206,12 +206,12 @@ class Policy(NamedTuple):
         groups = frozenset(holder.group for holder in judgement.convicted())
         return Decision("leak", "known-leak", reason, judgement, groups)
 
-    def _needs_explaining(self, wanted: float) -> bool:
+    def _needs_explaining(self, wanted: float, is_last: bool) -> bool:
+        """Return whether to look for the holders now. `is_last`: the verdict follows."""
         explained_at, measured = self.explainer.explained_at, self.probe.measured
         if explained_at is not None:
             if measured >= _STALE_AFTER * explained_at:
                 return True
-            is_last = not self._may_run(wanted)
             return is_last and missed_the_rise(self._rising(wanted), self.explainer.holders)
         judged = self._judge(wanted).meters  # a reserve within max_cache is not among them
         if self.settings.runs:  # no run is added for growth that may have ended already
