@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager
+from pathlib import Path
 
 import needs
 import psutil
@@ -70,6 +71,48 @@ def test_the_account_of_a_running_process(project, python, main):
         assert outcome.status == 0 and "__main__.KEPT: 30.0 MiB" in outcome.output
         assert outcome.report["holders"][0]["id"] == "__main__.KEPT"
         ends_untouched(project, job, threads=1 + (main == "waits"))
+
+
+HOLDS_REGISTERS = r"""
+    #include <string.h>
+    #define EACH(what) ".irp n," what "\n"
+    #define HIGH_VECTORS "16,17,18,19,20,21,22,23,24,25,26,27,28,29,30,31"
+    #define MASKS "0,1,2,3,4,5,6,7"
+    /* Fills AVX-512's own registers, spins, and returns whether they are as they were. */
+    int registers_last(void) {
+        unsigned char given[32][64], found[32][64];
+        memset(given, 0x5a, sizeof given);
+        memcpy(found, given, sizeof found);
+        long turns = 1L << 29;
+        __asm__ volatile(
+            "vzeroupper\n"
+            EACH(HIGH_VECTORS) "vmovdqu64 64*\\n(%1), %%zmm\\n\n.endr\n"
+            EACH(MASKS) "kmovw 64*\\n(%1), %%k\\n\n.endr\n"
+            "1: dec %0\njnz 1b\n"
+            EACH(HIGH_VECTORS) "vmovdqu64 %%zmm\\n, 64*\\n(%2)\n.endr\n"
+            EACH(MASKS) "kmovw %%k\\n, 64*\\n(%2)\n.endr\n"
+            : "+r"(turns) : "r"(given), "r"(found) : "memory", "cc");
+        return !memcmp(given, found, sizeof given);
+    }
+"""
+
+
+def test_the_vector_registers_of_the_interrupted_code_are_kept(project):
+    """memcpy and numerical kernels keep data there, so a change would corrupt results."""
+    if "avx512f" not in Path("/proc/cpuinfo").read_text():
+        pytest.skip("this processor has no AVX-512")
+    command = [needs.program("gcc"), "-shared", "-fPIC", "-xc", "-", "-o", "registers.so"]
+    subprocess.run(command, input=HOLDS_REGISTERS, text=True, cwd=project.path, check=True)
+    source = """
+        import ctypes, os
+        registers_last, answers = ctypes.CDLL("./registers.so").registers_last, set()
+        print("ready", flush=True)
+        while not os.path.exists("stop"): answers.add(registers_last())
+        print(answers == {1})
+    """
+    with started(project.write(source, "job.py"), "job.py") as job:
+        assert attach(project, job.pid).status == 0
+        ends_untouched(project, job, threads=1)
 
 
 def test_watching_for_a_while(project):

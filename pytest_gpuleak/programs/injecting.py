@@ -18,6 +18,15 @@ from pytest_gpuleak.settings import SettingError
 
 _DEBUGGERS = ("gdb", "cuda-gdb", "rocgdb")
 _OPTIONS = ("-batch", "-nx", "-q")
+_TRIAL = (
+    "starti",
+    "set var $xmm0.v2_int64[0] = 1",
+    "stepi",
+    r'printf "is recent: %d\n", $_gdb_major >= 14',
+    "python import ctypes; print('has Python')",
+)
+_CALLS = "calls.gdb"  # the file of commands that is written for each attach
+_CALLS_THAT_KEEP_REGISTERS = Path(__file__).parent / "in_gdb" / "keep_registers.py"
 # The debugger is to find none of the process's files, which is quick, and keeps cuda-gdb from
 # taking over its GPU. It is given the two that it needs.
 _BEFORE_ATTACHING = ("set auto-load off", "set sysroot /dev/null", "set confirm off")
@@ -56,29 +65,30 @@ def _debugger() -> str:
     found = next(filter(None, map(shutil.which, _DEBUGGERS)), None)
     if not found:
         raise AttachError("attaching needs the package gdb, or Python 3.14 on both sides")
-    if platform.machine() == "x86_64":
-        # A debugger that is too old for the processor fails midway through a call, and that kills
-        # the process. So it is tried on one of our own first.
-        trial = [
-            "-ex",
-            "starti",
-            "-ex",
-            "set var $xmm0.v2_int64[0] = 1",
-            "-ex",
-            "stepi",
-            sys.executable,
-        ]
-        done = subprocess.run(
-            [found, *_OPTIONS, "--readnever", *trial],
-            capture_output=True,
-            text=True,
-            errors="replace",
-        )
-        if "extended state" in done.stderr:
-            raise AttachError(
-                f"{found} cannot save this processor's registers: install gdb 14 or later"
-            )
     return found
+
+
+def _safe_script(debugger: str) -> str:
+    """Return the script with which this debugger can make our calls, and spoil no register.
+
+    Before version 14, gdb does not know every x86 processor's registers. It may fail midway through
+    a call, which kills the process, or overwrite some. So it is tried on one of our own first.
+    """
+    if platform.machine() != "x86_64":
+        return _CALLS
+    commands = (word for command in _TRIAL for word in ("-ex", command))
+    trial = subprocess.run(
+        [debugger, *_OPTIONS, "--readnever", *commands, sys.executable],
+        capture_output=True,
+        text=True,
+        errors="replace",
+    )
+    if "extended state" not in trial.stderr:
+        if "is recent: 1" in trial.stdout or "avx512f" not in Path("/proc/cpuinfo").read_text():
+            return _CALLS
+        if "has Python" in trial.stdout:
+            return str(_CALLS_THAT_KEEP_REGISTERS)
+    raise AttachError(f"{debugger} cannot save this processor's registers: install gdb 14 or later")
 
 
 def _symbols(pid: int) -> Iterator[str]:
@@ -93,16 +103,17 @@ def _symbols(pid: int) -> Iterator[str]:
 
 
 def _through_a_debugger(pid: int, code: Path, calls: str) -> None:
-    commands, terminated = code.with_suffix(".gdb"), code.with_suffix(".text")
+    commands, terminated = code.with_name(_CALLS), code.with_suffix(".text")
     terminated.write_bytes(code.read_bytes() + b"\0")
     placing = _PLACE_THE_CODE.format(
         symbols="\n".join(_symbols(pid)), size=terminated.stat().st_size, file=terminated.name
     )
     commands.write_text(placing + calls)
     settings = (word for setting in _BEFORE_ATTACHING for word in ("-iex", setting))
+    debugger = _debugger()
     # It has no time limit, and no terminal's interrupt: to end it in a call would end the process.
     done = subprocess.run(
-        [_debugger(), *_OPTIONS, *settings, "-p", str(pid), "-x", commands.name],
+        [debugger, *_OPTIONS, *settings, "-p", str(pid), "-x", _safe_script(debugger)],
         cwd=code.parent,
         stdin=subprocess.DEVNULL,
         capture_output=True,
