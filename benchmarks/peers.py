@@ -1,6 +1,7 @@
 """The same cases under each tool: leaks caught, false alarms, and time against a plain run.
 
-python benchmarks/peers.py [host] [gpu]
+python benchmarks/peers.py [host] [gpu]    # by default, both
+python benchmarks/peers.py sanitizer       # the GPU's cases, each in a process of its own: slow
 """
 
 import os
@@ -30,6 +31,7 @@ ON_HOST |= {
     for size in (0, 1024)
 }
 ON_GPU = OURS | {"PyTorch's leak check": (["--torch-leak-check"], ["adapters"])}
+GPU_CASES = [CASES / f"test_{suite}.py" for suite in ("cuda", "cupy", "torch")]
 # psleak calls a test's body again without its set-up, which these cannot bear.
 NEED_FRESH_STATE = ("test_state_on_self", "test_built_in_fixtures", "test_mutated_parameter")
 SANITIZER = (
@@ -97,10 +99,11 @@ def main():
     if "host" in parts:
         compare([CASES / "test_host.py"], ON_HOST)
     if "gpu" in parts and needs.has_cuda():
-        paths = [CASES / f"test_{suite}.py" for suite in ("cuda", "cupy", "torch")]
-        compare(paths, ON_GPU)
-        if shutil.which(SANITIZER[0]):
-            compare_sanitizer(paths)
+        compare(GPU_CASES, ON_GPU)
+    if "sanitizer" in parts:
+        if not (needs.has_cuda() and shutil.which(SANITIZER[0])):
+            raise SystemExit(f"this needs an NVIDIA GPU, and {SANITIZER[0]} on the PATH")
+        compare_sanitizer(GPU_CASES)
 
 
 if __name__ == "__main__":
