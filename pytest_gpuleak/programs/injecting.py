@@ -18,6 +18,7 @@ from pytest_gpuleak.settings import SettingError
 
 _DEBUGGERS = ("gdb", "cuda-gdb", "rocgdb")
 _OPTIONS = ("-batch", "-nx", "-q")
+# The debugger starts a new process and writes one of its vector registers, as every call would.
 _TRIAL = (
     "starti",
     "set var $xmm0.v2_int64[0] = 1",
@@ -25,6 +26,7 @@ _TRIAL = (
     r'printf "is recent: %d\n", $_gdb_major >= 14',
     "python import ctypes; print('has Python')",
 )
+_FAILED_WRITE = "extended state"  # from gdb's message when it cannot write that register
 _CALLS = "calls.gdb"  # the file of commands that is written for each attach
 _CALLS_THAT_KEEP_REGISTERS = Path(__file__).parent / "in_gdb" / "keep_registers.py"
 # The debugger is to find none of the process's files, which is quick, and keeps cuda-gdb from
@@ -71,19 +73,22 @@ def _debugger() -> str:
 def _safe_script(debugger: str) -> str:
     """Return the script with which this debugger can make our calls, and spoil no register.
 
-    Before version 14, gdb does not know every x86 processor's registers. It may fail midway through
-    a call, which kills the process, or overwrite some. So it is tried on one of our own first.
+    Before version 14, gdb does not know every x86 processor's registers, so it is first tried on a
+    throwaway process. If it cannot write them at all, a call would kill the user's process, and
+    this raises. If it might overwrite those of AVX-512, the calls are wrapped in a script that puts
+    them back. That needs gdb's Python, without which this raises too.
     """
     if platform.machine() != "x86_64":
         return _CALLS
     commands = (word for command in _TRIAL for word in ("-ex", command))
     trial = subprocess.run(
         [debugger, *_OPTIONS, "--readnever", *commands, sys.executable],
+        stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,
         errors="replace",
     )
-    if "extended state" not in trial.stderr:
+    if _FAILED_WRITE not in trial.stderr:
         if "is recent: 1" in trial.stdout or "avx512f" not in Path("/proc/cpuinfo").read_text():
             return _CALLS
         if "has Python" in trial.stdout:
@@ -109,11 +114,13 @@ def _through_a_debugger(pid: int, code: Path, calls: str) -> None:
         symbols="\n".join(_symbols(pid)), size=terminated.stat().st_size, file=terminated.name
     )
     commands.write_text(placing + calls)
-    settings = (word for setting in _BEFORE_ATTACHING for word in ("-iex", setting))
-    debugger = _debugger()
+    # After attaching by its option -p, cuda-gdb 13.1 or later would run no script.
+    debugger, script = _debugger(), code.with_name("attach.gdb")
+    steps = *_BEFORE_ATTACHING, f"attach {pid}", f"source {_safe_script(debugger)}"
+    script.write_text("\n".join(steps))
     # It has no time limit, and no terminal's interrupt: to end it in a call would end the process.
     done = subprocess.run(
-        [debugger, *_OPTIONS, *settings, "-p", str(pid), "-x", _safe_script(debugger)],
+        [debugger, *_OPTIONS, "-x", script.name],
         cwd=code.parent,
         stdin=subprocess.DEVNULL,
         capture_output=True,

@@ -3,7 +3,8 @@ the attached process, and then gives that process's main thread its vector regis
 
 gdb restores registers after each call, but before version 14 it assumes Intel's layout of them.
 On an AMD processor with AVX-512 it thereby overwrites some, and with them the data of a memcpy or
-a kernel that was interrupted. The copy that is made here needs no knowledge of the layout.
+a numerical routine that was interrupted. The copy that is made here needs no knowledge of the
+layout, so it suits any x86 processor.
 """
 
 import ctypes
@@ -14,14 +15,14 @@ import gdb
 
 PTRACE_GETREGSET, PTRACE_SETREGSET = 0x4204, 0x4205
 NT_X86_XSTATE = 0x202  # the set of all floating-point and vector registers
-MORE_THAN_ANY_SET = 1 << 16  # bytes
+BUFFER_BYTES = 1 << 16  # more than any processor's registers take
 
 
 class Iovec(ctypes.Structure):
     _fields_ = (("address", ctypes.c_void_p), ("length", ctypes.c_size_t))
 
 
-def transfer(request: int, registers: Iovec) -> None:
+def ptrace_registers(request: int, registers: Iovec) -> None:
     """Only the process's tracer may do this, which is why the script runs inside gdb."""
     main_thread = gdb.selected_inferior().pid
     numbers = map(ctypes.c_long, (request, main_thread, NT_X86_XSTATE))
@@ -30,17 +31,17 @@ def transfer(request: int, registers: Iovec) -> None:
 
 
 def call_and_restore() -> None:
-    storage = ctypes.create_string_buffer(MORE_THAN_ANY_SET)
+    storage = ctypes.create_string_buffer(BUFFER_BYTES)
     saved = Iovec(ctypes.addressof(storage), len(storage))
-    transfer(PTRACE_GETREGSET, saved)  # the kernel also sets the true length
+    ptrace_registers(PTRACE_GETREGSET, saved)  # the kernel also sets the true length
     try:
         gdb.execute("source calls.gdb")
     finally:
-        transfer(PTRACE_SETREGSET, saved)
+        ptrace_registers(PTRACE_SETREGSET, saved)
 
 
 try:
     call_and_restore()
-except (OSError, gdb.error) as error:  # gdb's exit status would not show a script's exception
+except Exception as error:  # gdb's exit status would not show a script's exception
     print(error, file=sys.stderr)
     gdb.execute("quit 1")
