@@ -75,17 +75,18 @@ def test_the_account_of_a_running_process(project, python, main):
 
 HOLDS_REGISTERS = r"""
     #include <string.h>
+    /* The assembler repeats the lines up to `.endr`, with `\n` as each of these numbers. */
     #define EACH(what) ".irp n," what "\n"
     #define HIGH_VECTORS "16,17,18,19,20,21,22,23,24,25,26,27,28,29,30,31"
     #define MASKS "0,1,2,3,4,5,6,7"
     /* Fills AVX-512's own registers, spins, and returns whether they are as they were. */
-    int registers_last(void) {
+    int registers_are_kept(void) {
         unsigned char given[32][64], found[32][64];
         memset(given, 0x5a, sizeof given);
         memcpy(found, given, sizeof found);
         long turns = 1L << 29;
         __asm__ volatile(
-            "vzeroupper\n"
+            "vzeroupper\n" /* as compiled code does between uses of the wide registers */
             EACH(HIGH_VECTORS) "vmovdqu64 64*\\n(%1), %%zmm\\n\n.endr\n"
             EACH(MASKS) "kmovw 64*\\n(%1), %%k\\n\n.endr\n"
             "1: dec %0\njnz 1b\n"
@@ -101,13 +102,13 @@ def test_the_vector_registers_of_the_interrupted_code_are_kept(project):
     """memcpy and numerical kernels keep data there, so a change would corrupt results."""
     if "avx512f" not in Path("/proc/cpuinfo").read_text():
         pytest.skip("this processor has no AVX-512")
-    command = [needs.program("gcc"), "-shared", "-fPIC", "-xc", "-", "-o", "registers.so"]
+    command = [needs.program("cc"), "-shared", "-fPIC", "-xc", "-", "-o", "registers.so"]
     subprocess.run(command, input=HOLDS_REGISTERS, text=True, cwd=project.path, check=True)
     source = """
         import ctypes, os
-        registers_last, answers = ctypes.CDLL("./registers.so").registers_last, set()
+        library, answers = ctypes.CDLL("./registers.so"), set()
         print("ready", flush=True)
-        while not os.path.exists("stop"): answers.add(registers_last())
+        while not os.path.exists("stop"): answers.add(library.registers_are_kept())
         print(answers == {1})
     """
     with started(project.write(source, "job.py"), "job.py") as job:

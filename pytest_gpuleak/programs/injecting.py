@@ -19,6 +19,7 @@ from pytest_gpuleak.settings import SettingError
 _DEBUGGERS = ("gdb", "cuda-gdb", "rocgdb")
 _OPTIONS = ("-batch", "-nx", "-q")
 # The debugger starts a new process and writes one of its vector registers, as every call would.
+# Then it prints whether it is version 14 or later, and whether it can run Python scripts.
 _TRIAL = (
     "starti",
     "set var $xmm0.v2_int64[0] = 1",
@@ -27,7 +28,7 @@ _TRIAL = (
     "python import ctypes; print('has Python')",
 )
 _FAILED_WRITE = "extended state"  # from gdb's message when it cannot write that register
-_CALLS = "calls.gdb"  # the file of commands that is written for each attach
+_CALLS = "calls.gdb"  # written for each attach; keep_registers.py reads it by this name
 _CALLS_THAT_KEEP_REGISTERS = Path(__file__).parent / "in_gdb" / "keep_registers.py"
 # The debugger is to find none of the process's files, which is quick, and keeps cuda-gdb from
 # taking over its GPU. It is given the two that it needs.
@@ -88,11 +89,13 @@ def _safe_script(debugger: str) -> str:
         text=True,
         errors="replace",
     )
-    if _FAILED_WRITE not in trial.stderr:
-        if "is recent: 1" in trial.stdout or "avx512f" not in Path("/proc/cpuinfo").read_text():
-            return _CALLS
-        if "has Python" in trial.stdout:
-            return str(_CALLS_THAT_KEEP_REGISTERS)
+    can_write_registers = _FAILED_WRITE not in trial.stderr
+    is_old = "is recent: 1" not in trial.stdout
+    may_overwrite_some = is_old and "avx512f" in Path("/proc/cpuinfo").read_text()
+    if can_write_registers and not may_overwrite_some:
+        return _CALLS
+    if can_write_registers and "has Python" in trial.stdout:
+        return str(_CALLS_THAT_KEEP_REGISTERS)
     raise AttachError(f"{debugger} cannot save this processor's registers: install gdb 14 or later")
 
 
@@ -114,8 +117,9 @@ def _through_a_debugger(pid: int, code: Path, calls: str) -> None:
         symbols="\n".join(_symbols(pid)), size=terminated.stat().st_size, file=terminated.name
     )
     commands.write_text(placing + calls)
-    # After attaching by its option -p, cuda-gdb 13.1 or later would run no script.
-    debugger, script = _debugger(), code.with_name("attach.gdb")
+    debugger = _debugger()
+    # The script attaches by itself: after the option -p, cuda-gdb 13.1 or later would not run it.
+    script = code.with_name("attach.gdb")
     steps = *_BEFORE_ATTACHING, f"attach {pid}", f"source {_safe_script(debugger)}"
     script.write_text("\n".join(steps))
     # It has no time limit, and no terminal's interrupt: to end it in a call would end the process.

@@ -23,7 +23,10 @@ class Iovec(ctypes.Structure):
 
 
 def ptrace_registers(request: int, registers: Iovec) -> None:
-    """Only the process's tracer may do this, which is why the script runs inside gdb."""
+    """Copy the main thread's vector registers into this buffer, or back, as the request says.
+
+    Only the process's tracer may do that, which is why the script runs inside gdb.
+    """
     main_thread = gdb.selected_inferior().pid
     numbers = map(ctypes.c_long, (request, main_thread, NT_X86_XSTATE))
     if ctypes.CDLL(None, use_errno=True).ptrace(*numbers, ctypes.byref(registers)):
