@@ -37,11 +37,12 @@ _PART_OF_THE_TIME = 80  # of the runs that fit in max_time: traced runs are seve
 _RUNS_FOR_EACH_WORKER = 4
 _FEWEST_LEFT = 8  # runs to judge, after those in which a cache filled
 _MOST_ATTEMPTS = 3  # to trace a leak that comes only in some runs, once the verdict is due
+_LEAST_EXPLAINED = 1 / 4  # of such a leak's growth: if tracing found less, it missed the rise
 
 
 def missed_the_rise(rising: Sequence[Rising], holders: Sequence[Holder]) -> bool:
-    """Return whether the most exact meter rises only in some runs, and tracing found under a
-    quarter of its growth. A round of traced runs may then have fallen between two rises."""
+    """Return whether the most exact meter rises only in some runs, and tracing found little
+    of its growth. A round of traced runs may then have fallen between two rises."""
     if not rising:
         return False
     series, growth = rising[0]  # the most exact meter comes first
@@ -50,7 +51,7 @@ def missed_the_rise(rising: Sequence[Rising], holders: Sequence[Holder]) -> bool
     # A "counter" holder is not from tracing: `locate` found it by reading a meter between lines.
     traced = (holder for holder in holders if holder.evidence != "counter")
     explained = sum(series.amount_in(holder.per_run) for holder in traced)
-    return skips_runs and 4 * explained < growth.per_run
+    return skips_runs and explained < _LEAST_EXPLAINED * growth.per_run
 
 
 class Explainer(kinds.Unseen):
@@ -85,8 +86,13 @@ class Explainer(kinds.Unseen):
         # There is one ledger, and an outer check may need it.
         self.can_trace = settings.may_repeat and not subject.lockstep and not Runs.in_a_repeat
         self.notes: list[str] = []
-        self._round = 1
-        self._snapshot: Snapshot | None = None  # the last one of that explanation
+        self._round = 1  # the runs between two snapshots
+        self._snapshot: Snapshot | None = None  # the last one of the latest explanation
+
+    @property
+    def _traced_runs(self) -> int:
+        """The runs that one attempt at an explanation makes."""
+        return tracing.ROUNDS * self._round
 
     def _workers(self, rising: Sequence[Rising]) -> Children | None:
         children = self._meters.sources.get(CHILDREN)
@@ -187,7 +193,7 @@ class Explainer(kinds.Unseen):
         for (cache, entries), earlier in zip(caches, before, strict=True):
             holder = self._holder_of(cache, holders)
             holder.length = entries()
-            holder.entries_per_run = (holder.length - earlier) / (tracing.ROUNDS * self._round)
+            holder.entries_per_run = (holder.length - earlier) / self._traced_runs
             if holder.entries_per_run > 0 or holder.per_run:
                 holders.append(holder)
         return explanation
@@ -242,7 +248,7 @@ class Explainer(kinds.Unseen):
         found = yield from self._ignoring_errors(self._trace(rising))
         for _ in range(attempts - 1):
             has_missed = found is not None and missed_the_rise(rising, found.holders)
-            if not (has_missed and self._may_run(rising, tracing.ROUNDS * self._round)):
+            if not (has_missed and self._may_run(rising, self._traced_runs)):
                 break
             del found  # its snapshot is large
             found = yield from self._ignoring_errors(self._trace(rising))
@@ -251,9 +257,9 @@ class Explainer(kinds.Unseen):
     def explain(self, rising: Sequence[Rising], is_last: bool = False) -> Iterator[bool]:
         """Find the holders anew, if there can be traced runs. `is_last`: the verdict follows."""
         self._round = self._runs_in_a_round(rising, evens_out=True)
-        if not self._fits(rising, tracing.ROUNDS * self._round):
+        if not self._fits(rising, self._traced_runs):
             self._round = 1
-        if not self._may_run(rising, tracing.ROUNDS * self._round):
+        if not self._may_run(rising, self._traced_runs):
             return
         self._budget.begin_run()
         holders = None

@@ -61,7 +61,7 @@ _PERMISSION = (
 
 
 class AttachError(SettingError):
-    """The process is as it was. The message says what is missing."""
+    """The attach did not work. The message says what is missing, or how the debugger failed."""
 
 
 def _debugger() -> str:
