@@ -118,6 +118,30 @@ def test_raw_malloc_has_its_line(project, ledger):
     assert outcome["test_it"]["origins"][0]["line"] == 6
 
 
+@pytest.mark.parametrize(
+    ("start", "end", "sources"),
+    [
+        ("scratch = [bytes(600 + 37 * n) for n in range(60)]", "libc.malloc(50_000)", []),
+        ("libc.malloc(50_000)", "pass", ["libc.malloc(50_000)"]),
+    ],
+    ids=["leak at the end", "leak at the start"],
+)
+def test_a_run_too_long_to_follow_blames_no_innocent_line(project, start, end, sources):
+    outcome = project.write(f"""
+        import ctypes
+        from pytest_gpuleak.heap import lines
+        lines._MOST_LINES = 1000
+        libc = ctypes.CDLL(None)
+        def test_it():
+            {start}
+            for _ in range(1000):
+                pass
+            {end}
+    """).check("--gpuleak-host-ledger=off")
+    assert outcome["test_it"]["verdict"] == "leak"
+    assert [origin["source"] for origin in outcome["test_it"]["origins"]] == sources
+
+
 def test_check_in_a_script(project):
     script = """
         import json, sys

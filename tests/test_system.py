@@ -6,6 +6,7 @@ from pathlib import Path
 
 import needs
 import pytest
+from cases.building import build
 from expectations import CASES, mismatches
 
 FOUR_KIB = """
@@ -39,6 +40,40 @@ def test_an_allowed_thread_brings_its_stack(project):
         "import threading as t\ndef test_it(): t.Thread(target=t.Event().wait, daemon=True).start()"
     )
     assert project.write(source).check("--gpuleak-allow=os.thread")["test_it"]["verdict"] == "clean"
+
+
+def test_a_descriptor_has_its_line_late_in_a_test_though_many_are_open(project):
+    outcome = project.write("""
+        import os
+        ALREADY_OPEN = [os.open(os.devnull, os.O_RDONLY) for _ in range(800)]
+        def test_it():
+            for _ in range(10_000):
+                pass
+            os.open(os.devnull, os.O_RDONLY)
+    """).check()
+    assert outcome["test_it"]["causes"] == ["test_it.test_it"]
+    assert outcome["test_it"]["origins"][0]["source"] == "os.open(os.devnull, os.O_RDONLY)"
+
+
+@pytest.mark.slow
+def test_what_libc_keeps_for_leaked_threads_is_no_cause_of_its_own(project, tmp_path):
+    """The ledger cannot see thread-local storage, and the heap is too slow to read at each line."""
+    build(tmp_path, "idle_threads.c", "-pthread", loader=str)
+    outcome = project.write(f"""
+        import ctypes
+        library, POOLS = ctypes.CDLL("{tmp_path}/libidle_threads.so"), []
+        # Each reading of the heap walks over its free blocks.
+        FRAGMENTS = [bytes(600) for _ in range(100_000)][::2]
+        def work(): return [bytes(600 + 37 * n) for n in range(60)]
+        def open_pool(): POOLS.append((library.start_idle_threads(1), bytearray(5000)))
+        def test_it():
+            scratch = work()
+            for _ in range(10_000):
+                pass
+            open_pool()
+    """).check()
+    assert outcome["test_it"]["causes"] == ["test_it.POOLS"]
+    assert {origin["function"] for origin in outcome["test_it"]["origins"]} == {"open_pool"}
 
 
 @pytest.mark.parametrize(

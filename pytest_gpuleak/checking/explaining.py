@@ -62,7 +62,6 @@ class Explainer(kinds.Unseen):
         stopped: the containers that an earlier explanation found growing, and the latest did not.
         explained_at: the measured runs that had been made by then; None before the first.
         was_for_a_rise: whether a meter was rising then, by more than its threshold.
-        has_located: whether the meters have been read between lines since.
         can_trace: whether there can be another explanation.
         notes: why there could not.
     """
@@ -82,10 +81,11 @@ class Explainer(kinds.Unseen):
         self.holders: list[Holder] = []
         self.stopped: list[Holder] = []
         self.explained_at: int | None = None
-        self.has_located = self.was_for_a_rise = False
+        self.was_for_a_rise = False
         # There is one ledger, and an outer check may need it.
         self.can_trace = settings.may_repeat and not subject.lockstep and not Runs.in_a_repeat
         self.notes: list[str] = []
+        self._located: set[Channel] = set()  # read between lines since the latest explanation
         self._round = 1  # the runs between two snapshots
         self._snapshot: Snapshot | None = None  # the last one of the latest explanation
 
@@ -279,7 +279,7 @@ class Explainer(kinds.Unseen):
             self.stopped += (h for h in self.holders if h.is_container and h.id not in ids)
             self.holders = holders
             self.explained_at = self._probe.measured
-            self.has_located = False
+            self._located.clear()
             self._probe.traced_bytes = sum(holder.per_run.get(HEAP, 0) for holder in holders)
 
     def forget(self) -> bool:
@@ -294,10 +294,21 @@ class Explainer(kinds.Unseen):
         parts = [] if channel.layer is Layer.RESERVED else layers.accounted_for(channel, columns)
         return Suspect(channel, per_run, parts)
 
+    def next_to_locate(
+        self, unexplained: Sequence[tuple[Rising, float]]
+    ) -> list[tuple[Rising, float]]:
+        """Return those that are still to be read between lines: first all but the host's meters.
+
+        The host's are slow to read, and would use up the time in which a run is followed. Their
+        growth often only comes with the other leak, and then needs no line of its own.
+        """
+        left = [(one, n) for one, n in unexplained if one.series.channel not in self._located]
+        return [(one, n) for one, n in left if one.series.channel.kind != "host"] or left
+
     def locate(self, unexplained: Sequence[tuple[Rising, float]]) -> Iterator[bool]:
         """Add the functions in which these meters rise by what no holder explains."""
-        self.has_located = True
         rising = [one for one, _ in unexplained]
+        self._located.update(one.series.channel for one in rising)
         self._round = self._runs_in_a_round(rising, evens_out=False)
         if not self._may_run(rising, self._round):
             return

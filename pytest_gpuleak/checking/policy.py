@@ -79,8 +79,8 @@ class Policy(NamedTuple):
                 if self._was_misled():
                     return (yield from self._afresh())
                 yield from explainer.explain(self._rising(wanted), is_last)
-            if not explainer.has_located and self._judge(wanted).unexplained():
-                yield from explainer.locate(self._judge(wanted).unexplained())
+            while unexplained := explainer.next_to_locate(self._judge(wanted).unexplained()):
+                yield from explainer.locate(unexplained)
 
             # 3. Judge each holder. A known cause or a declared limit needs no wait.
             judgement = self._judge(wanted)

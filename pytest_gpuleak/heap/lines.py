@@ -31,11 +31,17 @@ class Change(NamedTuple):
 
 
 class Counter:
-    """A figure to follow, and the changes seen in it."""
+    """A figure to follow, and the changes seen in it.
+
+    Attributes:
+        value: its latest reading.
+        was_cut_short: whether the readings stopped before the end of the latest run.
+    """
 
     def __init__(self, read: Callable[[], int]) -> None:
         self.read = read
         self.value = 0
+        self.was_cut_short = False
         self.changes: list[Change] = []
 
 
@@ -56,6 +62,10 @@ class _Tracer:
 
     def stop(self) -> None:
         self._spent, self._running = 1, None
+
+    @property
+    def has_stopped(self) -> bool:
+        return self._spent >= 1
 
     def _is_users(self, frame: FrameType) -> bool:
         return frames.is_users(frame.f_code.co_filename, self._home)
@@ -140,6 +150,8 @@ def following(
             undo.callback(module.settrace, module.gettrace())
             module.settrace(tracer.on_call)
         yield
+        for counter in counters:
+            counter.was_cut_short = tracer.has_stopped
 
 
 class Suspect(NamedTuple):

@@ -14,6 +14,9 @@ from pytest_gpuleak.heap.lines import Suspect
 from pytest_gpuleak.meters.base import HEAP, Block, Trace
 
 _TOKEN_BYTES = 256  # per run: entries this small may be mere numbers that stand for handles
+# The end of a long run is not followed. If a meter moves there by over this part of its growth,
+# no line is named: what the earlier lines allocated may have been freed, and the leak made later.
+_MOST_UNSEEN = 1 / 2
 
 
 def _by_serial(trace: Trace, counter: lines.Counter) -> Iterator[Block]:
@@ -61,17 +64,23 @@ def locate(
         traces = tracing.open_traces(context, [s.channel for s in suspects.values()], undo)
         serials = {key: lines.Counter(t.serial) for key, t in traces.items() if t.serial}
         counters = {k: serials.get(k) or s.counter(context.meters) for k, s in suspects.items()}
+        unseen = dict.fromkeys(counters, 0)
         for _ in range(context.runs):
             with lines.following(
                 list(counters.values()), context.home, context.caller, context.is_live
             ):
                 yield
+            for key, counter in counters.items():
+                if counter.was_cut_short:
+                    unseen[key] += abs(counter.read() - counter.value)
         context.settle()
         for key, counter in counters.items():
+            expected = suspects[key].per_run * context.runs
             if key in serials:
                 blocks = list(_by_serial(traces[key], counter))
+            elif unseen[key] > expected * _MOST_UNSEEN:
+                continue
             else:
-                expected = suspects[key].per_run * context.runs
                 blocks = tally.from_changes(counter.changes, expected, busy_lines, context.home)
             blocks = [block._replace(amount=block.amount / context.runs) for block in blocks]
             found += _by_function(key, blocks, context)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import _thread
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from time import sleep
 
@@ -52,6 +52,10 @@ def _descriptors() -> int:
     return _stat("/proc/self/fd").st_size or len(_listdir("/proc/self/fd")) - 1
 
 
+def _processes() -> int:
+    return len(children.descendants())
+
+
 def _tasks_left_in_cgroup() -> int | None:
     with suppress(OSError, ValueError):
         most, now = (process.read_file(f"/sys/fs/cgroup/pids.{n}") for n in ("max", "current"))
@@ -72,20 +76,30 @@ def _ids(channel: Channel) -> set[object]:
 
 
 class _Births:
-    """Gives a serial number to each handle that has appeared since the last look."""
+    """Gives a serial number to each handle that has appeared since the last look.
 
-    def __init__(self, channel: Channel) -> None:
-        self._channel, self._serial = channel, 0
+    `serial` is called between all lines of a test, and a leak may have left thousands of handles.
+    So it lists them only when their number has changed.
+    """
+
+    def __init__(self, channel: Channel, count: Callable[[], int]) -> None:
+        self._channel, self._count, self._serial = channel, count, 0
+        self._last_count = count()
         self._serials = dict.fromkeys(_ids(channel), 0)
 
-    def serial(self) -> int:
+    def _look(self) -> None:
         alive = _ids(self._channel)
         self._serial += not alive <= self._serials.keys()
         self._serials = {handle: self._serials.get(handle, self._serial) for handle in alive}
+
+    def serial(self) -> int:
+        before, self._last_count = self._last_count, self._count()
+        if self._last_count != before:
+            self._look()
         return self._serial
 
     def survivors(self) -> list[Block]:
-        self.serial()
+        self._look()
         return [Block((), 1, serial=serial) for serial in self._serials.values() if serial]
 
 
@@ -122,7 +136,7 @@ class OsHandles(Capacity, Tracer, Advisor):
         self._last = self._count_threads()
         return [
             (_THREADS, self._last),
-            (_PROCESSES, len(children.descendants())),
+            (_PROCESSES, _processes()),
             (_DESCRIPTORS, _descriptors()),
         ]
 
@@ -142,7 +156,8 @@ class OsHandles(Capacity, Tracer, Advisor):
 
     @contextmanager
     def trace(self, channel: Channel) -> Iterator[Trace]:
-        births = _Births(channel)
+        counts = {_THREADS: self._count_threads, _PROCESSES: _processes, _DESCRIPTORS: _descriptors}
+        births = _Births(channel, counts[channel])
         yield Trace(births.survivors, births.serial)
 
     def advice(self, channel: Channel) -> str | None:
