@@ -1,4 +1,4 @@
-"""Finding the line of growth that no block accounts for, by reading its meter between lines."""
+"""Finding the source line of a leak that no ledger recorded, by reading its meter between lines."""
 
 from __future__ import annotations
 
@@ -41,7 +41,10 @@ def _by_function(key: str, blocks: list[Block], context: TraceContext) -> Iterat
 
 
 def _may_own(holder: Holder, located: Holder) -> bool:
-    """Go by their lines, or for a container of mere tokens by their functions."""
+    """Return whether the located growth may belong to this holder, because one line makes both.
+
+    One function is enough if the holder's entries are so small that they may be integer handles.
+    """
     functions = [{(o.file, o.function) for o in one.origins} for one in (holder, located)]
     has_tokens = bool(holder.entries_per_run) and holder.per_run.get(HEAP, 0) < _TOKEN_BYTES
     shares_a_line = not set(holder.lines).isdisjoint(located.lines)
@@ -53,7 +56,7 @@ def locate(
 ) -> Generator[None, None, list[Holder]]:
     """Return the functions that raised these meters. This yields whenever the code must run.
 
-    What a line adds beside the objects of one of the known `holders` joins that holder's group.
+    If a line also makes the objects of one of the known `holders`, it joins that holder's group.
     """
     if not context.may_follow_lines:
         return []
