@@ -64,5 +64,6 @@ def test_check_on_fipy(project):
     needs.mpi(project)  # FiPy starts MPI wherever mpi4py is installed
     outcome = project.python(EXAMPLES / "check_fipy.py", env={"FIPY_SOLVERS": "scipy"})
     assert outcome.status == 0
-    assert "Clean after" in outcome.output
+    # The resident set may drift, and the verdict then adds how small a leak it rules out.
+    assert outcome.output.startswith("Clean")
     assert "history.append(solve().value.copy())" in outcome.output
