@@ -58,11 +58,11 @@ def test_a_descriptor_has_its_line_late_in_a_test_though_many_are_open(project):
 @pytest.mark.slow
 def test_what_libc_keeps_for_leaked_threads_is_no_cause_of_its_own(project, tmp_path):
     """The ledger cannot see thread-local storage, and the heap is too slow to read at each line."""
-    build(tmp_path, "idle_threads.c", "-pthread", loader=str)
+    library_path = build(tmp_path, "idle_threads.c", "-pthread", loader=str)
     outcome = project.write(f"""
         import ctypes
-        library, POOLS = ctypes.CDLL("{tmp_path}/libidle_threads.so"), []
-        # Each reading of the heap walks over its free blocks.
+        library, POOLS = ctypes.CDLL("{library_path}"), []
+        # Dropping every second object leaves many free blocks, which make the heap slow to read.
         FRAGMENTS = [bytes(600) for _ in range(100_000)][::2]
         def work(): return [bytes(600 + 37 * n) for n in range(60)]
         def open_pool(): POOLS.append((library.start_idle_threads(1), bytearray(5000)))

@@ -85,7 +85,8 @@ class Explainer(kinds.Unseen):
         # There is one ledger, and an outer check may need it.
         self.can_trace = settings.may_repeat and not subject.lockstep and not Runs.in_a_repeat
         self.notes: list[str] = []
-        self._located: set[Channel] = set()  # read between lines since the latest explanation
+        # These channels have been read between lines since the latest explanation.
+        self._located: set[Channel] = set()
         self._round = 1  # the runs between two snapshots
         self._snapshot: Snapshot | None = None  # the last one of the latest explanation
 
@@ -297,13 +298,22 @@ class Explainer(kinds.Unseen):
     def next_to_locate(
         self, unexplained: Sequence[tuple[Rising, float]]
     ) -> list[tuple[Rising, float]]:
-        """Return those that are still to be read between lines: first all but the host's meters.
+        """Return the meters to read between lines next, each with its unexplained growth per run.
 
-        The host's are slow to read, and would use up the time in which a run is followed. Their
-        growth often only comes with the other leak, and then needs no line of its own.
+        The host's meters come last. They are slow to read, and would use up the time in which a run
+        is followed. Their growth is often a side effect of a leak of device memory or of handles,
+        and then needs no line of its own.
         """
-        left = [(one, n) for one, n in unexplained if one.series.channel not in self._located]
-        return [(one, n) for one, n in left if one.series.channel.kind != "host"] or left
+        on_host, elsewhere = [], []
+        for rising, per_run in unexplained:
+            channel = rising.series.channel
+            if channel in self._located:
+                continue
+            if channel.kind == "host":
+                on_host.append((rising, per_run))
+            else:
+                elsewhere.append((rising, per_run))
+        return elsewhere or on_host
 
     def locate(self, unexplained: Sequence[tuple[Rising, float]]) -> Iterator[bool]:
         """Add the functions in which these meters rise by what no holder explains."""

@@ -14,8 +14,9 @@ from pytest_gpuleak.heap.lines import Suspect
 from pytest_gpuleak.meters.base import HEAP, Block, Trace
 
 _TOKEN_BYTES = 256  # per run: entries this small may be mere numbers that stand for handles
-# The end of a long run is not followed. If a meter moves there by over this part of its growth,
-# no line is named: what the earlier lines allocated may have been freed, and the leak made later.
+# The end of a long run is not followed. If a meter moves there by over this fraction of its growth,
+# no line is named. What the earlier lines allocated may have been freed since, and the line that
+# leaks may be one of those that were not followed.
 _MOST_UNSEEN = 1 / 2
 
 
@@ -67,7 +68,7 @@ def locate(
         traces = tracing.open_traces(context, [s.channel for s in suspects.values()], undo)
         serials = {key: lines.Counter(t.serial) for key, t in traces.items() if t.serial}
         counters = {k: serials.get(k) or s.counter(context.meters) for k, s in suspects.items()}
-        unseen = dict.fromkeys(counters, 0)
+        unseen = dict.fromkeys(counters, 0)  # how far each moved after its readings had stopped
         for _ in range(context.runs):
             with lines.following(
                 list(counters.values()), context.home, context.caller, context.is_live

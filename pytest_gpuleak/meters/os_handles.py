@@ -87,19 +87,21 @@ class _Births:
         self._last_count = count()
         self._serials = dict.fromkeys(_ids(channel), 0)
 
-    def _look(self) -> None:
+    def _number_new_handles(self) -> None:
         alive = _ids(self._channel)
-        self._serial += not alive <= self._serials.keys()
+        if any(handle not in self._serials for handle in alive):
+            self._serial += 1
         self._serials = {handle: self._serials.get(handle, self._serial) for handle in alive}
 
     def serial(self) -> int:
-        before, self._last_count = self._last_count, self._count()
-        if self._last_count != before:
-            self._look()
+        count = self._count()
+        if count != self._last_count:
+            self._last_count = count
+            self._number_new_handles()
         return self._serial
 
     def survivors(self) -> list[Block]:
-        self._look()
+        self._number_new_handles()
         return [Block((), 1, serial=serial) for serial in self._serials.values() if serial]
 
 
